@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install serve test lint
+
+install: $(INSTALLED)
+
+# Skipping byte-compilation saves minutes on torch and transformers, most of which is never imported.
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --no-compile --editable '.[dev]'
+	touch $@
+
+# Options go in ARGS: make serve ARGS='--port 9000'
+serve: install
+	$(BIN)/trustlora serve $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

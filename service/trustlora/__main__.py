@@ -1,0 +1,3 @@
+from trustlora.cli.main import main
+
+main()

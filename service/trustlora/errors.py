@@ -1,0 +1,79 @@
+"""Errors that a user can act on. Each message names the cause and, where there is one, the cure."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+
+class TrustLoraError(Exception):
+    """Safe to show to the caller. Any other exception is a defect: it is logged, never shown."""
+
+    code = "error"
+
+
+class InvalidInput(TrustLoraError):
+    code = "invalid_input"
+
+
+class InvalidImage(InvalidInput):
+    code = "invalid_image"
+
+
+class InvalidAdapter(InvalidInput):
+    code = "invalid_adapter"
+
+
+class InvalidModel(InvalidInput):
+    code = "invalid_model"
+
+
+class InvalidPolicy(InvalidInput):
+    code = "invalid_policy"
+
+
+class Uncertifiable(InvalidPolicy):
+    code = "uncertifiable"
+
+
+class TooLarge(TrustLoraError):
+    code = "too_large"
+
+
+class Unauthorized(TrustLoraError):
+    code = "unauthorized"
+
+
+class Forbidden(TrustLoraError):
+    code = "forbidden"
+
+
+class NotFound(TrustLoraError):
+    code = "not_found"
+
+
+class Conflict(TrustLoraError):
+    code = "conflict"
+
+
+class StaleRevision(TrustLoraError):
+    code = "stale_revision"
+
+
+class Overloaded(TrustLoraError):
+    code = "overloaded"
+
+
+class Unavailable(TrustLoraError):
+    code = "unavailable"
+
+
+def describe(problems: Iterable[Mapping[str, Any]]) -> str:
+    """pydantic's list of validation errors as one line."""
+    lines = []
+    for problem in islice(problems, 5):
+        place = ".".join(str(part)[:80] for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if problem["type"] == "extra_forbidden":
+            message = "No such field"
+        lines.append(f"{place}: {message}" if place else message)
+    return "; ".join(lines) + "."

@@ -1,0 +1,66 @@
+"""The service's settings. Each is also read from a TRUSTLORA_* variable."""
+
+import ipaddress
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, PositiveInt, SecretStr, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+MIB = 1 << 20
+MAX_IMAGE_PIXELS = 120_000_000
+
+Device = Literal["auto", "cpu", "cuda"]
+Backend = Literal["auto", "torch"]
+
+
+def starter_folder() -> Path:
+    """In a checkout the starter lies beside the source; a wheel carries it inside the package."""
+    package = Path(__file__).resolve().parent
+    root = package / "bundled" if (package / "bundled").is_dir() else package.parents[1]
+    return root / "models" / "starter"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TRUSTLORA_", env_ignore_empty=True, frozen=True)
+
+    model: Path = Field(default_factory=starter_folder)
+    state_dir: Path = Path(".trustlora")
+    database_url: str | None = None
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    device: Device = "auto"
+    backend: Backend = "auto"
+    admin_key: SecretStr | None = None
+
+    max_batch_size: PositiveInt = 32
+    queue_size: PositiveInt = 512
+    cache_bytes: PositiveInt = 1024 * MIB
+
+    max_image_bytes: PositiveInt = 32 * MIB
+    max_image_pixels: PositiveInt = MAX_IMAGE_PIXELS
+    max_request_images: PositiveInt = 64
+    max_request_bytes: PositiveInt = 128 * MIB
+    max_adapter_bytes: PositiveInt = 256 * MIB
+    max_tenants: PositiveInt = 10_000
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.admin_key is None and not is_loopback(self.host):
+            raise ValueError(
+                f"Without TRUSTLORA_ADMIN_KEY everyone is the admin, so the service will not "
+                f"bind to {self.host}. Set that key, or use --host 127.0.0.1"
+            )
+        if self.queue_size < self.max_request_images:
+            raise ValueError(
+                f"--queue-size {self.queue_size} cannot hold one request of "
+                f"--max-request-images {self.max_request_images}"
+            )
+        return self
