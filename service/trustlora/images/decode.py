@@ -1,0 +1,82 @@
+"""Bytes to an upright 8-bit RGB image, as a viewer would show it."""
+
+import contextlib
+import io
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from trustlora.errors import InvalidImage, TooLarge
+from trustlora.settings import MAX_IMAGE_PIXELS
+
+pillow_heif.register_heif_opener()
+
+# Pillow's own bomb check would fire below our limit, and it cannot be set per call.
+Image.MAX_IMAGE_PIXELS = None
+
+# An allow-list, since some of Pillow's other readers run external programs (EPS runs Ghostscript).
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF")
+_WIDE_MODES = {"I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
+
+
+def decode(data: bytes, max_pixels: int = MAX_IMAGE_PIXELS) -> Image.Image:
+    """The first frame of `data`. Too many pixels are refused from the header alone."""
+    if not data:
+        raise InvalidImage("The image is empty (0 bytes).")
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > max_pixels:
+            raise TooLarge(
+                f"The image is {image.width}x{image.height}, over the limit of {max_pixels:,} "
+                "pixels. Shrink it, or raise --max-image-pixels."
+            )
+        _load(image)
+        return _to_rgb(_upright(image))
+    except TooLarge:
+        raise
+    except UnidentifiedImageError:
+        raise InvalidImage(f"Not an image in a known format ({', '.join(_FORMATS)}).") from None
+    except Exception as error:  # Decoders signal damage with nearly every exception type.
+        raise InvalidImage(f"The image is damaged and cannot be decoded: {error}") from error
+
+
+def _load(image: Image.Image) -> None:
+    """Decode the pixels, and keep a PNG's transparent colour on their scale."""
+    packing = image.tile[0].args if image.format == "PNG" and image.tile else None
+    image.load()
+    key = image.info.get("transparency")
+    if isinstance(key, int) and packing in ("L;2", "L;4"):
+        top = 3 if packing == "L;2" else 15
+        image.info["transparency"] = key * 255 // top if key <= top else key
+    elif isinstance(key, tuple) and packing == "RGB;16B":
+        image.info["transparency"] = tuple(channel >> 8 for channel in key)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    with contextlib.suppress(Exception):  # Damaged EXIF is no reason to refuse sound pixels.
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode in _WIDE_MODES:
+        image = _narrow(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _narrow(image: Image.Image) -> Image.Image:
+    """Scale wide grey to 8 bits, where Pillow's `convert` would clip it."""
+    values = np.asarray(image)
+    levels = np.nan_to_num(values.astype(np.float32), copy=False)
+    if image.mode != "F" or levels.max() > 255:
+        levels /= 257
+    elif levels.max() <= 1:
+        levels *= 255
+    grey = levels.round().clip(0, 255).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

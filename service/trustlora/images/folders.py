@@ -1,0 +1,74 @@
+"""Image files on disk."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from trustlora.errors import InvalidImage, InvalidInput
+from trustlora.images.decode import decode
+
+_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"}
+)
+
+
+def _is_stray(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Every image file at any depth, in a stable order. Hidden and other files are passed over."""
+    if not folder.is_dir():
+        raise InvalidInput(f"{folder} is not a folder.")
+    found = []
+    visited = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not _is_stray(name) and os.path.realpath(Path(parent, name)) not in visited
+        ]
+        found += [
+            Path(parent, name)
+            for name in files
+            if not _is_stray(name) and Path(name).suffix.lower() in _SUFFIXES
+        ]
+    return sorted(found)
+
+
+def find_classes(folder: Path) -> dict[str, list[Path]]:
+    """The images of each class, from a folder that holds one folder per class."""
+    if not folder.is_dir():
+        raise InvalidInput(f"{folder} is not a folder.")
+    children = sorted(p for p in folder.iterdir() if p.is_dir() and not _is_stray(p.name))
+    classes = {child.name: images for child in children if (images := find_images(child))}
+    if not classes:
+        raise InvalidInput(f"{folder} has no classes. Put each class's images in its own folder.")
+    return classes
+
+
+def expand_paths(paths: Sequence[Path]) -> list[Path]:
+    """Files as they are named, whatever their suffix, and the images inside folders."""
+    files = []
+    for path in paths:
+        if not path.exists():
+            raise InvalidInput(f"{path} does not exist.")
+        if not (found := find_images(path) if path.is_dir() else [path]):
+            raise InvalidInput(f"{path} holds no images.")
+        files += found
+    return files
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidImage(f"The file cannot be read: {error.strerror}.") from error
+
+
+def read_image(path: Path) -> Image.Image:
+    return decode(read_file(path))

@@ -1,0 +1,71 @@
+"""The one definition of what the network sees, shared by training, calibration and serving.
+
+A picture first becomes a *view*: a square at the resolution that the model was trained on.
+Augmentations and corruptions act on views. A view is then enlarged to the network's input size.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field
+
+Pixels = NDArray[np.uint8]
+"""RGB, channels last: one image (H, W, 3) or a batch (N, H, W, 3)."""
+
+_Side = Annotated[int, Field(gt=0, le=4096)]
+_Spread = Annotated[float, Field(gt=0)]
+
+
+class Preprocessing(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    resize: _Side
+    """The shorter edge's length before the centre crop."""
+    view_size: _Side
+    input_size: _Side
+    keep_aspect: bool = True
+    crop_offset: Literal["floor", "round"] = "floor"
+    """transformers floors an odd margin and timm rounds it, which shifts the crop by a pixel."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+    mean: tuple[float, float, float]
+    std: tuple[_Spread, _Spread, _Spread]
+
+    def at_size(self, input_size: int, native_size: int | None = None) -> "Preprocessing":
+        """The same transform for another input size and, if smaller, the training images' own."""
+        if native_size is not None and native_size < input_size:
+            # Small images have no margin to spare for a crop.
+            resize = view_size = native_size
+        else:
+            resize, view_size = input_size * self.resize // self.view_size, input_size
+        sizes = {"resize": resize, "view_size": view_size, "input_size": input_size}
+        return Preprocessing.model_validate(self.model_dump() | sizes)
+
+    def view(self, image: Image.Image) -> Pixels:
+        width, height = image.size
+        # Resampling only the cropped region keeps a 1x100,000 image from becoming gigabytes.
+        left, right = self._crop_span(width, min(width, height))
+        top, bottom = self._crop_span(height, min(width, height))
+        size = (self.view_size, self.view_size)
+        return np.asarray(image.resize(size, self._filter, box=(left, top, right, bottom)))
+
+    def enlarge(self, view: Pixels) -> Pixels:
+        if self.view_size == self.input_size:
+            return view
+        size = (self.input_size, self.input_size)
+        return np.asarray(Image.fromarray(view).resize(size, self._filter))
+
+    def batch(self, views: Iterable[Pixels]) -> Pixels:
+        return np.stack([self.enlarge(view) for view in views])
+
+    def _crop_span(self, edge: int, shorter: int) -> tuple[float, float]:
+        resized = self.resize * edge // shorter if self.keep_aspect else self.resize
+        margin = max(resized - self.view_size, 0)
+        start = margin // 2 if self.crop_offset == "floor" else round(margin / 2)
+        return start * edge / resized, min((start + self.view_size) * edge / resized, edge)
+
+    @property
+    def _filter(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
