@@ -1,0 +1,62 @@
+"""Thresholds that keep a rule with 95% confidence.
+
+Risk uses Learn-then-Test (Angelopoulos et al., arXiv 2110.01052) with one fixed sequence:
+thresholds are tested from a start towards more lenient ones, each with
+p = BinomCDF(errors; accepted, max_risk), until one fails. The thresholds and the start come from
+a `guide` sample that shares no image with the `sample` that certifies.
+"""
+
+import math
+
+import numpy as np
+from scipy.stats import binom
+
+from trustlora.decision.curve import Sample
+from trustlora.decision.scores import LOWEST_SCORE
+
+FAILURE_CHANCE = 0.05
+_SEQUENCE_LENGTH = 400
+
+
+def certify_risk(guide: Sample, sample: Sample, max_risk: float) -> float | None:
+    """The most lenient threshold proved to keep the risk within `max_risk`, if there is one."""
+    thresholds = np.append(guide.cuts(_SEQUENCE_LENGTH), LOWEST_SCORE)
+    coverage, risk = guide.coverage_and_risk(thresholds)
+    # The strictest thresholds accept too few images to pass, so start where the evidence should
+    # be strongest, among those that can pass at all.
+    evidence = (max_risk - risk) * np.sqrt(coverage)
+    can_pass = coverage * len(sample) >= fewest_accepted(max_risk)
+    start = int(np.argmax(np.where(can_pass, evidence, -np.inf)))
+    accepted, errors = sample.tally(thresholds[start:])
+    passed = binom.cdf(errors, accepted, max_risk) <= FAILURE_CHANCE
+    run = int(np.logical_and.accumulate(passed).sum())
+    return float(thresholds[start + run - 1]) if run else None
+
+
+def certify_coverage(sample: Sample, coverage: float) -> float:
+    """The strictest threshold proved to accept at least `coverage`: an order statistic."""
+    accepted = int(binom.ppf(1 - FAILURE_CHANCE, len(sample), coverage)) + 1
+    return float(np.sort(sample.scores)[-accepted]) if accepted <= len(sample) else LOWEST_SCORE
+
+
+def fewest_accepted(max_risk: float) -> int:
+    """How many accepted images certify `max_risk` when none of them is wrong."""
+    return math.ceil(math.log(FAILURE_CHANCE) / math.log1p(-max_risk))
+
+
+def smallest_certifiable_risk(guide: Sample, sample: Sample, above: float) -> float | None:
+    candidates = np.unique(np.geomspace(0.001, 0.99, 200).round(3))
+    for max_risk in candidates[candidates > above]:
+        if certify_risk(guide, sample, max_risk) is not None:
+            return float(max_risk)
+    return None
+
+
+def images_to_certify(evidence: Sample, max_risk: float) -> int | None:
+    """About how large a sample would certify `max_risk`. None if no threshold seems to reach it."""
+    coverage, risk = evidence.coverage_and_risk(evidence.cuts(100))
+    sizes = np.geomspace(10, 1e9, 200)
+    accepted = np.floor(np.outer(sizes, coverage))
+    passed = binom.cdf(np.ceil(accepted * risk), accepted, max_risk) <= FAILURE_CHANCE
+    enough = sizes[passed.any(axis=1)]
+    return math.ceil(enough[0]) if len(enough) else None

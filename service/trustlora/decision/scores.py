@@ -1,0 +1,52 @@
+"""The scores that rank answers. Higher always means more reliable."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from trustlora.decision.arrays import Floats, Integers
+from trustlora.decision.logistic import fit_logistic, log_odds
+from trustlora.decision.signals import class_prototypes, msp_log_odds, signals
+from trustlora.decision.traffic import Kind, Traffic
+
+ScoreName = Literal["fused", "msp"]
+
+# Finite, so that "accept everything" is a threshold that JSON can carry.
+LOWEST_SCORE = -1e6
+HIGHEST_SCORE = 1e6
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Fitted for one mix, since a mix moves both logits and features."""
+
+    prototypes: Floats
+    right: Floats
+    """Weights on the signals for the log-odds that the label is right: the fused score."""
+    unknown: Floats
+    """Weights for the log-likelihood ratio of an unknown class against a mix-up of known ones."""
+
+    def __call__(self, name: ScoreName, logits: Floats, features: Floats) -> tuple[Floats, Floats]:
+        """Each answer's score, and its evidence for an unknown class."""
+        measured = signals(logits, features, self.prototypes)
+        scores = log_odds(measured, self.right) if name == "fused" else msp_log_odds(logits)
+        return scores.clip(LOWEST_SCORE, HIGHEST_SCORE), log_odds(measured, self.unknown)
+
+
+def fit_scorer(
+    logits: Floats, features: Floats, labels: Integers, kinds: Integers, traffic: Traffic
+) -> Scorer:
+    known = kinds != Kind.UNKNOWN
+    prototypes = class_prototypes(features[known], labels[known], logits.shape[1])
+    measured = signals(logits, features, prototypes)
+    right = logits.argmax(axis=1) == labels
+    fused = fit_logistic(measured, right, traffic.weights(kinds))
+
+    is_unknown = ~known[~right]
+    unknown = np.zeros_like(fused)
+    if 0 < is_unknown.sum() < len(is_unknown):
+        # Equal weight on both causes leaves the prior to each tenant's traffic.
+        balance = np.where(is_unknown, 1 / is_unknown.sum(), 1 / (~is_unknown).sum())
+        unknown = fit_logistic(measured[~right], is_unknown, balance)
+    return Scorer(prototypes, fused, unknown)

@@ -1,0 +1,63 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.support.tables import simulate, true_coverage_and_risk
+from trustlora.decision.decider import Decider
+from trustlora.decision.thresholds import Rule, Threshold, explain_refusal
+from trustlora.decision.traffic import Traffic
+
+TRAFFIC = Traffic(0.3, 0.1)
+
+
+def table(**options):
+    return simulate(np.random.default_rng(0), **options)
+
+
+def threshold(table, name, value, traffic=TRAFFIC, allow_estimate=False):
+    return Decider(table, Rule(name, value, "fused", traffic, allow_estimate)).threshold
+
+
+def test_more_unknowns_need_a_stricter_threshold():
+    shares = (0, 0.1, 0.3)
+    scores = [threshold(table(), "max_risk", 0.05, Traffic(0.3, u)).score for u in shares]
+    assert scores[0] < scores[1] < scores[2]
+
+
+def test_expected_coverage_is_close_to_the_truth():
+    decider = Decider(table(), Rule("max_risk", 0.05, "fused", TRAFFIC))
+    truth, _ = true_coverage_and_risk(decider.threshold.score, TRAFFIC)
+    assert decider.expected_coverage == pytest.approx(truth, abs=0.025)
+
+
+def test_too_few_images_give_an_estimate_only_where_that_is_allowed():
+    few = table(known=60, unknown=20)
+    assert threshold(few, "max_risk", 0.05) == Threshold(None, "none")
+    assert threshold(few, "max_risk", 0.05, allow_estimate=True).standing == "estimated"
+    assert threshold(few, "coverage", 0.99).standing == "estimated"
+
+
+def test_unknowns_like_the_trained_ones_certify_only_traffic_without_unknowns():
+    flattering = table(real_unknowns=False)
+    assert threshold(flattering, "max_risk", 0.05).score is None
+    assert "--unknown" in explain_refusal(flattering, Rule("max_risk", 0.05, "fused", TRAFFIC))
+    assert threshold(flattering, "max_risk", 0.05, allow_estimate=True).standing == "estimated"
+    assert threshold(flattering, "coverage", 0.8).standing == "estimated"
+    assert threshold(flattering, "max_risk", 0.05, Traffic(0.3, 0)).standing == "certified"
+
+
+def test_a_refusal_offers_a_risk_that_certifies_and_a_number_of_images():
+    few = table(known=300, unknown=100)
+    message = explain_refusal(few, Rule("max_risk", 0.005, "fused", TRAFFIC))
+    best = float(re.search(r"certify ([\d.]+) at best", message)[1])
+    assert threshold(few, "max_risk", best).standing == "certified"
+    assert int(re.search(r"about ([\d,]+) images", message)[1].replace(",", "")) >= 598
+
+
+def test_a_refusal_says_when_more_images_would_not_help():
+    useless = replace(table(), fused=np.zeros(3500))
+    rule = Rule("max_risk", 0.05, "fused", TRAFFIC)
+    assert "would not help" in explain_refusal(useless, rule)
+    assert threshold(useless, "max_risk", 0.05, allow_estimate=True).score is None
