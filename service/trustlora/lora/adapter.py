@@ -1,0 +1,57 @@
+"""A LoRA adapter in memory: for each adapted layer, a delta B·A."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A backbone layer that can be adapted."""
+
+    name: str
+    """As the checkpoint's own file names it, which no library release can change."""
+    module_path: str
+    """Where the installed library keeps it."""
+    shape: tuple[int, ...]
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Factors:
+    """`a` is (r, in) or (r, in, kh, kw), and `b` is (out, r) with the scale folded in."""
+
+    a: Tensor
+    b: Tensor
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[0]
+
+    def delta(self) -> Tensor:
+        return (self.b @ self.a.flatten(1)).reshape(self.b.shape[0], *self.a.shape[1:])
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    factors: Mapping[str, Factors]
+    """By `Layer.name`, in float32."""
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the content alone: the same under any name, key order or file metadata."""
+        named = {f"{name}.a": pair.a for name, pair in self.factors.items()}
+        return tensors_digest(named | {f"{name}.b": pair.b for name, pair in self.factors.items()})
+
+
+def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        tensor = tensors[name].detach().to("cpu", torch.float32).contiguous()
+        digest.update(f"{name}{tuple(tensor.shape)}".encode())
+        digest.update(tensor.numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,153 @@
+"""A frozen timm or transformers network that turns images into feature vectors."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from PIL import Image
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from trustlora.errors import InvalidModel
+from trustlora.images.preprocess import Preprocessing
+from trustlora.lora.adapter import Layer, tensors_digest
+from trustlora.model.source import Source
+
+
+class Backbone(nn.Module):
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self.source = source
+        try:
+            config = json.loads((source.folder / "config.json").read_text())
+            self._is_timm = "architecture" in config
+            load = _load_timm if self._is_timm else _load_transformers
+            self.module, self._pool = load(source)
+        except InvalidModel:
+            raise
+        except Exception as error:  # Both libraries raise many types for a folder they dislike.
+            cause = str(error).strip().partition("\n")[0]
+            raise InvalidModel(f"The backbone {source.name} cannot be loaded: {cause}") from error
+        self.eval().requires_grad_(False)
+        self.layers = _find_layers(self.module, source)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._pool(self.module(images))
+
+    def layer(self, name: str) -> nn.Linear | nn.Conv2d:
+        module = self.module.get_submodule(self.layers[name].module_path)
+        assert isinstance(module, nn.Linear | nn.Conv2d)
+        return module
+
+    def reference_preprocessing(self) -> Preprocessing:
+        """The transform that the backbone's publisher evaluates with."""
+        if self._is_timm:
+            return _timm_preprocessing(self.module)
+        return transformers_preprocessing(self.source)
+
+
+_Loaded = tuple[nn.Module, Callable[[Any], Tensor]]
+
+
+def _load_timm(source: Source) -> _Loaded:
+    import timm
+
+    module: Any = timm.create_model(f"local-dir:{source.folder}", pretrained=True)
+    module.reset_classifier(0)
+    return module, lambda features: features
+
+
+def _load_transformers(source: Source) -> _Loaded:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    module, report = transformers.AutoModel.from_pretrained(
+        source.folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+    )
+    if module.main_input_name != "pixel_values":
+        raise InvalidModel(f"The backbone {source.name} is not an image model.")
+    missing = sorted(key for key in report["missing_keys"] if "mask_token" not in key)
+    if absent := [key for key in missing if not key.startswith("pooler.")]:
+        raise InvalidModel(f"The backbone {source.name} has no weights for {absent[0]}.")
+    if missing:
+        # A classifier's checkpoint has no pooler, and a random one would differ at each start.
+        module.pooler = None
+        return module, lambda output: output.last_hidden_state[:, 0]
+    return module, lambda output: output.pooler_output.flatten(1)
+
+
+def _find_layers(module: nn.Module, source: Source) -> dict[str, Layer]:
+    """Pair modules with checkpoint names by their weights, as libraries rename modules."""
+    names_by_content = defaultdict(list)
+    for path in source.weight_files:
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 - not a dict
+                if key.endswith(".weight") and len(file.get_slice(key).get_shape()) > 1:
+                    content = tensors_digest({"": file.get_tensor(key)})
+                    names_by_content[content].append(key.removesuffix(".weight"))
+
+    prefix = getattr(module, "base_model_prefix", "")
+    layers = {}
+    for module_path, child in module.named_modules():
+        # Subclasses may transform their weight, and then adding a delta to it is not LoRA.
+        if not (type(child) is nn.Linear or (type(child) is nn.Conv2d and child.groups == 1)):
+            continue
+        names = names_by_content[tensors_digest({"": child.weight})]
+        if len(names) > 1:
+            names = [name for name in names if name.removeprefix(f"{prefix}.") == module_path]
+        if len(names) == 1:
+            bare = {names[0].removeprefix(f"{prefix}."), module_path}
+            aliases = bare | {f"{prefix}.{name}" for name in bare if prefix}
+            shape = tuple(child.weight.shape)
+            layers[names[0]] = Layer(names[0], module_path, shape, tuple(sorted(aliases)))
+    return layers
+
+
+def _timm_preprocessing(module: nn.Module) -> Preprocessing:
+    from timm.data.config import resolve_data_config
+
+    config = resolve_data_config(model=module)
+    size = config["input_size"][-1]
+    return Preprocessing(
+        resize=int(size / config["crop_pct"]),
+        view_size=size,
+        input_size=size,
+        keep_aspect=config["crop_mode"] != "squash",
+        crop_offset="round",
+        interpolation=config["interpolation"],
+        mean=config["mean"],
+        std=config["std"],
+    )
+
+
+def transformers_preprocessing(source: Source) -> Preprocessing:
+    from transformers import AutoImageProcessor
+
+    try:
+        config = AutoImageProcessor.from_pretrained(source.folder).to_dict()
+    except (OSError, ValueError) as error:
+        raise InvalidModel(
+            f"The backbone {source.name} has no usable preprocessor_config.json."
+        ) from error
+    edge = config["size"].get("shortest_edge")
+    resize = size = edge or config["size"]["height"]
+    keep_aspect = edge is not None
+    if config.get("crop_pct"):  # The ConvNeXt and ResNet processor, which squashes from 384 px up.
+        keep_aspect = size < 384
+        resize = int(size / config["crop_pct"]) if keep_aspect else size
+    elif config.get("do_center_crop"):
+        size = config["crop_size"]["height"]
+    return Preprocessing.model_validate(
+        {
+            "resize": resize,
+            "view_size": size,
+            "input_size": size,
+            "keep_aspect": keep_aspect,
+            "interpolation": Image.Resampling(config["resample"]).name.lower(),
+            "mean": config["image_mean"],
+            "std": config["image_std"],
+        }
+    )

@@ -1,0 +1,52 @@
+"""Backbone and head together: pixels in, logits and features out."""
+
+import torch
+from torch import Tensor, nn
+
+from trustlora.errors import InvalidInput
+from trustlora.images.preprocess import Pixels, Preprocessing
+from trustlora.lora.adapter import Adapter
+from trustlora.model.backbone import Backbone
+
+
+class Network(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: Backbone, head: nn.Linear, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = head
+        self.preprocessing = preprocessing
+        self.register_buffer("mean", 255 * torch.tensor(preprocessing.mean).view(3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(preprocessing.std).view(3, 1, 1))
+        # Never train mode: BatchNorm's statistics must stay fixed for merging to be exact.
+        self.eval().requires_grad_(False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    def normalise(self, pixels: Pixels) -> Tensor:
+        images = torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2)
+        return (images.float() - self.mean) / self.std
+
+    def forward(self, pixels: Pixels) -> tuple[Tensor, Tensor]:
+        features = self.backbone(self.normalise(pixels))
+        return self.head(features), features
+
+    def absorb(self, adapter: Adapter) -> None:
+        """Make a task delta part of the base, for good."""
+        for name, factors in adapter.factors.items():
+            weight = self.backbone.layer(name).weight
+            weight.data = weight.data + factors.delta().to(self.device)
+
+
+def pick_device(choice: str) -> torch.device:
+    if choice == "cuda" and not torch.cuda.is_available():
+        raise InvalidInput("--device cuda was asked for, but torch finds no usable CUDA device.")
+    if choice == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    # Convolutions default to TF32, whose scores would not match float32 tables.
+    torch.backends.cudnn.allow_tf32 = False
+    return torch.device("cuda")

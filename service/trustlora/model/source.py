@@ -1,0 +1,65 @@
+"""Where a backbone's files come from: the Hugging Face hub, or a folder."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+
+from trustlora.errors import InvalidModel
+
+_FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "*.index.json"]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    revision: str | None
+    """The hub's commit, or None for a local folder."""
+    folder: Path
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return sorted(self.folder.glob("model*.safetensors"))
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for path in self.weight_files:
+            with path.open("rb") as file:
+                while chunk := file.read(1 << 20):
+                    digest.update(chunk)
+        return digest.hexdigest()
+
+
+def local_source(folder: Path) -> Source:
+    return _checked(Source(str(folder.resolve()), None, folder.resolve()))
+
+
+def hub_source(name: str, revision: str | None = None) -> Source:
+    """Downloads on first use, with progress bars. A cached revision needs no network."""
+    if revision is not None:
+        weights = huggingface_hub.try_to_load_from_cache(
+            name, "model.safetensors", revision=revision
+        )
+        if isinstance(weights, str) and Path(weights).with_name("config.json").exists():
+            return Source(name, revision, Path(weights).parent)
+    try:
+        folder = Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=_FILES)
+        )
+    except Exception as error:  # The hub's client raises its own, httpx's and the OS's errors.
+        cause = str(error).strip().partition("\n")[0]
+        raise InvalidModel(
+            f"The backbone {name} is not a folder and could not be downloaded from the "
+            f"Hugging Face hub. Check its name and the network. ({cause})"
+        ) from error
+    return _checked(Source(name, folder.name, folder))
+
+
+def _checked(source: Source) -> Source:
+    if not source.weight_files or not (source.folder / "config.json").exists():
+        raise InvalidModel(
+            f"The backbone {source.name} needs config.json and model.safetensors. "
+            "Pickled weights are never loaded."
+        )
+    return source
