@@ -1,0 +1,76 @@
+"""Waiting images. Tenants take turns, and so do each tenant's mixes."""
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from trustlora.decision.arrays import Floats
+from trustlora.errors import Unavailable
+from trustlora.images.preprocess import Pixels
+from trustlora.lora.mix import Mix
+
+
+@dataclass(frozen=True)
+class Job:
+    tenant: str
+    mix: Mix
+    pixels: Pixels
+    outputs: Future[tuple[Floats, Floats]] = field(default_factory=Future)
+
+
+class FairQueue:
+    def __init__(self) -> None:
+        self._lanes: OrderedDict[str, OrderedDict[str, deque[Job]]] = OrderedDict()
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def put(self, jobs: Iterable[Job]) -> None:
+        with self._changed:
+            if self._closed:
+                raise Unavailable("The service is shutting down.")
+            for job in jobs:
+                mixes = self._lanes.setdefault(job.tenant, OrderedDict())
+                mixes.setdefault(job.mix.id, deque()).append(job)
+            self._changed.notify()
+
+    def take(self, most: int) -> list[Job] | None:
+        """The next batch, all of one mix, or None once closed and empty.
+
+        It never waits for a batch to fill: jobs gather by themselves while the device is busy.
+        """
+        with self._changed:
+            batch: list[Job] = []
+            while not batch:
+                self._changed.wait_for(lambda: self._lanes or self._closed)
+                if not self._lanes:
+                    return None
+                batch = self._next_turn(most)
+            return batch
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def _next_turn(self, most: int) -> list[Job]:
+        leader, mixes = next(iter(self._lanes.items()))
+        mix = next(iter(mixes))
+        batch: list[Job] = []
+        # Other tenants on the same mix ride along where there is room.
+        for tenant in [tenant for tenant, lanes in self._lanes.items() if mix in lanes]:
+            lane = self._lanes[tenant][mix]
+            while lane and len(batch) < most:
+                job = lane.popleft()
+                if job.outputs.set_running_or_notify_cancel():
+                    batch.append(job)
+            if not lane:
+                del self._lanes[tenant][mix]
+                if not self._lanes[tenant]:
+                    del self._lanes[tenant]
+        if mix in mixes:
+            mixes.move_to_end(mix)
+        if leader in self._lanes:
+            self._lanes.move_to_end(leader)
+        return batch

@@ -1,0 +1,74 @@
+"""Prometheus metrics. Labels come from fixed sets or the tenant list, never from a request."""
+
+from functools import partial
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+disable_created_metrics()
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_DECISIONS = ("accept", "reject")
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter = partial(Counter, namespace="trustlora", registry=self.registry)
+        gauge = partial(Gauge, namespace="trustlora", registry=self.registry)
+        histogram = partial(Histogram, namespace="trustlora", registry=self.registry)
+
+        self._predictions = counter("predictions", "Images answered.", ["tenant", "decision"])
+        self._expected_rejection = gauge(
+            "expected_rejection_ratio", "The share that calibration expects to reject.", ["tenant"]
+        )
+        self._certified = gauge("certified", "1 while the threshold is certified.", ["tenant"])
+        self._uncalibrated = gauge(
+            "uncalibrated", "1 while the rule cannot be kept and all is rejected.", ["tenant"]
+        )
+        self._tenants: set[str] = set()
+
+        self.request_seconds = histogram(
+            "request_duration_seconds", "Time to answer.", ["route", "status"], buckets=_SECONDS
+        )
+        self.queue_images = gauge("queue_images", "Images admitted and not yet answered.")
+        self.batch_size = histogram(
+            "batch_size", "Images in a batch.", buckets=[2**power for power in range(9)]
+        )
+        self.batch_seconds = histogram(
+            "batch_duration_seconds", "Time on the device, merging included.", buckets=_SECONDS
+        )
+        self.cache_hits = counter("cache_hits", "Batches that found their merged weights.")
+        self.cache_misses = counter("cache_misses", "Batches that had to merge first.")
+        self.cache_evictions = counter("cache_evictions", "Mixes dropped to make room.")
+        self.cache_bytes = gauge("cache_bytes", "Size of the cached merged weights.")
+        self.cache_mixes = gauge("cache_mixes", "Mixes in the cache.")
+
+    def set_tenant(
+        self, tenant: str, expected_coverage: float, *, certified: bool, uncalibrated: bool
+    ) -> None:
+        for decision in _DECISIONS:
+            self._predictions.labels(tenant, decision)
+        self._expected_rejection.labels(tenant).set(1 - expected_coverage)
+        self._certified.labels(tenant).set(certified)
+        self._uncalibrated.labels(tenant).set(uncalibrated)
+        self._tenants.add(tenant)
+
+    def count_prediction(self, tenant: str, decision: str) -> None:
+        # A request that outlives its tenant must not bring the series back.
+        if tenant in self._tenants:
+            self._predictions.labels(tenant, decision).inc()
+
+    def drop_tenant(self, tenant: str) -> None:
+        self._tenants.discard(tenant)
+        for decision in _DECISIONS:
+            self._predictions.remove(tenant, decision)
+        for gauge in (self._expected_rejection, self._certified, self._uncalibrated):
+            gauge.remove(tenant)

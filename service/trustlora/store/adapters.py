@@ -1,0 +1,75 @@
+"""Uploaded adapters, every version of each, bound to the base that it was sent to."""
+
+from dataclasses import asdict, dataclass, fields
+from datetime import UTC, datetime
+
+from sqlalchemy import ColumnElement, and_, delete, insert, select, update
+
+from trustlora.store.database import Database
+from trustlora.store.tables import adapter_versions as versions
+
+
+@dataclass(frozen=True)
+class Version:
+    version: int
+    digest: str
+    previous: int | None
+    """The version that it replaced, which is where a rollback goes."""
+    created_at: datetime | None
+    """None for a model folder's own adapter."""
+
+
+class AdapterStore:
+    def __init__(self, database: Database, base: str) -> None:
+        self._database = database
+        self._base = base
+
+    def active(self) -> dict[str, int]:
+        query = select(versions.c.name, versions.c.version).where(
+            versions.c.base == self._base, versions.c.active
+        )
+        with self._database.transaction() as connection:
+            return {row.name: row.version for row in connection.execute(query)}
+
+    def for_other_bases(self) -> set[str]:
+        query = select(versions.c.name).where(versions.c.base != self._base, versions.c.active)
+        with self._database.transaction() as connection:
+            return set(connection.scalars(query))
+
+    def versions(self, name: str) -> list[Version]:
+        columns = [versions.c[field.name] for field in fields(Version)]
+        query = select(*columns).where(self._named(name)).order_by(versions.c.version)
+        with self._database.transaction() as connection:
+            return [
+                Version(row.version, row.digest, row.previous, row.created_at.replace(tzinfo=UTC))
+                for row in connection.execute(query)
+            ]
+
+    def files(self, name: str, version: int) -> tuple[bytes, bytes]:
+        query = select(versions.c.config, versions.c.weights).where(
+            self._named(name), versions.c.version == version
+        )
+        with self._database.transaction() as connection:
+            config, weights = connection.execute(query).one()
+        return config, weights
+
+    def add(self, name: str, version: Version, config: bytes, weights: bytes) -> None:
+        row = {"base": self._base, "name": name, "config": config, "weights": weights}
+        with self._database.transaction() as connection:
+            connection.execute(
+                update(versions).where(self._named(name), versions.c.active).values(active=False)
+            )
+            connection.execute(insert(versions).values(**row, **asdict(version), active=True))
+
+    def activate(self, name: str, version: int) -> None:
+        chosen = versions.c.version == version
+        changing = update(versions).where(self._named(name), versions.c.active != chosen)
+        with self._database.transaction() as connection:
+            connection.execute(changing.values(active=chosen))
+
+    def delete(self, name: str) -> None:
+        with self._database.transaction() as connection:
+            connection.execute(delete(versions).where(self._named(name)))
+
+    def _named(self, name: str) -> ColumnElement[bool]:
+        return and_(versions.c.base == self._base, versions.c.name == name)

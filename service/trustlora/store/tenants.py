@@ -1,0 +1,57 @@
+"""Tenants' policies, as a log of revisions."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Row, func, insert, select, tuple_
+
+from trustlora.store.database import Database
+from trustlora.store.tables import tenant_revisions as log
+
+
+@dataclass(frozen=True)
+class Revision:
+    tenant: str
+    revision: int
+    created_at: datetime
+    key: str | None
+    action: str
+    policy: dict[str, Any]
+
+
+class TenantStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def append(
+        self, tenant: str, policy: dict[str, Any] | None, action: str, key: str | None
+    ) -> int:
+        """Numbers go on after a deletion, so no old ETag matches a new tenant of that name."""
+        with self._database.transaction() as connection:
+            last = connection.scalar(select(func.max(log.c.revision)).where(log.c.tenant == tenant))
+            revision = (last or 0) + 1
+            row = {"tenant": tenant, "revision": revision, "created_at": datetime.now(UTC)}
+            connection.execute(insert(log).values(**row, key=key, action=action, policy=policy))
+        return revision
+
+    def current(self) -> list[Revision]:
+        latest = select(log.c.tenant, func.max(log.c.revision)).group_by(log.c.tenant)
+        query = select(log).where(
+            tuple_(log.c.tenant, log.c.revision).in_(latest), log.c.policy.is_not(None)
+        )
+        with self._database.transaction() as connection:
+            return [_revision(row) for row in connection.execute(query)]
+
+    def history(self, tenant: str) -> list[Revision]:
+        """Oldest first, and none from an earlier tenant of the same name."""
+        own = log.c.tenant == tenant
+        deleted = select(func.max(log.c.revision)).where(own, log.c.policy.is_(None))
+        with self._database.transaction() as connection:
+            since = connection.scalar(deleted) or 0
+            query = select(log).where(own, log.c.revision > since).order_by(log.c.revision)
+            return [_revision(row) for row in connection.execute(query)]
+
+
+def _revision(row: Row[Any]) -> Revision:
+    return Revision(**row._asdict() | {"created_at": row.created_at.replace(tzinfo=UTC)})

@@ -1,0 +1,63 @@
+import contextlib
+
+import pytest
+
+from trustlora.engine.admission import Admission
+from trustlora.engine.queue import FairQueue, Job
+from trustlora.errors import Overloaded, Unavailable
+from trustlora.lora.mix import Mix
+
+
+def queue_of(*lanes):
+    queue = FairQueue()
+    for tenant, mix, count in lanes:
+        queue.put(Job(tenant, Mix(mix, ()), number) for number in range(count))
+    return queue
+
+
+def drain(queue, most):
+    queue.close()
+    return list(iter(lambda: queue.take(most), None))
+
+
+@pytest.mark.parametrize("tenant", ["quiet", "flood"])
+def test_a_lone_request_on_a_cold_mix_is_served_within_two_batches(tenant):
+    batches = drain(queue_of(("flood", "warm", 500), (tenant, "cold", 1)), 8)
+    assert [job.mix.id for job in batches[1]] == ["cold"]
+
+
+def test_many_mixes_earn_a_tenant_no_extra_turns():
+    lanes = [("greedy", str(number), 8) for number in range(20)]
+    batches = drain(queue_of(*lanes, ("modest", "own", 24)), 8)
+    assert [batch[0].tenant for batch in batches[:6]] == ["greedy", "modest"] * 3
+
+
+def test_a_batch_holds_one_mix_and_tenants_share_it_in_order():
+    batches = drain(queue_of(("a", "x", 3), ("b", "y", 2), ("c", "x", 3)), 4)
+    assert [[f"{job.tenant}{job.pixels}" for job in batch] for batch in batches] == [
+        ["a0", "a1", "a2", "c0"],
+        ["b0", "b1"],
+        ["c1", "c2"],
+    ]
+
+
+def test_cancelled_jobs_never_reach_a_batch():
+    queue, jobs = FairQueue(), [Job("a", Mix(mix, ()), mix) for mix in "xyz"]
+    queue.put(jobs)
+    jobs[0].outputs.cancel()
+    assert [batch[0].pixels for batch in drain(queue, 4)] == ["y", "z"]
+    with pytest.raises(Unavailable):
+        queue.put(jobs)
+
+
+def test_a_flood_leaves_room_for_others_and_room_comes_back():
+    admission = Admission(8)
+    with contextlib.ExitStack() as held:
+        held.enter_context(admission.hold("flood", 6))
+        with pytest.raises(Overloaded):
+            held.enter_context(admission.hold("flood", 1))
+        held.enter_context(admission.hold("quiet", 2))
+        with pytest.raises(Overloaded):
+            held.enter_context(admission.hold("third", 1))
+    with admission.hold("flood", 8):
+        assert admission.total == 8
