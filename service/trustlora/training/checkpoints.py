@@ -1,0 +1,47 @@
+"""The folder in which an unfinished `fit` keeps its progress."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors.numpy import load_file, save_file
+
+from trustlora.decision.arrays import Floats
+from trustlora.errors import Conflict
+
+
+class Checkpoints:
+    def __init__(self, out: Path) -> None:
+        out = out.resolve()
+        self.folder = out.with_name(f"{out.name}.partial")
+
+    def claim(self, recipe: dict[str, object]) -> bool:
+        """True if there is a run to resume. One with another recipe is never mixed in."""
+        path = self.folder / "recipe.json"
+        if not path.exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(recipe))
+            return False
+        earlier = json.loads(path.read_text())
+        if changed := [key for key in recipe if earlier.get(key) != recipe[key]]:
+            raise Conflict(
+                f"{self.folder} holds an unfinished run with other {', '.join(changed)}. "
+                "Repeat that command to finish it, or delete the folder to start again."
+            )
+        return True
+
+    def outputs(
+        self, name: str, compute: Callable[[], tuple[Floats, Floats]]
+    ) -> tuple[Floats, Floats]:
+        """A mix's logits and features on the held-out images, computed once."""
+        path = self.folder / f"outputs-{name}.safetensors"
+        if not path.exists():
+            logits, features = compute()
+            save_file({"logits": logits, "features": features}, path.with_suffix(".tmp"))
+            path.with_suffix(".tmp").replace(path)
+        saved = load_file(path)
+        return saved["logits"], saved["features"]
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder)

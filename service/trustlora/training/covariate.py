@@ -1,0 +1,37 @@
+"""The `covariate` adapter: keep the answer when the image is damaged (arXiv 2504.14545).
+
+loss = CE(clean) + 12·JS(p_clean, p_aug1, p_aug2), on two AugMix views of each image.
+"""
+
+import math
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+from torchvision.transforms import AugMix
+
+from trustlora.model.network import Network
+from trustlora.training.loop import Batch
+
+_CONSISTENCY_WEIGHT = 12
+# Without brightness, contrast, colour and sharpness, which overlap the evaluation's corruptions.
+_AUGMIX = AugMix(all_ops=False)
+
+
+def jensen_shannon(logits: Tensor) -> Tensor:
+    """The mean divergence among the views, from logits shaped (views, images, classes)."""
+    log_p = logits.log_softmax(-1)
+    log_mean = log_p.logsumexp(0) - math.log(len(logits))
+    return (log_p.exp() * (log_p - log_mean)).sum(-1).mean()
+
+
+def covariate_loss(network: Network, batch: Batch) -> Tensor:
+    with torch.random.fork_rng(devices=[]):  # AugMix draws from torch's global generator.
+        torch.default_generator.manual_seed(int(batch.random.integers(2**31)))
+        augmented = [np.asarray(_AUGMIX(Image.fromarray(view))) for view in batch.views * 2]
+    logits, _ = network(network.preprocessing.batch(batch.views + augmented))
+    by_view = logits.unflatten(0, (3, -1))
+    clean_loss = functional.cross_entropy(by_view[0], batch.labels)
+    return clean_loss + _CONSISTENCY_WEIGHT * jensen_shannon(by_view)

@@ -1,0 +1,82 @@
+"""Trainable low-rank branches beside a backbone's frozen layers."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trustlora.lora.adapter import Adapter, Factors
+from trustlora.model.backbone import Backbone
+
+
+class TrainableLora(nn.Module):
+    """A starts as a random projection and B as zero, so training starts from the frozen network."""
+
+    def __init__(self, backbone: Backbone, rank: int, *, train_a: bool, seed: int) -> None:
+        super().__init__()
+        generator = torch.Generator().manual_seed(seed)
+        # The layer that reads the image is left alone: its three channels leave no room for rank.
+        self._names = [name for name, layer in backbone.layers.items() if layer.shape[1] > 3]
+        self.a = nn.ParameterList()
+        self.b = nn.ParameterList()
+        for name in self._names:
+            outputs, *inputs = backbone.layers[name].shape
+            # The method counts a convolution's rank per kernel position.
+            layer_rank = min(rank * math.prod(inputs[1:]), outputs)
+            a = torch.randn(layer_rank, *inputs, generator=generator) / math.sqrt(math.prod(inputs))
+            self.a.append(nn.Parameter(a, requires_grad=train_a))
+            self.b.append(nn.Parameter(torch.zeros(outputs, layer_rank)))
+
+    @contextmanager
+    def attached(self, backbone: Backbone) -> Iterator[None]:
+        """For one optimiser step, since linear layers are merged as it is entered."""
+        with ExitStack() as undo:
+            for name, a, b in zip(self._names, self.a, self.b, strict=True):
+                layer = backbone.layer(name)
+                if isinstance(layer, nn.Conv2d):
+                    undo.enter_context(layer.register_forward_hook(partial(_add_conv_branch, a, b)))
+                else:
+                    merged = torch.addmm(layer.weight, b.detach(), a.detach())
+                    vars(layer)["forward"] = partial(_MergedLinear.apply, merged, layer.bias, a, b)
+                    undo.callback(vars(layer).pop, "forward")
+            yield
+
+    def adapter(self) -> Adapter:
+        return Adapter(
+            {
+                name: Factors(a.detach().cpu().clone(), b.detach().cpu().clone())
+                for name, a, b in zip(self._names, self.a, self.b, strict=True)
+            }
+        )
+
+
+class _MergedLinear(torch.autograd.Function):
+    """y = x·(W + B·A)ᵀ in one product. On a CPU a separate branch costs a fifth more, in memory
+    traffic."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, merged: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, x: Tensor
+    ) -> Tensor:
+        rows = x.flatten(0, -2)
+        ctx.save_for_backward(merged, b, a @ rows.T, rows if a.requires_grad else None)
+        return functional.linear(x, merged, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        merged, b, projected, rows = ctx.saved_tensors
+        gradient = gradients[0].flatten(0, -2)
+        for_a = None if rows is None else (b.T @ gradient.T) @ rows
+        for_x = gradients[0] @ merged if ctx.needs_input_grad[-1] else None
+        return None, None, for_a, (projected @ gradient).T, for_x
+
+
+def _add_conv_branch(
+    a: Tensor, b: Tensor, layer: nn.Conv2d, inputs: tuple[Tensor, ...], output: Tensor
+) -> Tensor:
+    return output + functional.conv2d(layer._conv_forward(inputs[0], a, None), b[:, :, None, None])

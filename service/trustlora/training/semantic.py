@@ -1,0 +1,30 @@
+"""The `semantic` adapter: favour no class on an image of none of them (arXiv 2504.14545).
+
+loss = CE(known) + 0.5·CE(outliers, uniform), which is outlier exposure.
+"""
+
+from torch import Tensor
+from torch.nn import functional
+
+from trustlora.images.views import Examples
+from trustlora.model.network import Network
+from trustlora.training.augment import shift_and_flip
+from trustlora.training.loop import Batch, rows_at
+
+_OUTLIER_WEIGHT = 0.5
+_OUTLIERS_PER_KNOWN = 0.75
+
+
+def uniform_cross_entropy(logits: Tensor) -> Tensor:
+    return -logits.log_softmax(-1).mean()
+
+
+def semantic_loss(network: Network, outliers: Examples, seed: int, batch: Batch) -> Tensor:
+    position, length = (int(n * _OUTLIERS_PER_KNOWN) for n in (batch.position, len(batch.views)))
+    chosen = outliers.take(rows_at(position, length, len(outliers), seed))
+    # The same augmentation as the known images, or its traces would give the outliers away.
+    views = [shift_and_flip(view, batch.random) for view in chosen]
+    logits, _ = network(network.preprocessing.batch(batch.views + views))
+    known, unknown = logits.split([len(batch.views), len(views)])
+    known_loss = functional.cross_entropy(known, batch.labels)
+    return known_loss + _OUTLIER_WEIGHT * uniform_cross_entropy(unknown)

@@ -1,0 +1,48 @@
+"""The base: a head and a low-rank task delta, trained with cross-entropy.
+
+With a head alone the two adapters would learn the task itself, and negating one would undo it.
+"""
+
+import numpy as np
+import torch
+from rich.progress import Progress
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+from torch.nn import functional
+
+from trustlora.images.views import Examples
+from trustlora.model.network import Network
+from trustlora.training.loop import BATCH_SIZE, Batch
+
+_PROBE_IMAGES = 1500
+
+
+def task_loss(network: Network, batch: Batch) -> Tensor:
+    logits, _ = network(network.preprocessing.batch(batch.views))
+    return functional.cross_entropy(logits, batch.labels)
+
+
+@torch.no_grad()
+def start_head(network: Network, examples: Examples, seed: int, progress: Progress) -> None:
+    """Fit the head on frozen features first: a random head's gradients would distort them."""
+    classes = network.head.out_features
+    random = np.random.default_rng(seed)
+    per_class = max(_PROBE_IMAGES // classes, 5)
+    rows = np.concatenate(
+        [
+            random.permutation(np.flatnonzero(examples.labels == c))[:per_class]
+            for c in range(classes)
+        ]
+    )
+    chunks = []
+    for start in progress.track(range(0, len(rows), BATCH_SIZE), description="Starting the head"):
+        views = examples.take(rows[start : start + BATCH_SIZE])
+        chunks.append(network(network.preprocessing.batch(views))[1].cpu().numpy())
+    features = np.concatenate(chunks)
+    scale = float(np.sqrt(features.var(axis=0).mean())) or 1.0
+    probe = LogisticRegression(C=0.02, max_iter=300).fit(features / scale, examples.labels[rows])
+    weight, bias = probe.coef_ / scale, probe.intercept_
+    if classes == 2:  # scikit-learn gives one row of log-odds.
+        weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
+    network.head.weight.copy_(torch.from_numpy(weight))
+    network.head.bias.copy_(torch.from_numpy(bias))

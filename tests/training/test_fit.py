@@ -1,0 +1,129 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+from tests.support.pictures import samples
+from tests.support.running import fit_arguments, run_cli, serving
+from trustlora.model.folder import load_model
+from trustlora.training import loop, stages
+
+
+def contents(folder):
+    """Tensors by value, since safetensors writes metadata in no fixed order."""
+
+    def read(path):
+        if path.suffix == ".json":
+            return path.read_text()
+        return {name: array.tobytes() for name, array in load_file(path).items()}
+
+    return {path.relative_to(folder): read(path) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def fit(small_dataset, transformer, tmp_path):
+    def run(out, *more, dataset=small_dataset, backbone=transformer):
+        return run_cli(*fit_arguments(dataset, backbone, tmp_path / out, *more))
+
+    return run
+
+
+def test_the_adapters_learn_their_skills(model):
+    def table(**chosen):
+        return next(t for t in model.tables.values() if t.coefficients == chosen)
+
+    covariate, semantic = table(covariate=1, semantic=0), table(covariate=0, semantic=1)
+    negated = table(covariate=0.5, semantic=-0.5)
+    on_unknowns = [t.msp[t.kinds == 2].mean() for t in (semantic, covariate, negated)]
+    assert on_unknowns == sorted(on_unknowns)
+    assert np.mean(covariate.wrong[covariate.kinds == 1]) < 0.1
+    first, second = (next(iter(adapter.factors.values())).a for adapter in model.adapters.values())
+    assert not torch.equal(first, second)
+
+
+def test_few_images_on_a_convnet_serve_as_estimated(fit, convnet, tmp_path):
+    finished = fit("out", "--traffic", "corrupted=0.1, unknown=0", backbone=convnet)
+    assert finished.code == 0, finished.err
+    assert "estimated" in finished.err
+    with serving(tmp_path / "out", tmp_path / "state") as client:
+        assert client.predict(*samples(3))["calibration"] == "estimated"
+        assert client.policy("new")["traffic"] == {"corrupted": 0.1, "unknown": 0}
+
+
+def test_an_interrupted_run_resumes_to_the_same_model(fit, tmp_path, monkeypatch):
+    assert fit("straight").code == 0
+    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
+    for name in ("task_loss", "covariate_loss", "semantic_loss"):
+        loss = getattr(stages, name)
+
+        def interrupted(*arguments, loss=loss):
+            if arguments[-1].position >= loop.BATCH_SIZE:
+                raise KeyboardInterrupt
+            return loss(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(stages, name, interrupted)
+            assert fit("stopped").code == 130
+    assert "other epochs" in fit("stopped", "--epochs", 3).err
+    assert "Resuming" in fit("stopped").err
+    assert contents(tmp_path / "stopped") == contents(tmp_path / "straight")
+    assert not (tmp_path / "stopped.partial").exists()
+
+
+def test_a_model_is_overwritten_only_on_request(fit, tmp_path):
+    fit("out")
+    before = contents(tmp_path / "out")
+    refused = fit("out", "--seed", 1)
+    assert (refused.code, "--overwrite" in refused.err) == (1, True)
+    assert contents(tmp_path / "out") == before
+    assert fit("out", "--seed", 1, "--overwrite", "--adapters-out", tmp_path / "beside").code == 0
+    assert contents(tmp_path / "out") != before
+    manifest = load_model(tmp_path / "out", torch.device("cpu")).manifest
+    assert manifest.adapters["semantic"] == "../beside/semantic"
+
+
+def test_unreadable_files_and_copies_are_listed_and_skipped(fit, small_dataset, tmp_path):
+    dataset = shutil.copytree(small_dataset, tmp_path / "dataset")
+    (dataset / "data/red/[bold]broken.png").write_text("not a picture")
+    shutil.copy(dataset / "data/red/0.png", dataset / "data/red/again.png")
+    finished = fit("out", dataset=dataset)
+    assert "[bold]broken.png: Not an image" in finished.err
+    assert "Skipped 1 exact cop" in finished.err
+    record = json.loads((tmp_path / "out/model.json").read_text())["training"]
+    assert record["training_images"] + record["calibration_images"] == 60
+
+
+def test_calibration_images_may_not_be_the_training_ones(fit, small_dataset):
+    assert "copies of the training" in fit("out", "--calibration", small_dataset / "data").err
+
+
+def test_held_out_outliers_never_certify_unknowns(dataset, transformer, tmp_path):
+    options = ["--outliers", dataset / "outliers", "--backbone", transformer, "--image-size", 28]
+    more = ["--max-risk", 0.3, "--alpha-step", 1, "--table-share", 0.5, "--epochs", 0.2]
+    run_cli("fit", dataset / "data", "--out", tmp_path / "out", *options, *more)
+    with serving(tmp_path / "out", tmp_path / "state") as client:
+        assert client.policy()["calibration"] == "estimated"
+        assert client.policy(traffic={"unknown": 0})["calibration"] == "certified"
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        (["--epochs", "0"], "--epochs"),
+        (["--max-risk", "nan"], "--max-risk"),
+        (["--traffic", "lots"], "--traffic"),
+        (["--traffic", "corrupted=0.8,unknown=0.8"], "more than 1"),
+        (["--unknown", "no-such-folder"], "no-such-folder"),
+        (["--backbone", "."], "config.json"),
+        (["--backbone", "../no/such/folder"], "not a folder"),
+    ],
+)
+def test_a_bad_option_gets_one_line_and_writes_nothing(fit, tmp_path, options, word):
+    finished = fit("out", *options)
+    assert finished.code == 1
+    assert word in finished.err
+    assert len(finished.err.strip().splitlines()) == 1
+    assert not list(tmp_path.iterdir())
