@@ -1,0 +1,162 @@
+"""Request bodies, read within their limits."""
+
+import base64
+import json
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.concurrency import run_in_threadpool
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from trustlora.errors import InvalidImage, InvalidInput, TooLarge, TrustLoraError, describe
+from trustlora.settings import MIB, Settings
+
+_MAX_POLICY_BYTES = MIB
+_MAX_PARTS = 1000
+
+
+class EncodedImages(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    images: list[str] = Field(fail_fast=True)
+
+
+class _FormParser(MultiPartParser):
+    """Starlette's parser drops an unfinished last part without a word."""
+
+    complete = False
+
+    def on_end(self) -> None:
+        self.complete = True
+
+
+async def read_images(request: Request, settings: Settings) -> list[bytes | TrustLoraError]:
+    """The images of any of the three body forms, with an error in the place of a bad one."""
+    media_type = _media_type(request)
+    limit = settings.max_request_bytes
+    images: list[bytes | TrustLoraError]
+    if media_type == "multipart/form-data":
+        chunks = _limited(request, limit, "--max-request-bytes")
+        images = [*(await _files(request, chunks, ["file"]))["file"]]
+    elif media_type == "application/json":
+        body = await _read(request, limit, "--max-request-bytes")
+        images = await run_in_threadpool(_decode_json, body, settings.max_request_images)
+    else:
+        # Whatever the type says: curl calls a raw upload a form, and many clients send none.
+        option = "--max-image-bytes" if settings.max_image_bytes < limit else "--max-request-bytes"
+        body = await _read(request, min(settings.max_image_bytes, limit), option)
+        if body[:64].lstrip().startswith(b"{"):
+            raise InvalidInput("The body looks like JSON. Send `Content-Type: application/json`.")
+        images = [body] if body else []
+    if not images:
+        raise InvalidInput(
+            "The request has no image. Send one as the body, as multipart `file` parts, "
+            'or as JSON {"images": [base64, ...]}.'
+        )
+    _check_count(len(images), settings.max_request_images)
+    return images
+
+
+async def read_adapter_files(request: Request, settings: Settings) -> tuple[bytes, bytes]:
+    files: dict[str, list[bytes]] = {}
+    if _media_type(request) == "multipart/form-data":
+        chunks = _limited(request, settings.max_adapter_bytes, "--max-adapter-bytes")
+        files = await _files(request, chunks, ["config", "weights"])
+    for part in ("config", "weights"):
+        if len(files.get(part, ())) != 1:
+            raise InvalidInput(
+                f"The upload needs one multipart part named `{part}`, as from curl "
+                "-F config=@adapter_config.json -F weights=@adapter_model.safetensors."
+            )
+    return files["config"][0], files["weights"][0]
+
+
+async def read_object(request: Request) -> dict[str, Any]:
+    """A JSON object under any Content-Type, so that a plain `curl -d` works. No body is {}."""
+    body = await _read(request, _MAX_POLICY_BYTES, None)
+    try:
+        fields = json.loads(body) if body.strip() else {}
+    except RecursionError:
+        raise InvalidInput("The body's JSON is nested too deeply.") from None
+    except ValueError as error:
+        raise InvalidInput(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise InvalidInput('The body must be a JSON object, such as {"alpha": 0.25}.')
+    return fields
+
+
+def _media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+async def _limited(request: Request, limit: int, option: str | None) -> AsyncGenerator[bytes]:
+    cure = f" Send less, or raise {option}." if option else ""
+    message = f"The body is over the limit of {limit:,} bytes.{cure}"
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise TooLarge(message)
+    received = 0
+    async for chunk in request.stream():
+        received += len(chunk)
+        if received > limit:
+            raise TooLarge(message)
+        yield chunk
+
+
+async def _read(request: Request, limit: int, option: str | None) -> bytes:
+    return b"".join([chunk async for chunk in _limited(request, limit, option)])
+
+
+async def _files(
+    request: Request, chunks: AsyncGenerator[bytes], names: list[str]
+) -> dict[str, list[bytes]]:
+    parser = _FormParser(request.headers, chunks, max_files=_MAX_PARTS)
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError, LookupError) as error:
+        raise InvalidInput(f"The multipart body is malformed: {error}") from None
+    files: dict[str, list[bytes]] = {name: [] for name in names}
+    try:
+        if not parser.complete:
+            raise InvalidInput("The multipart body is cut off before its closing boundary.")
+        for name, part in form.multi_items():
+            if name not in files:
+                wanted = " and ".join(f"`{name}`" for name in names)
+                raise InvalidInput(f"Unexpected part {name[:80]!r}. This route takes {wanted}.")
+            if isinstance(part, str):
+                raise InvalidInput(f"The part `{name}` is text. Send a file: curl -F {name}=@PATH.")
+            files[name].append(await part.read())
+    finally:
+        await form.close()
+    return files
+
+
+def _decode_json(body: bytes, most: int) -> list[bytes | TrustLoraError]:
+    try:
+        encoded = EncodedImages.model_validate_json(body).images
+    except ValidationError as error:
+        raise InvalidInput(
+            f'Expected JSON {{"images": [base64, ...]}}. {describe(error.errors())}'
+        ) from None
+    _check_count(len(encoded), most)
+    return [_decode_base64(text) for text in encoded]
+
+
+def _decode_base64(text: str) -> bytes | TrustLoraError:
+    """Also takes a data: URL, wrapped lines, the URL-safe alphabet and missing padding."""
+    if text.startswith("data:"):
+        text = text.partition(",")[2]
+    text = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        return InvalidImage("The image is not valid base64. Send its bytes, not a path or URL.")
+
+
+def _check_count(count: int, most: int) -> None:
+    if count > most:
+        raise TooLarge(
+            f"The request has {count:,} images, over the limit of {most}. "
+            "Split it, or raise --max-request-images."
+        )

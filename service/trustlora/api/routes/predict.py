@@ -1,0 +1,71 @@
+"""POST /v1/predict."""
+
+import base64
+import io
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.concurrency import run_in_threadpool
+
+from trustlora.api.bodies import EncodedImages, read_images
+from trustlora.api.dependencies import TheService
+from trustlora.api.schemas import Failure, Prediction
+from trustlora.errors import TrustLoraError
+from trustlora.serving.tenants import DEFAULT_TENANT
+
+router = APIRouter(tags=["Predict"])
+
+
+class PredictQuery(BaseModel):
+    # A misspelt `alpha` must not be answered as if it had been applied.
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    alpha: float | None = Field(None, ge=0, le=1, description="For this request only.")
+    top_k: int = Field(1, ge=1, description="How many labels to list in `top`.")
+
+
+def _body_forms() -> dict[str, Any]:
+    example = io.BytesIO()
+    Image.linear_gradient("L").resize((8, 8)).save(example, "PNG")
+    binary = {"type": "string", "format": "binary"}
+    parts = {"type": "object", "properties": {"file": {"type": "array", "items": binary}}}
+    content = {
+        "application/octet-stream": {"schema": binary},
+        "multipart/form-data": {"schema": parts},
+        "application/json": {
+            "schema": EncodedImages.model_json_schema(),
+            "example": {"images": [base64.b64encode(example.getvalue()).decode()]},
+        },
+    }
+    return {"requestBody": {"required": True, "content": content}}
+
+
+@router.post("/v1/predict", openapi_extra=_body_forms())
+async def predict(
+    request: Request,
+    service: TheService,
+    query: Annotated[PredictQuery, Query()],
+    x_tenant: Annotated[str, Header()] = DEFAULT_TENANT,
+) -> Prediction:
+    """Label each image, and accept or reject the label under the tenant's policy.
+
+    One bad image alone gets a 4xx. Among several it gets an error in its place in `results`.
+    """
+    images = await read_images(request, service.settings)
+    tenant = service.tenants.get(x_tenant)
+    plan = tenant.plan
+    if query.alpha is not None:
+        plan = await run_in_threadpool(service.tenants.plan_at, tenant, query.alpha)
+    results = await service.predictor.predict(tenant.name, plan, images, query.top_k)
+    if len(results) == 1 and isinstance(results[0], TrustLoraError):
+        raise results[0]
+    return Prediction(
+        tenant=tenant.name,
+        revision=tenant.revision,
+        alpha=plan.policy.alpha,
+        mix=plan.mix.id,
+        calibration=plan.calibration,
+        results=[Failure.of(r) if isinstance(r, TrustLoraError) else r for r in results],
+    )

@@ -1,0 +1,47 @@
+"""What is being served, and how it is doing."""
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse, RedirectResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from trustlora.api.dependencies import TheService
+from trustlora.api.schemas import ModelReply, Status
+from trustlora.errors import Unavailable
+
+router = APIRouter(tags=["Service"])
+
+
+@router.get("/v1/model")
+async def describe_model(service: TheService) -> ModelReply:
+    model, backend = service.model, service.predictor.worker.backend
+    return ModelReply(
+        labels=model.manifest.labels,
+        backbone=model.manifest.backbone.name,
+        digest=model.digest,
+        view_size=model.manifest.preprocessing.view_size,
+        input_size=model.manifest.preprocessing.input_size,
+        calibrated_mixes=[table.coefficients for table in model.tables.values()],
+        device=model.network.device.type,
+        backend=backend.name,
+        precision=backend.precision,
+        limits={k: v for k, v in service.settings if k.startswith("max_") or k == "queue_size"},
+    )
+
+
+@router.get("/healthz")
+@router.get("/readyz")
+async def health(service: TheService) -> Status:
+    """200 while the worker runs. Nothing is answered until the model is loaded and warm."""
+    if not service.predictor.worker.alive:
+        raise Unavailable("The worker has stopped. Restart the service.")
+    return Status()
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(service: TheService) -> Response:
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/", include_in_schema=False)
+async def home() -> RedirectResponse:
+    return RedirectResponse("/docs")

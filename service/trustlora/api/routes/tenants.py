@@ -1,0 +1,108 @@
+"""Tenants, their history and negation."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Request, Response
+
+from trustlora.api.bodies import read_object
+from trustlora.api.dependencies import AdapterName, TenantName, TheService
+from trustlora.api.schemas import Change, History, TenantList, TenantReply
+from trustlora.serving.policy import Policy
+from trustlora.serving.tenants import Tenant, Writer
+
+router = APIRouter(prefix="/v1/tenants", tags=["Tenants"])
+
+_REPLY_ONLY = TenantReply.model_fields.keys() - Policy.model_fields.keys()
+_EXAMPLES = {
+    "Turn the dial": {"alpha": 0.25},
+    "At most 2% errors": {"max_risk": 0.02, "traffic": {"corrupted": 0.1, "unknown": 0.05}},
+    "Accept 80%": {"coverage": 0.8},
+    "Accept from 99% confidence": {"threshold": 0.99},
+}
+_POLICY_BODY = {
+    "requestBody": {
+        "content": {
+            "application/json": {
+                "schema": {"$ref": "#/components/schemas/Policy"},
+                "examples": {title: {"value": body} for title, body in _EXAMPLES.items()},
+            }
+        }
+    }
+}
+
+
+async def _policy_fields(request: Request) -> dict[str, Any]:
+    """Without the fields that only replies have, so that a GET can be edited and PUT back."""
+    return {
+        key: value for key, value in (await read_object(request)).items() if key not in _REPLY_ONLY
+    }
+
+
+async def _writer(service: TheService, if_match: Annotated[str | None, Header()] = None) -> Writer:
+    key = "admin" if service.settings.admin_key else None
+    if if_match is None:
+        return Writer(key)
+    return Writer(key, [tag.strip().removeprefix("W/").strip('"') for tag in if_match.split(",")])
+
+
+_Fields = Annotated[dict[str, Any], Depends(_policy_fields)]
+_Writer = Annotated[Writer, Depends(_writer)]
+
+
+def _reply(tenant: Tenant, response: Response) -> TenantReply:
+    response.headers["ETag"] = f'"{tenant.revision}"'
+    return TenantReply.of(tenant)
+
+
+@router.get("")
+def list_tenants(service: TheService) -> TenantList:
+    return TenantList(tenants=[TenantReply.of(tenant) for tenant in service.tenants.all()])
+
+
+@router.get("/{name}")
+def get_tenant(name: TenantName, service: TheService, response: Response) -> TenantReply:
+    return _reply(service.tenants.get(name), response)
+
+
+@router.put("/{name}", openapi_extra=_POLICY_BODY, responses={201: {"model": TenantReply}})
+def put_tenant(
+    name: TenantName, fields: _Fields, writer: _Writer, service: TheService, response: Response
+) -> TenantReply:
+    """Create a tenant, or replace its policy. Omitted fields go back to their defaults."""
+    tenant, is_new = service.tenants.put(name, fields, writer)
+    response.status_code = 201 if is_new else 200
+    return _reply(tenant, response)
+
+
+@router.patch("/{name}", openapi_extra=_POLICY_BODY)
+def patch_tenant(
+    name: TenantName, fields: _Fields, writer: _Writer, service: TheService, response: Response
+) -> TenantReply:
+    """Change some fields. Null resets one, and setting a rule clears the other two."""
+    return _reply(service.tenants.patch(name, fields, writer), response)
+
+
+@router.delete("/{name}", status_code=204)
+def delete_tenant(name: TenantName, writer: _Writer, service: TheService) -> None:
+    service.tenants.delete(name, writer)
+
+
+@router.get("/{name}/history")
+def tenant_history(name: TenantName, service: TheService) -> History:
+    revisions = service.tenants.history(name)
+    return History(revisions=[Change.model_validate(r, from_attributes=True) for r in revisions])
+
+
+@router.put("/{name}/negate/{adapter}")
+def negate(
+    name: TenantName, adapter: AdapterName, writer: _Writer, service: TheService, response: Response
+) -> TenantReply:
+    """Subtract an adapter instead of adding it, which takes its skill away."""
+    return _reply(service.tenants.set_negated(name, adapter, True, writer), response)
+
+
+@router.delete("/{name}/negate/{adapter}")
+def undo_negation(
+    name: TenantName, adapter: AdapterName, writer: _Writer, service: TheService, response: Response
+) -> TenantReply:
+    return _reply(service.tenants.set_negated(name, adapter, False, writer), response)

@@ -1,0 +1,93 @@
+"""The shapes of replies."""
+
+from datetime import datetime
+
+from pydantic import BaseModel, Field
+
+from trustlora.decision.thresholds import Standing
+from trustlora.errors import TrustLoraError
+from trustlora.serving.adapters import AdapterInfo
+from trustlora.serving.policy import Policy
+from trustlora.serving.predictor import Answer
+from trustlora.serving.tenants import Tenant
+
+
+class Problem(BaseModel):
+    code: str = Field(examples=["invalid_image"])
+    message: str = Field(examples=["The image is empty (0 bytes)."])
+
+
+class Failure(BaseModel):
+    error: Problem
+
+    @classmethod
+    def of(cls, error: TrustLoraError) -> "Failure":
+        return cls(error=Problem(code=error.code, message=str(error)))
+
+
+class Prediction(BaseModel):
+    tenant: str
+    revision: int
+    alpha: float
+    mix: str = Field(description="Identifies the exact weights that answered.")
+    calibration: Standing
+    results: list[Answer | Failure] = Field(description="One per image, in order.")
+
+
+class TenantReply(Policy):
+    name: str
+    revision: int
+    mix: str
+    coefficients_in_use: dict[str, float]
+    calibration: Standing
+    expected_coverage: float
+
+    @classmethod
+    def of(cls, tenant: Tenant) -> "TenantReply":
+        plan = tenant.plan
+        return cls(
+            **dict(plan.policy),
+            name=tenant.name,
+            revision=tenant.revision,
+            mix=plan.mix.id,
+            coefficients_in_use=plan.policy.coefficients,
+            calibration=plan.calibration,
+            expected_coverage=round(plan.expected_coverage, 4),
+        )
+
+
+class TenantList(BaseModel):
+    tenants: list[TenantReply]
+
+
+class Change(BaseModel):
+    revision: int
+    created_at: datetime
+    key: str | None = Field(description="Null where the service had no admin key.")
+    action: str
+    policy: Policy
+
+
+class History(BaseModel):
+    revisions: list[Change] = Field(description="Oldest first.")
+
+
+class AdapterList(BaseModel):
+    adapters: list[AdapterInfo]
+
+
+class ModelReply(BaseModel):
+    labels: list[str]
+    backbone: str
+    digest: str = Field(description="Of the base: backbone, task delta and head.")
+    view_size: int = Field(description="Every image is first reduced to this many pixels a side.")
+    input_size: int
+    calibrated_mixes: list[dict[str, float]] = Field(description="The mixes that have a table.")
+    device: str
+    backend: str
+    precision: str
+    limits: dict[str, int]
+
+
+class Status(BaseModel):
+    status: str = "ok"

@@ -1,0 +1,46 @@
+"""What a newcomer reads when the service starts."""
+
+import shlex
+from importlib.metadata import distribution
+
+from trustlora.cli.output import printable
+from trustlora.serving.plan import Plan
+from trustlora.serving.service import Service
+from trustlora.serving.tenants import DEFAULT_TENANT
+
+_MOST_LABELS = 20
+
+
+def banner(service: Service, address: str) -> str:
+    manifest = service.model.manifest
+    labels = ", ".join(manifest.labels[:_MOST_LABELS])
+    more = ", ..." if len(manifest.labels) > _MOST_LABELS else ""
+    photo = distribution("scikit-learn").locate_file("sklearn/datasets/images/flower.jpg")
+    key = ' -H "Authorization: Bearer $TRUSTLORA_ADMIN_KEY"' if service.settings.admin_key else ""
+    lines = [
+        "",
+        f"trustlora is serving at {address} (API reference: {address}/docs)",
+        f"  Model    {manifest.backbone.name} on {service.model.network.device.type}",
+        f"  Classes  {labels}{more}",
+        f"  Images   seen at {manifest.preprocessing.view_size} px, whatever size you send",
+        f"  Default  {describe_plan(service.tenants.get(DEFAULT_TENANT).plan)}",
+        f"  State    {service.database_path}",
+        "",
+        "Try this photo of a flower, or one of your own:",
+        f"  curl{key} --data-binary {shlex.quote(f'@{photo}')} {address}/v1/predict",
+        "",
+    ]
+    return printable("\n".join(lines))
+
+
+def describe_plan(plan: Plan) -> str:
+    rule = plan.policy.rule
+    asked = f"alpha {plan.policy.alpha:g}, {rule.name} {rule.value:g}"
+    if plan.threshold is None:
+        return f"{asked}: cannot be kept, so every answer is rejected"
+    standing = {
+        "certified": "certified",
+        "estimated": "estimated, as the calibration images do not certify it",
+        "none": "no guarantee",
+    }[plan.calibration]
+    return f"{asked}: {standing}; expected to accept {plan.expected_coverage:.0%}"

@@ -1,0 +1,63 @@
+"""The ways in which `trustlora predict` prints its answers."""
+
+import csv
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, Literal
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from trustlora.cli.output import printable
+
+Format = Literal["table", "jsonl", "csv"]
+Row = dict[str, Any]
+
+_CSV_COLUMNS = (
+    *("path", "label", "decision", "reason", "confidence", "score", "threshold"),
+    *("alpha", "calibration", "error"),
+)
+
+
+def _write_table(rows: list[Row]) -> None:
+    table = Table(
+        Column("path", overflow="fold"), "label", "decision", "confidence", "reason", box=None
+    )
+    for row in rows:
+        if "error" in row:
+            cells = ["", "error", "", row["error"]["message"]]
+        else:
+            cells = [row["label"], row["decision"], f"{row['confidence']:.3f}", row["reason"] or ""]
+        table.add_row(*map(printable, [row["path"], *cells]))
+    # Into a pipe, each answer keeps to one line.
+    width = None if sys.stdout.isatty() else 10_000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def _write_jsonl(rows: list[Row]) -> None:
+    for row in rows:
+        print(json.dumps(row))
+
+
+def _write_csv(rows: list[Row]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(_CSV_COLUMNS)
+    for row in rows:
+        flat = row | {"error": row.get("error", {}).get("message")}
+        writer.writerow(_cell(flat.get(column)) for column in _CSV_COLUMNS)
+
+
+def _cell(value: object) -> object:
+    """A leading apostrophe stops a spreadsheet from running a file name or label as a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+WRITERS: dict[Format, Callable[[list[Row]], None]] = {
+    "table": _write_table,
+    "jsonl": _write_jsonl,
+    "csv": _write_csv,
+}

@@ -1,0 +1,45 @@
+"""The `trustlora` command. Commands import torch only when run, so that --help is quick."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from trustlora import __version__
+from trustlora.cli.fit import fit
+from trustlora.cli.output import say
+from trustlora.cli.predict import predict
+from trustlora.cli.serve import serve
+from trustlora.errors import TrustLoraError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (serve, predict, fit):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Classify images, and accept or reject each answer.
+
+    Each option is also a variable: --state-dir is TRUSTLORA_STATE_DIR.
+    """
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    try:
+        app(prog_name="trustlora")
+    except (TrustLoraError, OSError) as error:
+        say(f"Error: {' '.join(str(error).splitlines())}")
+        sys.exit(1)

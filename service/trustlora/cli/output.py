@@ -1,0 +1,43 @@
+"""The terminal. Users' text is printed as it is, never read as markup."""
+
+import time
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+
+messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """With control characters and undecodable bytes, as file names may hold, shown as escapes."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str) -> None:
+    messages.print(printable(text))
+
+
+class _Bars(Progress):
+    """In a log, where Rich draws nothing until the end, it writes a line a minute."""
+
+    _logged_at = 0.0
+
+    def advance(self, task_id: TaskID, advance: float = 1) -> None:
+        super().advance(task_id, advance)
+        if not self.console.is_terminal and time.monotonic() - self._logged_at > 60:
+            self._logged_at = time.monotonic()
+            task = self._tasks[task_id]
+            if (task.elapsed or 0) > 10:
+                say(f"{task.description}: {task.completed:.0f} of {task.total:.0f}")
+
+
+def progress_bars(*, transient: bool = False) -> Progress:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
+    return _Bars(
+        *columns,
+        console=messages,
+        transient=transient,
+        disable=transient and not messages.is_terminal,
+        redirect_stdout=False,
+        refresh_per_second=2,
+    )

@@ -1,0 +1,58 @@
+"""`trustlora serve`."""
+
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+from trustlora.cli.options import build, option
+from trustlora.cli.output import say
+from trustlora.settings import Backend, Device, Settings
+
+
+def _setting(name: str, text: str) -> Any:
+    """Left as None when not given, so that `Settings` alone holds the defaults."""
+    field = Settings.model_fields[name.replace("-", "_")]
+    has_default = field.default_factory is None and field.default is not None
+    return option(name, f"{text} Default: {field.default}." if has_default else text)
+
+
+def serve(
+    model: Annotated[Path | None, _setting("model", "Model folder. Default: the starter.")] = None,
+    state_dir: Annotated[Path | None, _setting("state-dir", "Folder for the database.")] = None,
+    database_url: Annotated[
+        str | None, _setting("database-url", "A sqlite:/// URL, instead of --state-dir.")
+    ] = None,
+    host: Annotated[
+        str | None, _setting("host", "Beyond loopback needs TRUSTLORA_ADMIN_KEY.")
+    ] = None,
+    port: Annotated[int | None, _setting("port", "0 picks a free one.")] = None,
+    device: Annotated[Device | None, _setting("device", "auto is CUDA if there is one.")] = None,
+    backend: Annotated[Backend | None, _setting("backend", "What runs the network.")] = None,
+    max_batch_size: Annotated[int | None, _setting("max-batch-size", "Images a batch.")] = None,
+    queue_size: Annotated[int | None, _setting("queue-size", "Images waiting, before 429.")] = None,
+    cache_bytes: Annotated[int | None, _setting("cache-bytes", "For merged weights.")] = None,
+    max_image_bytes: Annotated[int | None, _setting("max-image-bytes", "Per image.")] = None,
+    max_image_pixels: Annotated[int | None, _setting("max-image-pixels", "Per image.")] = None,
+    max_request_images: Annotated[
+        int | None, _setting("max-request-images", "Per request.")
+    ] = None,
+    max_request_bytes: Annotated[int | None, _setting("max-request-bytes", "Per request.")] = None,
+    max_adapter_bytes: Annotated[int | None, _setting("max-adapter-bytes", "Per upload.")] = None,
+    max_tenants: Annotated[int | None, _setting("max-tenants", "In all.")] = None,
+) -> None:
+    """Serve a model over HTTP."""
+    given = dict(locals())
+    settings = build(Settings, {name: value for name, value in given.items() if value is not None})
+    say(f"Loading {settings.model} ...")
+
+    from trustlora.api.server import address, bind, create_server
+    from trustlora.cli.banner import banner
+    from trustlora.serving.service import open_service
+
+    with bind(settings.host, settings.port) as listener, open_service(settings) as service:
+        server = create_server(service)
+        # uvicorn raises a stop signal again once it has drained, which would skip our clean-up.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, server.handle_exit)
+        print(banner(service, address(listener)), flush=True)
+        server.run([listener])

@@ -1,0 +1,43 @@
+"""Answers for files on disk, by the same path that requests take."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from trustlora.errors import TrustLoraError
+from trustlora.images.folders import read_file
+from trustlora.serving.plan import Plan
+from trustlora.serving.predictor import Answer, Predictor
+from trustlora.serving.tenants import DEFAULT_TENANT
+from trustlora.settings import Settings
+
+
+async def predict_files(
+    predictor: Predictor,
+    plan: Plan,
+    files: Sequence[Path],
+    settings: Settings,
+    advance: Callable[[int], None],
+) -> list[dict[str, Any]]:
+    results: list[dict[str, Any]] = []
+    step = min(settings.max_batch_size, settings.queue_size)
+    for start in range(0, len(files), step):
+        images = [_read(path) for path in files[start : start + step]]
+        results += map(_fields, await predictor.predict(DEFAULT_TENANT, plan, images, top_k=1))
+        advance(len(images))
+    return results
+
+
+def _read(path: Path) -> bytes | TrustLoraError:
+    try:
+        return read_file(path)
+    except TrustLoraError as error:
+        return error
+
+
+def _fields(result: Answer | TrustLoraError) -> dict[str, Any]:
+    if isinstance(result, TrustLoraError):
+        return {"error": {"code": result.code, "message": str(result)}}
+    # Ids and audit marks belong to a running service.
+    return {key: value for key, value in asdict(result).items() if key not in ("id", "audit")}

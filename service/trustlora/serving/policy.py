@@ -1,0 +1,99 @@
+"""What a tenant asks for: a mix, and one rule."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+
+from trustlora.decision.scores import ScoreName
+from trustlora.decision.thresholds import Rule, RuleName
+from trustlora.errors import InvalidPolicy, describe
+from trustlora.lora.mix import coefficients
+from trustlora.model.manifest import TrafficShares
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+RULES: tuple[RuleName, ...] = get_args(RuleName)
+
+_Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+_Hundredths = AfterValidator(lambda value: round(value, 2))
+_Number = Annotated[float, Field(strict=True)]
+
+
+class Policy(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    alpha: Annotated[_Number, Field(ge=0, le=1), _Hundredths] = Field(
+        0.5, description="0 favours damaged images, and 1 the rejection of unknown classes."
+    )
+    weights: dict[_Name, Annotated[_Number, Field(ge=-10, le=10), _Hundredths]] = Field(
+        {}, max_length=64, description="Coefficients by adapter name. They override alpha's."
+    )
+    negate: Annotated[list[_Name], AfterValidator(lambda names: sorted(set(names)))] = Field(
+        [], max_length=64, description="Adapters whose coefficients change sign."
+    )
+    max_risk: _Number | None = Field(
+        None, ge=1e-6, lt=1, description="The largest share of accepted answers that may be wrong."
+    )
+    coverage: _Number | None = Field(None, gt=0, le=1, description="The share to accept.")
+    threshold: _Number | None = Field(
+        None, ge=0, le=1, description="The lowest confidence to accept."
+    )
+    traffic: TrafficShares = TrafficShares()
+    score: ScoreName = "fused"
+    allow_estimate: bool = Field(
+        False, strict=True, description="Serve a max_risk that cannot be certified, as estimated."
+    )
+    audit_rate: _Number = Field(
+        0.01, ge=0, le=1, description="The share of answers marked at random for a person to check."
+    )
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        given = [name for name in RULES if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise ValueError(
+                f"A policy has one rule of {', '.join(RULES)}, but got {' and '.join(given)}"
+            )
+        return self
+
+    @property
+    def rule(self) -> Rule:
+        name = next(name for name in RULES if getattr(self, name) is not None)
+        mixture = self.traffic.mixture()
+        return Rule(name, getattr(self, name), self.score, mixture, self.allow_estimate)
+
+    @property
+    def coefficients(self) -> dict[str, float]:
+        return coefficients(self.alpha, self.weights, self.negate)
+
+    @property
+    def adapters_named(self) -> set[str]:
+        return {*self.weights, *self.negate}
+
+
+def amend(policy: Policy, changes: Mapping[str, Any], defaults: Policy) -> Policy:
+    """`policy` with `changes`. A null resets a field, and setting a rule clears the other two."""
+    start = defaults.model_dump()
+    fields = policy.model_dump()
+    if any(changes.get(name) is not None for name in RULES):
+        fields |= dict.fromkeys(RULES)
+    for name, value in changes.items():
+        if value is None and name in start and name not in RULES:
+            value = start[name]
+        elif name == "traffic" and isinstance(value, dict):
+            value = fields["traffic"] | value
+        fields[name] = value
+    if all(fields[name] is None for name in RULES):
+        fields |= {name: start[name] for name in RULES}
+    try:
+        return Policy.model_validate(fields)
+    except ValidationError as error:
+        raise InvalidPolicy(describe(error.errors())) from None

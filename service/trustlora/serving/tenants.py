@@ -1,0 +1,163 @@
+"""The tenants: stored durably, served from memory."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trustlora.errors import Conflict, NotFound, StaleRevision
+from trustlora.lora.adapter import Adapter
+from trustlora.monitoring.metrics import Metrics
+from trustlora.serving.plan import Plan, Planner
+from trustlora.serving.policy import Policy, amend
+from trustlora.store.tenants import Revision, TenantStore
+
+DEFAULT_TENANT = "default"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    revision: int
+    plan: Plan
+    adapters: Mapping[str, Adapter]
+    """The adapter versions behind `plan`."""
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Who makes a change, and what they expect to be changing."""
+
+    key: str | None = None
+    if_match: Collection[str] | None = None
+    """Revision numbers, or "*" for any."""
+
+
+class Tenants:
+    """Reads take no lock: a write stores first, then replaces one immutable `Tenant`."""
+
+    def __init__(
+        self,
+        store: TenantStore,
+        planner: Planner,
+        adapters: Mapping[str, Adapter],
+        metrics: Metrics,
+        limit: int,
+    ) -> None:
+        self.writing = threading.RLock()
+        """Held for adapter changes too, so that no policy can name an adapter as it is deleted."""
+        self.adapters = adapters
+        self._store = store
+        self._planner = planner
+        self._metrics = metrics
+        self._limit = limit
+        self._tenants: dict[str, Tenant] = {}
+        for stored in store.current():
+            plan = planner.plan(Policy.model_validate(stored.policy), adapters)
+            self._publish(stored.tenant, stored.revision, plan)
+        if DEFAULT_TENANT not in self._tenants:
+            self._save(DEFAULT_TENANT, planner.plan(planner.defaults, adapters), "create", Writer())
+
+    def all(self) -> list[Tenant]:
+        return sorted(self._tenants.copy().values(), key=lambda tenant: tenant.name)
+
+    def get(self, name: str) -> Tenant:
+        if not (tenant := self._tenants.get(name)):
+            raise NotFound(f"There is no tenant named {name[:80]!r}. Create it first.")
+        return tenant
+
+    def history(self, name: str) -> list[Revision]:
+        return self._store.history(self.get(name).name)
+
+    def plan_at(self, tenant: Tenant, alpha: float) -> Plan:
+        policy = amend(tenant.plan.policy, {"alpha": alpha}, self._planner.defaults)
+        return self._planner.plan(policy, tenant.adapters)
+
+    def put(self, name: str, fields: Mapping[str, Any], writer: Writer) -> tuple[Tenant, bool]:
+        """The tenant, and whether it is new."""
+        defaults = self._planner.defaults
+        with self.writing:
+            is_new = name not in self._tenants
+            self._check_revision(name, writer)
+            if is_new and len(self._tenants) >= self._limit:
+                raise Conflict(
+                    f"There are {self._limit:,} tenants. Delete one, or raise --max-tenants."
+                )
+            plan = self._planner.checked_plan(amend(defaults, fields, defaults), self.adapters)
+            return self._save(name, plan, "create" if is_new else "replace", writer), is_new
+
+    def patch(self, name: str, changes: Mapping[str, Any], writer: Writer) -> Tenant:
+        return self._change(name, lambda _: changes, "update", writer)
+
+    def set_negated(self, name: str, adapter: str, negated: bool, writer: Writer) -> Tenant:
+        def changes(policy: Policy) -> dict[str, Any]:
+            if adapter not in self.adapters and adapter not in policy.negate:
+                raise NotFound(f"There is no adapter named {adapter}.")
+            others = [other for other in policy.negate if other != adapter]
+            return {"negate": [*others, adapter] if negated else others}
+
+        return self._change(name, changes, "negate" if negated else "unnegate", writer)
+
+    def delete(self, name: str, writer: Writer) -> None:
+        with self.writing:
+            self.get(name)
+            self._check_revision(name, writer)
+            if name == DEFAULT_TENANT:
+                raise Conflict("The tenant `default` always exists. An empty PUT resets it.")
+            self._store.append(name, None, "delete", writer.key)
+            del self._tenants[name]
+            self._metrics.drop_tenant(name)
+
+    def use_adapters(self, adapters: Mapping[str, Adapter]) -> None:
+        with self.writing:
+            self.adapters = adapters
+            for tenant in self.all():
+                plan = self._planner.plan(tenant.plan.policy, adapters)
+                if tenant.plan.calibration == "certified" != plan.calibration:
+                    _log.warning("Tenant %s is no longer certified: its mix changed.", tenant.name)
+                self._publish(tenant.name, tenant.revision, plan)
+
+    def _change(
+        self, name: str, changes: Callable[[Policy], Mapping[str, Any]], action: str, writer: Writer
+    ) -> Tenant:
+        with self.writing:
+            policy = self.get(name).plan.policy
+            self._check_revision(name, writer)
+            amended = amend(policy, changes(policy), self._planner.defaults)
+            return self._save(
+                name, self._planner.checked_plan(amended, self.adapters), action, writer
+            )
+
+    def _check_revision(self, name: str, writer: Writer) -> None:
+        if writer.if_match is None:
+            return
+        if not (tenant := self._tenants.get(name)):
+            raise StaleRevision(f"A revision was expected, but the tenant {name} does not exist.")
+        if not {"*", str(tenant.revision)}.intersection(writer.if_match):
+            raise StaleRevision(
+                f"The tenant {name} is now at revision {tenant.revision}. Read it again, and retry."
+            )
+
+    def _save(self, name: str, plan: Plan, action: str, writer: Writer) -> Tenant:
+        current = self._tenants.get(name)
+        if current and current.plan.policy == plan.policy:
+            return current
+        revision = self._store.append(name, plan.policy.model_dump(), action, writer.key)
+        return self._publish(name, revision, plan)
+
+    def _publish(self, name: str, revision: int, plan: Plan) -> Tenant:
+        uncalibrated = plan.threshold is None
+        if uncalibrated:
+            cause = "its rule cannot be kept on this mix"
+            if plan.missing_adapters:
+                cause = f"this model has no adapter named {plan.missing_adapters[0]}"
+            _log.warning("Tenant %s rejects everything: %s.", name, cause)
+        certified = plan.calibration == "certified"
+        self._metrics.set_tenant(
+            name, plan.expected_coverage, certified=certified, uncalibrated=uncalibrated
+        )
+        self._tenants[name] = Tenant(name, revision, plan, self.adapters)
+        return self._tenants[name]

@@ -1,0 +1,66 @@
+import csv
+import io
+import json
+import os
+
+import pytest
+
+from tests.support.pictures import samples
+from tests.support.running import run_cli
+
+IMAGES = samples(40)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (tmp_path / "photos/deeper").mkdir(parents=True)
+    for number, image in enumerate(IMAGES):
+        (tmp_path / f"photos/deeper/{number:02}.png").write_bytes(image)
+    (tmp_path / "photos/notes.txt").touch()
+    return tmp_path / "photos"
+
+
+def test_a_folder_gets_the_answers_that_the_service_gives(photos, model_folder, client):
+    options = ("--model", model_folder, "--alpha", 0.25, "--max-risk", 0.06, "--format", "jsonl")
+    finished = run_cli("predict", photos, *options)
+    assert finished.code == 0
+    client.policy(alpha=0.25, max_risk=0.06)
+    rows = map(json.loads, finished.out.splitlines())
+    for row, served in zip(rows, client.predict(*IMAGES)["results"], strict=True):
+        assert row["score"] == pytest.approx(served["score"], abs=1e-3)
+        assert all(row[field] == served[field] for field in ("label", "decision", "threshold"))
+
+
+def test_odd_file_names_stay_text_and_a_bad_file_fails_alone(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRUSTLORA_MODEL", str(model_folder))
+    names = ["=1+1.png", 'a,"b".png', "[red]x.png", "\x1b[2J.png", os.fsdecode(b"\xff.png"), "bad"]
+    for name in names:
+        (tmp_path / name).write_bytes(b"text" if name == "bad" else IMAGES[0])
+
+    finished = run_cli("predict", *names, "--format", "csv")
+    rows = list(csv.DictReader(io.StringIO(finished.out)))
+    assert finished.code == 1
+    assert [row["path"] for row in rows[:4]] == ["'=1+1.png", *names[1:3], "\\x1b[2J.png"]
+    assert [row["label"] for row in rows] == ["blue"] * 5 + [""]
+    assert "Not an image" in rows[-1]["error"]
+
+    table = run_cli("predict", *names).out
+    assert "[red]x.png" in table
+    assert "\x1b" not in table
+    assert len(table.splitlines()) == 7
+
+
+@pytest.mark.parametrize(
+    ("options", "word"),
+    [
+        (["missing.png"], "missing.png does not exist"),
+        (["--alpha", "7"], "alpha"),
+        (["--max-risk", "0.0001"], "cannot be certified"),
+        (["--model", "nowhere"], "not a model folder"),
+    ],
+)
+def test_bad_input_gets_one_line(photos, model_folder, options, word):
+    finished = run_cli("predict", photos, "--model", model_folder, *options)
+    assert (finished.code, finished.out, finished.err.count("\n")) == (1, "", 1)
+    assert word in finished.err

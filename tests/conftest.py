@@ -1,0 +1,72 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import backbones, pictures
+from tests.support.running import fit_arguments, run_cli, serving
+from trustlora.model.folder import load_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# The test networks are too small to gain from threads.
+torch.set_num_threads(1)
+
+for variable in [name for name in os.environ if name.startswith("TRUSTLORA_")]:
+    del os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def transformer(tmp_path_factory):
+    return backbones.save_transformer(tmp_path_factory.mktemp("transformer"))
+
+
+@pytest.fixture(scope="session")
+def convnet(tmp_path_factory):
+    return backbones.save_convnet(tmp_path_factory.mktemp("convnet"))
+
+
+@pytest.fixture(scope="session", params=["transformer", "convnet"])
+def any_backbone(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    return pictures.write_dataset(tmp_path_factory.mktemp("dataset"), per_class=400, unknowns=200)
+
+
+@pytest.fixture(scope="session")
+def small_dataset(tmp_path_factory):
+    return pictures.write_dataset(tmp_path_factory.mktemp("small"), per_class=20, unknowns=10)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory, dataset, transformer):
+    out = tmp_path_factory.mktemp("models") / "colours"
+    options = ("--held-out", 0.7, "--epochs", 6, "--max-risk", 0.1)
+    finished = run_cli(*fit_arguments(dataset, transformer, out, *options))
+    assert finished.code == 0, finished.err
+    return out
+
+
+@pytest.fixture(scope="session")
+def model(model_folder):
+    return load_model(model_folder, torch.device("cpu"))
+
+
+@pytest.fixture(scope="session")
+def uploads(tmp_path_factory, transformer):
+    """The files of four different adapters that PEFT saved."""
+    folders = [tmp_path_factory.mktemp("upload") for _ in range(4)]
+    for seed, folder in enumerate(folders):
+        backbones.peft_adapter(transformer, folder, seed, strength=0.005)
+    return [backbones.adapter_files(folder) for folder in folders]
+
+
+@pytest.fixture
+def client(model_folder, tmp_path):
+    with serving(model_folder, tmp_path / "state") as client:
+        yield client

@@ -1,0 +1,121 @@
+"""Ways to run the product."""
+
+import contextlib
+import io
+import re
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass
+from unittest import mock
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from trustlora.api.server import address, bind, create_server
+from trustlora.cli.main import main
+from trustlora.serving.service import open_service
+from trustlora.settings import Settings
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+
+def run_cli(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["trustlora", *map(str, arguments)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code
+    return Finished(code, out.getvalue(), err.getvalue())
+
+
+def fit_arguments(dataset, backbone, out, *more):
+    return [
+        *("fit", dataset / "data", "--out", out, "--backbone", backbone, "--image-size", 28),
+        *("--outliers", dataset / "outliers", "--unknown", dataset / "unknown", *more),
+    ]
+
+
+class Client(httpx.Client):
+    service = None
+
+    def predict(self, *images, tenant="default", **query):
+        files = [("file", ("image", image)) for image in images]
+        response = self.post("/v1/predict", files=files, params=query, headers={"X-Tenant": tenant})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def scores(self, *images, **options):
+        return [result["score"] for result in self.predict(*images, **options)["results"]]
+
+    def policy(self, tenant="default", **fields):
+        response = self.put(f"/v1/tenants/{tenant}", json=fields)
+        assert response.is_success, response.text
+        return response.json()
+
+    def upload(self, name, files):
+        response = self.put(f"/v1/adapters/{name}", files=files)
+        assert response.is_success, response.text
+        return response.json()
+
+    def series(self):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return {
+            (sample.name, *sorted(sample.labels.values())): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+
+def assert_refused(response, status, *words):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"code", "message"}
+    for word in words:
+        assert word in error["message"]
+
+
+@contextlib.contextmanager
+def serving(model, state_dir, **settings):
+    """A client of real uvicorn in this process. `client.service` is what it serves."""
+    settings = Settings(model=model, state_dir=state_dir, **settings)
+    with bind("127.0.0.1", 0) as listener, open_service(settings) as service:
+        server = create_server(service)
+        with Client(base_url=address(listener), timeout=120, trust_env=False) as client:
+            client.service = service
+            thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+            thread.start()
+            try:
+                client.get("/readyz").raise_for_status()
+                yield client
+            finally:
+                server.should_exit = True
+                thread.join()
+
+
+@contextlib.contextmanager
+def serving_process(state_dir, *arguments):
+    """(process, client, banner) of `trustlora serve` in a process of its own."""
+    command = [sys.executable, "-m", "trustlora", "serve", "--port", "0", "--state-dir", state_dir]
+    with subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            banner = ""
+            while "curl" not in banner:
+                line = process.stdout.readline()
+                assert line, "The service stopped before it was ready."
+                banner += line
+            url = re.search(r"http://127\.0\.0\.1:\d+", banner)[0]
+            with Client(base_url=url, timeout=120, trust_env=False) as client:
+                yield process, client, banner
+        finally:
+            process.kill()
