@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import settings
+from PIL import Image
 
 from tests.support import backbones, pictures
 from tests.support.running import fit_arguments, run_cli, serving
@@ -16,6 +17,12 @@ torch.set_num_threads(1)
 
 for variable in [name for name in os.environ if name.startswith("TRUSTLORA_")]:
     del os.environ[variable]
+
+
+@pytest.fixture(autouse=True)
+def _restore_pillows_limit(monkeypatch):
+    """`decode` sets it for the whole process, and some tests lower it."""
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
 
 
 @pytest.fixture(scope="session")

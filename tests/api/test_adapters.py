@@ -60,6 +60,7 @@ def test_a_swap_withdraws_the_certificate_and_a_rollback_restores_it(client, upl
 
     original = state()
     assert client.upload("semantic", uploads[0])["version"] == 2
+    assert client.upload("semantic", uploads[0])["version"] == 2, "a retry is no new version"
     second = state()
     assert (original[:2], second[:2]) == (("certified", 1), ("none", 0))
     client.upload("semantic", uploads[1])
@@ -73,13 +74,15 @@ def test_a_swap_withdraws_the_certificate_and_a_rollback_restores_it(client, upl
     assert_refused(client.post("/v1/adapters/semantic/rollback"), 409, "first version")
 
 
-def test_uploading_the_models_own_files_keeps_the_certificate(client, model_folder):
+def test_uploading_the_models_own_files_restores_the_certificate(client, model_folder, uploads):
+    client.upload("semantic", uploads[0])
     client.upload("semantic", adapter_files(model_folder / "adapters/semantic"))
     assert client.predict(IMAGES[0])["calibration"] == "certified"
 
 
 def test_only_an_unused_upload_can_be_deleted(client, uploads):
     client.upload("night", uploads[0])
+    assert_refused(client.put("/v1/tenants/default/negate/night"), 422, "`weights`")
     client.policy("shop", weights={"night": 0.5})
     assert client.get("/v1/adapters/night").json()["used_by"] == ["shop"]
     assert_refused(client.delete("/v1/adapters/night"), 409, "shop")

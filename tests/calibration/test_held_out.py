@@ -11,7 +11,8 @@ def test_copies_stay_with_their_image_and_a_thinner_table_changes_no_part():
     random = np.random.default_rng(0)
     with contextlib.closing(ViewFile(8)) as file:
         rows = np.array([file.append(v) for v in random.integers(0, 256, (40, 8, 8, 3), np.uint8)])
-        known, unknown = Examples(file, rows[:30], rows[:30]), Examples(file, rows[30:], -rows[30:])
+        known = Examples(file, rows[:30], rows[:30] % 4)
+        unknown = Examples(file, rows[30:], np.full(10, -1))
         whole = HeldOut.shuffled(known, unknown, True, seed=0)
 
         def parts(images):
@@ -20,7 +21,8 @@ def test_copies_stay_with_their_image_and_a_thinner_table_changes_no_part():
 
         assert len(parts(whole.first(0.5))) == 35
         assert parts(whole.first(0.5)) < parts(whole)
-        assert not set(whole.labels[whole.certifies]) & set(whole.labels[~whole.certifies])
+        assert (whole.certifies[:30] == whole.certifies[30:60]).all()
+        assert set(whole.labels[~whole.certifies]) == {-1, 0, 1, 2, 3}
 
 
 def test_any_step_gives_tables_at_both_ends_and_the_default_first():

@@ -126,8 +126,13 @@ def test_an_animation_gives_its_first_frame():
 
 def test_too_many_pixels_are_refused_before_decoding(monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
-    with pytest.raises(TooLarge, match="50000x50000"):
-        decode(raw_png(50_000, 50_000, 8, 0, [b""]))
+    monkeypatch.setattr(Image.core, "fill", lambda *_: pytest.fail("allocated"))
+    size = struct.pack("<HH", 60_000, 60_000)
+    # This disposal method makes Pillow fill a whole frame as it opens the file.
+    gif = b"GIF89a" + size + b"\0\0\0!\xf9\4\x08\0\0\0\0,\0\0\0\0" + size + b"\0\2\0;"
+    for data in (raw_png(50_000, 50_000, 8, 0, [b""]), gif):
+        with pytest.raises(TooLarge, match="120,000,000 pixels"):
+            decode(data)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_a_damaged_file_is_named(copy, file, named, damage):
 
 def test_tables_are_bound_to_the_adapters_that_made_them(copy):
     shutil.copytree(copy / "adapters/covariate", copy / "adapters/semantic", dirs_exist_ok=True)
-    with pytest.raises(InvalidModel, match="another head, task delta or adapter"):
+    with pytest.raises(InvalidModel, match="other weights"):
         load_model(copy, CPU)
 
 
@@ -56,6 +56,7 @@ def test_tables_are_bound_to_the_adapters_that_made_them(copy):
         (lambda fields: fields.pop("labels"), "labels"),
         (lambda fields: fields["labels"].append("extra"), "head"),
         (lambda fields: fields["adapters"].pop("semantic"), "no semantic"),
+        (lambda fields: fields["preprocessing"].update(view_size=8), "preprocessing"),
         (lambda fields: fields["backbone"].update(sha256="0"), "not those"),
     ],
 )

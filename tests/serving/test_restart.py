@@ -35,7 +35,7 @@ def test_on_another_model_a_promise_that_cannot_be_kept_rejects_everything(
         client.upload("night", uploads[0])
         client.policy("needs-night", weights={"night": 1}, threshold=0)
         client.policy("strict", max_risk=0.05)
-        before = client.get("/v1/tenants").json()
+        before = client.get("/v1/tenants").json()["tenants"][1:]
 
     run_cli(*fit_arguments(small_dataset, transformer, tmp_path / "retrained"))
     with serving(tmp_path / "retrained", tmp_path / "state") as client:
@@ -46,7 +46,8 @@ def test_on_another_model_a_promise_that_cannot_be_kept_rejects_everything(
             assert outcomes == {("reject", "uncalibrated", None)}
             assert client.series()["trustlora_uncalibrated", tenant] == 1
             assert f"Tenant {tenant} rejects everything" in caplog.text
+        assert client.predict(*IMAGES)["calibration"] == "estimated"
         assert "The upload night was for another model" in caplog.text
 
     with serving(model_folder, tmp_path / "state") as client:
-        assert client.get("/v1/tenants").json() == before
+        assert client.get("/v1/tenants").json()["tenants"][1:] == before

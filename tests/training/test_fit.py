@@ -51,6 +51,14 @@ def test_few_images_on_a_convnet_serve_as_estimated(fit, convnet, tmp_path):
     with serving(tmp_path / "out", tmp_path / "state") as client:
         assert client.predict(*samples(3))["calibration"] == "estimated"
         assert client.policy("new")["traffic"] == {"corrupted": 0.1, "unknown": 0}
+        assert client.put("/v1/tenants/new", json={"max_risk": 0.04}).status_code == 422
+
+
+def test_a_folder_of_the_users_is_never_taken_for_checkpoints(fit, tmp_path):
+    (tmp_path / "out.partial").mkdir()
+    (tmp_path / "out.partial/notes.txt").touch()
+    assert "holds other files" in fit("out").err
+    assert (tmp_path / "out.partial/notes.txt").exists()
 
 
 def test_an_interrupted_run_resumes_to_the_same_model(fit, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Request bodies, read within their limits."""
 
+import asyncio
 import base64
 import json
 from collections.abc import AsyncGenerator
@@ -7,7 +8,6 @@ from typing import Any
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.concurrency import run_in_threadpool
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from trustlora.errors import InvalidImage, InvalidInput, TooLarge, TrustLoraError, describe
@@ -42,7 +42,7 @@ async def read_images(request: Request, settings: Settings) -> list[bytes | Trus
         images = [*(await _files(request, chunks, ["file"]))["file"]]
     elif media_type == "application/json":
         body = await _read(request, limit, "--max-request-bytes")
-        images = await run_in_threadpool(_decode_json, body, settings.max_request_images)
+        images = await asyncio.to_thread(_decode_json, body, settings.max_request_images)
     else:
         # Whatever the type says: curl calls a raw upload a form, and many clients send none.
         option = "--max-image-bytes" if settings.max_image_bytes < limit else "--max-request-bytes"
@@ -133,6 +133,13 @@ async def _files(
 
 
 def _decode_json(body: bytes, most: int) -> list[bytes | TrustLoraError]:
+    # Parsing millions of values would hold the interpreter for minutes. An image has at most one
+    # comma of its own, in a data: URL.
+    if body.count(b",") > 2 * most + 100:
+        raise TooLarge(
+            f"The JSON has more values than {most} images need. Send each as one base64 string, "
+            "and split the request or raise --max-request-images."
+        )
     try:
         encoded = EncodedImages.model_validate_json(body).images
     except ValidationError as error:

@@ -79,7 +79,7 @@ class AdapterList(BaseModel):
 class ModelReply(BaseModel):
     labels: list[str]
     backbone: str
-    digest: str = Field(description="Of the base: backbone, task delta and head.")
+    digest: str = Field(description="Of the base: backbone, task delta, head and preprocessing.")
     view_size: int = Field(description="Every image is first reduced to this many pixels a side.")
     input_size: int
     calibrated_mixes: list[dict[str, float]] = Field(description="The mixes that have a table.")

@@ -54,9 +54,16 @@ class HeldOut:
         return np.concatenate([self.known.labels, self.known.labels, self.unknown.labels])
 
     @property
+    def pictures(self) -> Integers:
+        return np.concatenate([self.known.indices, self.known.indices, self.unknown.indices])
+
+    @property
     def certifies(self) -> Flags:
         """An image and its copy are on one side, so the scorer never sees what certifies it."""
-        known = np.resize(_KNOWN_CERTIFY, len(self.known))
+        known = np.zeros(len(self.known), bool)
+        for label in np.unique(self.known.labels):  # Class by class, so the scorer sees rare ones.
+            members = self.known.labels == label
+            known[members] = np.resize(_KNOWN_CERTIFY, members.sum())
         return np.concatenate([known, known, np.resize(_UNKNOWN_CERTIFY, len(self.unknown))])
 
     @property

@@ -48,9 +48,10 @@ def make_table(
 ) -> Table:
     logits, features = outputs
     fits = ~held_out.certifies
-    scorer = fit_scorer(
-        logits[fits], features[fits], held_out.labels[fits], held_out.kinds[fits], traffic
-    )
+    labels, kinds, pictures = held_out.labels[fits], held_out.kinds[fits], held_out.pictures[fits]
+    scorer, own_scores = fit_scorer(logits[fits], features[fits], labels, kinds, pictures, traffic)
+    fused = scorer("fused", logits, features)[0]
+    fused[fits] = own_scores
     return Table(
         mix=mix.id,
         coefficients=chosen,
@@ -61,6 +62,6 @@ def make_table(
         certifies=held_out.certifies,
         labels=held_out.labels,
         predicted=logits.argmax(axis=1),
-        fused=scorer("fused", logits, features)[0].astype(np.float32),
+        fused=fused.astype(np.float32),
         msp=scorer("msp", logits, features)[0].astype(np.float32),
     )

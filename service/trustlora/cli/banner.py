@@ -15,7 +15,7 @@ def banner(service: Service, address: str) -> str:
     manifest = service.model.manifest
     labels = ", ".join(manifest.labels[:_MOST_LABELS])
     more = ", ..." if len(manifest.labels) > _MOST_LABELS else ""
-    photo = distribution("scikit-learn").locate_file("sklearn/datasets/images/flower.jpg")
+    photo = distribution("scikit-image").locate_file("skimage/data/chelsea.png")
     key = ' -H "Authorization: Bearer $TRUSTLORA_ADMIN_KEY"' if service.settings.admin_key else ""
     lines = [
         "",
@@ -26,7 +26,7 @@ def banner(service: Service, address: str) -> str:
         f"  Default  {describe_plan(service.tenants.get(DEFAULT_TENANT).plan)}",
         f"  State    {service.database_path}",
         "",
-        "Try this photo of a flower, or one of your own:",
+        "Try this photo of a cat, or one of your own:",
         f"  curl{key} --data-binary {shlex.quote(f'@{photo}')} {address}/v1/predict",
         "",
     ]

@@ -20,6 +20,9 @@ def predict(
     max_risk: Annotated[
         float | None, option("max-risk", "Share of accepted answers that may be wrong.")
     ] = None,
+    allow_estimate: Annotated[
+        bool, option("allow-estimate", "Even if --max-risk cannot be certified.")
+    ] = False,
     output: Annotated[Format, option("format", "How to print the answers.")] = "table",
     device: Annotated[Device, option("device", "auto is CUDA if there is one.")] = "auto",
 ) -> None:
@@ -39,7 +42,10 @@ def predict(
     settings = build(Settings, {"host": "127.0.0.1"} | ({"model": model} if model else {}))
     loaded = load_model(settings.model, pick_device(device))
     planner = Planner(loaded)
-    policy = amend(planner.defaults, {"alpha": alpha, "max_risk": max_risk}, planner.defaults)
+    changes = {"alpha": alpha, "max_risk": max_risk} | (
+        {"allow_estimate": True} if allow_estimate else {}
+    )
+    policy = amend(planner.defaults, changes, planner.defaults)
     plan = planner.checked_plan(policy, loaded.adapters)
     say(describe_plan(plan))
 

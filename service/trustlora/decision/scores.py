@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from trustlora.decision.arrays import Floats, Integers
+from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.logistic import fit_logistic, log_odds
-from trustlora.decision.signals import class_prototypes, msp_log_odds, signals
+from trustlora.decision.signals import SIGNAL_COUNT, class_prototypes, msp_log_odds, signals
 from trustlora.decision.traffic import Kind, Traffic
 
 ScoreName = Literal["fused", "msp"]
@@ -15,6 +15,8 @@ ScoreName = Literal["fused", "msp"]
 # Finite, so that "accept everything" is a threshold that JSON can carry.
 LOWEST_SCORE = -1e6
 HIGHEST_SCORE = 1e6
+
+_FOLDS = 10
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,25 @@ class Scorer:
 
 
 def fit_scorer(
-    logits: Floats, features: Floats, labels: Integers, kinds: Integers, traffic: Traffic
-) -> Scorer:
+    logits: Floats,
+    features: Floats,
+    labels: Integers,
+    kinds: Integers,
+    pictures: Integers,
+    traffic: Traffic,
+) -> tuple[Scorer, Floats]:
+    """The scorer, and these rows' fused scores. A picture's rows share a `pictures` number."""
     known = kinds != Kind.UNKNOWN
-    prototypes = class_prototypes(features[known], labels[known], logits.shape[1])
-    measured = signals(logits, features, prototypes)
+
+    def prototypes(rows: Flags) -> Floats:
+        return class_prototypes(features[rows], labels[rows], logits.shape[1])
+
+    # A picture is measured against prototypes made without it, as every later image will be.
+    folds = np.unique(pictures, return_inverse=True)[1] % _FOLDS
+    measured = np.empty((len(logits), SIGNAL_COUNT))
+    for fold in np.unique(folds):
+        own = folds == fold
+        measured[own] = signals(logits[own], features[own], prototypes(known & ~own))
     right = logits.argmax(axis=1) == labels
     fused = fit_logistic(measured, right, traffic.weights(kinds))
 
@@ -49,4 +65,4 @@ def fit_scorer(
         # Equal weight on both causes leaves the prior to each tenant's traffic.
         balance = np.where(is_unknown, 1 / is_unknown.sum(), 1 / (~is_unknown).sum())
         unknown = fit_logistic(measured[~right], is_unknown, balance)
-    return Scorer(prototypes, fused, unknown)
+    return Scorer(prototypes(known), fused, unknown), log_odds(measured, fused)

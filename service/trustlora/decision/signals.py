@@ -5,6 +5,8 @@ from scipy.special import log_softmax, logsumexp
 
 from trustlora.decision.arrays import Floats, Integers
 
+SIGNAL_COUNT = 7
+
 
 def msp_log_odds(logits: Floats) -> Floats:
     """log(p / (1 − p)) of the top softmax p. It ranks like p, but does not saturate at 1."""

@@ -46,7 +46,8 @@ class Traffic:
 
         `clean[i]` and `corrupted[i]` are one picture, so at most one of them is taken.
         """
-        random = np.random.default_rng(seed)
+        # NumPy freezes only this generator's stream, and an upgrade must not draw anew.
+        random = np.random.RandomState(seed)
         known_order, unknown = random.permutation(len(clean)), random.permutation(unknown)
         size = self.sample_size(len(clean), len(unknown))
         counts = random.multinomial(size, self.shares / self.shares.sum())

@@ -2,18 +2,19 @@
 
 import contextlib
 import io
+import math
+import warnings
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from trustlora.errors import InvalidImage, TooLarge
 from trustlora.settings import MAX_IMAGE_PIXELS
 
 pillow_heif.register_heif_opener()
 
-# Pillow's own bomb check would fire below our limit, and it cannot be set per call.
-Image.MAX_IMAGE_PIXELS = None
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 # An allow-list, since some of Pillow's other readers run external programs (EPS runs Ghostscript).
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF")
@@ -24,24 +25,24 @@ def decode(data: bytes, max_pixels: int = MAX_IMAGE_PIXELS) -> Image.Image:
     """The first frame of `data`. Too many pixels are refused from the header alone."""
     if not data:
         raise InvalidImage("The image is empty (0 bytes).")
+    # The check must be Pillow's own, since some readers allocate as they open. It warns at this
+    # number and refuses at twice it.
+    Image.MAX_IMAGE_PIXELS = math.ceil(max_pixels / 2)
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > max_pixels:
-            raise TooLarge(
-                f"The image is {image.width}x{image.height}, over the limit of {max_pixels:,} "
-                "pixels. Shrink it, or raise --max-image-pixels."
-            )
         _load(image)
         return _to_rgb(_upright(image))
-    except TooLarge:
-        raise
+    except Image.DecompressionBombError:
+        raise TooLarge(
+            f"The image has over {max_pixels:,} pixels. Shrink it, or raise --max-image-pixels."
+        ) from None
     except UnidentifiedImageError:
         raise InvalidImage(f"Not an image in a known format ({', '.join(_FORMATS)}).") from None
     except Exception as error:  # Decoders signal damage with nearly every exception type.
         raise InvalidImage(f"The image is damaged and cannot be decoded: {error}") from error
 
 
-def _load(image: Image.Image) -> None:
+def _load(image: ImageFile.ImageFile) -> None:
     """Decode the pixels, and keep a PNG's transparent colour on their scale."""
     packing = image.tile[0].args if image.format == "PNG" and image.tile else None
     image.load()
@@ -63,8 +64,9 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode in _WIDE_MODES:
         image = _narrow(image)
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", layer.size, "white")
+        image.paste(layer, mask=layer)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -1,6 +1,7 @@
 """A trained model, and its folder on disk."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import nn
 
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidModel
+from trustlora.images.preprocess import Preprocessing
 from trustlora.lora.adapter import Adapter, Layer, tensors_digest
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
 from trustlora.lora.peft_files import read_adapter, write_adapter
@@ -37,8 +39,12 @@ class Model:
         return self.network.backbone.layers
 
 
-def base_digest(backbone_sha256: str, task_delta: Adapter, head: nn.Linear) -> str:
-    parts = backbone_sha256 + task_delta.digest + tensors_digest(head.state_dict())
+def base_digest(
+    backbone_sha256: str, task_delta: Adapter, head: nn.Linear, preprocessing: Preprocessing
+) -> str:
+    # Without defaults, so that a field added later leaves earlier digests as they are.
+    steps = json.dumps(preprocessing.model_dump(exclude_defaults=True), sort_keys=True)
+    parts = backbone_sha256 + task_delta.digest + tensors_digest(head.state_dict()) + steps
     return hashlib.sha256(parts.encode()).hexdigest()
 
 
@@ -51,7 +57,7 @@ def load_model(folder: Path, device: torch.device) -> Model:
         head.load_state_dict(weights)
     with _reading(folder / manifest.task_delta) as path:
         task_delta = read_adapter(path, backbone.layers)
-    digest = base_digest(manifest.backbone.sha256, task_delta, head)
+    digest = base_digest(manifest.backbone.sha256, task_delta, head, manifest.preprocessing)
 
     adapters = {}
     for name, relative in manifest.adapters.items():
@@ -65,7 +71,7 @@ def load_model(folder: Path, device: torch.device) -> Model:
         with _reading(folder / relative) as path:
             table = read_table(path)
             if table.mix != Mix.of(digest, adapters, table.coefficients).id:
-                raise ValueError("it was made for another head, task delta or adapter")
+                raise ValueError("it was made for other weights or preprocessing")
             tables[table.mix] = table
 
     network = Network(backbone, head, manifest.preprocessing)

@@ -77,7 +77,8 @@ class Adapters:
             layers = len(adapter.factors)
             return AdapterInfo(name, version, adapter.digest, layers, rank, users, versions)
 
-    def upload(self, name: str, config: bytes, weights: bytes) -> AdapterInfo:
+    def upload(self, name: str, config: bytes, weights: bytes) -> tuple[AdapterInfo, bool]:
+        """The adapter, and whether its name is new."""
         adapter = parse_adapter(config, weights, self._model.layers)
         alone = Mix.of(self._model.digest, {name: adapter}, {name: 1})
         if not self._predictor.runs_finitely(alone):
@@ -90,10 +91,12 @@ class Adapters:
             number, previous = 1, None
             if name in self._tenants.adapters:
                 current = self.get(name)
+                if current.digest == adapter.digest:
+                    return current, False  # A retried upload must not become the rollback's target.
                 number, previous = current.versions[-1].version + 1, current.version
             version = Version(number, adapter.digest, previous, datetime.now(UTC))
             self._store.add(name, version, *files)
-            return self._swap_in(name, adapter)
+            return self._swap_in(name, adapter), previous is None
 
     def roll_back(self, name: str) -> AdapterInfo:
         with self._tenants.writing:

@@ -68,6 +68,10 @@ class Planner:
                 f"There is no adapter named {plan.missing_adapters[0]}. Upload it first, or use "
                 f"one of: {', '.join(sorted(adapters))}."
             )
+        if idle := sorted(set(policy.negate) - policy.coefficients.keys()):
+            raise InvalidPolicy(
+                f"{idle[0]} is negated but has no coefficient. Add it to `weights`."
+            )
         if plan.threshold is None:
             raise Uncertifiable(explain_refusal(plan.decider.table, plan.decider.rule))
         return plan

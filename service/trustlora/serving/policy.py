@@ -85,6 +85,9 @@ def amend(policy: Policy, changes: Mapping[str, Any], defaults: Policy) -> Polic
     fields = policy.model_dump()
     if any(changes.get(name) is not None for name in RULES):
         fields |= dict.fromkeys(RULES)
+    if defaults.allow_estimate and changes.get("max_risk") not in (None, policy.max_risk):
+        # The model's own budget needed an estimate. That is no consent to one for this budget.
+        fields["allow_estimate"] = False
     for name, value in changes.items():
         if value is None and name in start and name not in RULES:
             value = start[name]

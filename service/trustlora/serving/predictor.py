@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 from scipy.special import softmax
@@ -28,6 +29,7 @@ from trustlora.settings import Settings
 
 # No tenant can have this name, so the service's own work takes its own turn in the queue.
 _OWN_LANE = ""
+_DECODERS = min(os.cpu_count() or 1, 16)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Predictor:
         self._metrics = metrics
         self._admission = Admission(settings.queue_size)
         metrics.queue_images.set_function(lambda: self._admission.total)
-        self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "trustlora-decoder")
+        self._decoders = ThreadPoolExecutor(_DECODERS, "trustlora-decoder")
+        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         backend = TorchBackend(model.network, settings.cache_bytes, metrics)
         self.worker = Worker(backend, settings.max_batch_size, metrics)
 
@@ -65,11 +68,15 @@ class Predictor:
         self, tenant: str, plan: Plan, images: Sequence[bytes | TrustLoraError], top_k: int
     ) -> list[Answer | TrustLoraError]:
         """An answer or an error in each image's place. An error that comes in passes through."""
-        loop = asyncio.get_running_loop()
+        # A tenant has only so many images in the pool at once, so others never wait behind a flood.
+        turns = self._turns.setdefault(tenant, asyncio.Semaphore(2 * _DECODERS))
+
+        async def prepare(image: bytes | TrustLoraError) -> Pixels | TrustLoraError:
+            async with turns:
+                return await asyncio.wrap_future(self._decoders.submit(self._prepare, image))
+
         with self._admission.hold(tenant, len(images)):
-            prepared = await asyncio.gather(
-                *(loop.run_in_executor(self._decoders, self._prepare, image) for image in images)
-            )
+            prepared = await asyncio.gather(*map(prepare, images))
             sound = [pixels for pixels in prepared if not isinstance(pixels, TrustLoraError)]
             futures = self.worker.submit(tenant, plan.mix, sound)
             outputs = await asyncio.gather(*map(asyncio.wrap_future, futures))

@@ -6,7 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trustlora.errors import Conflict, NotFound, StaleRevision
+from pydantic import ValidationError
+
+from trustlora.errors import Conflict, InvalidPolicy, NotFound, StaleRevision, describe
 from trustlora.lora.adapter import Adapter
 from trustlora.monitoring.metrics import Metrics
 from trustlora.serving.plan import Plan, Planner
@@ -14,6 +16,7 @@ from trustlora.serving.policy import Policy, amend
 from trustlora.store.tenants import Revision, TenantStore
 
 DEFAULT_TENANT = "default"
+_OWN_ACTIONS = ("create", "reset")
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +39,16 @@ class Writer:
     """Revision numbers, or "*" for any."""
 
 
+def _stored_policy(stored: Revision) -> Policy:
+    try:
+        return Policy.model_validate(stored.policy)
+    except ValidationError as error:
+        raise InvalidPolicy(
+            f"The stored policy of the tenant {stored.tenant} cannot be read. Did a newer release "
+            f"write it? {describe(error.errors())}"
+        ) from None
+
+
 class Tenants:
     """Reads take no lock: a write stores first, then replaces one immutable `Tenant`."""
 
@@ -56,8 +69,15 @@ class Tenants:
         self._limit = limit
         self._tenants: dict[str, Tenant] = {}
         for stored in store.current():
-            plan = planner.plan(Policy.model_validate(stored.policy), adapters)
-            self._publish(stored.tenant, stored.revision, plan)
+            policy = _stored_policy(stored)
+            is_untouched = stored.tenant == DEFAULT_TENANT and stored.action in _OWN_ACTIONS
+            if is_untouched and policy != planner.defaults:
+                # Nobody chose that policy: it came from the model that was served here before.
+                self._save(
+                    DEFAULT_TENANT, planner.plan(planner.defaults, adapters), "reset", Writer()
+                )
+            else:
+                self._publish(stored.tenant, stored.revision, planner.plan(policy, adapters))
         if DEFAULT_TENANT not in self._tenants:
             self._save(DEFAULT_TENANT, planner.plan(planner.defaults, adapters), "create", Writer())
 
@@ -74,7 +94,9 @@ class Tenants:
 
     def plan_at(self, tenant: Tenant, alpha: float) -> Plan:
         policy = amend(tenant.plan.policy, {"alpha": alpha}, self._planner.defaults)
-        return self._planner.plan(policy, tenant.adapters)
+        if tenant.plan.threshold is None:
+            return self._planner.plan(policy, tenant.adapters)
+        return self._planner.checked_plan(policy, tenant.adapters)
 
     def put(self, name: str, fields: Mapping[str, Any], writer: Writer) -> tuple[Tenant, bool]:
         """The tenant, and whether it is new."""
@@ -115,7 +137,10 @@ class Tenants:
         with self.writing:
             self.adapters = adapters
             for tenant in self.all():
-                plan = self._planner.plan(tenant.plan.policy, adapters)
+                plan = tenant.plan
+                in_play = {*plan.policy.coefficients, *plan.policy.negate}
+                if any(adapters.get(name) is not tenant.adapters.get(name) for name in in_play):
+                    plan = self._planner.plan(plan.policy, adapters)
                 if tenant.plan.calibration == "certified" != plan.calibration:
                     _log.warning("Tenant %s is no longer certified: its mix changed.", tenant.name)
                 self._publish(tenant.name, tenant.revision, plan)

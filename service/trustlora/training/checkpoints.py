@@ -15,15 +15,23 @@ class Checkpoints:
     def __init__(self, out: Path) -> None:
         out = out.resolve()
         self.folder = out.with_name(f"{out.name}.partial")
+        self._recipe = self.folder / "recipe.json"
+
+    @property
+    def started(self) -> bool:
+        return self._recipe.exists()
 
     def claim(self, recipe: dict[str, object]) -> bool:
         """True if there is a run to resume. One with another recipe is never mixed in."""
-        path = self.folder / "recipe.json"
-        if not path.exists():
+        if not self.started:
             self.folder.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(recipe))
+            unfinished = self._recipe.with_suffix(".tmp")
+            if set(self.folder.iterdir()) - {unfinished}:
+                raise Conflict(f"{self.folder} is needed for checkpoints, but holds other files.")
+            unfinished.write_text(json.dumps(recipe))
+            unfinished.replace(self._recipe)
             return False
-        earlier = json.loads(path.read_text())
+        earlier = json.loads(self._recipe.read_text())
         if changed := [key for key in recipe if earlier.get(key) != recipe[key]]:
             raise Conflict(
                 f"{self.folder} holds an unfinished run with other {', '.join(changed)}. "

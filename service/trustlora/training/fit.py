@@ -21,7 +21,7 @@ from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
 from trustlora.model.folder import Model, base_digest, save_model
-from trustlora.model.manifest import BackboneReference, Manifest
+from trustlora.model.manifest import MANIFEST_FILE, BackboneReference, Manifest
 from trustlora.model.network import Network, pick_device
 from trustlora.model.source import hub_source, local_source
 from trustlora.monitoring.metrics import Metrics
@@ -68,7 +68,7 @@ def fit(options: FitOptions, progress: Progress, say: Say) -> Model:
         adapters = train_adapters(
             network, splits.training, splits.outliers, options.adapter_epochs, *where
         )
-        digest = base_digest(reference.sha256, task_delta, network.head)
+        digest = base_digest(reference.sha256, task_delta, network.head, preprocessing)
         tables = _calibrate(network, digest, adapters, splits.held_out, options, progress)
 
     adapters_out = (options.adapters_out or options.out / "adapters").resolve()
@@ -91,10 +91,12 @@ def fit(options: FitOptions, progress: Progress, say: Say) -> Model:
 
 
 def _check_destination(options: FitOptions) -> None:
+    # A run that was stopped while saving has left files of its own, but no manifest.
+    is_ours = Checkpoints(options.out).started and not (options.out / MANIFEST_FILE).exists()
     for folder in filter(None, (options.out, options.adapters_out)):
         if folder.exists() and not folder.is_dir():
             raise InvalidInput(f"{folder} is a file. Name a folder to write to.")
-        if folder.exists() and any(folder.iterdir()) and not options.overwrite:
+        if folder.exists() and any(folder.iterdir()) and not (options.overwrite or is_ours):
             raise Conflict(f"{folder} is not empty. Pick another folder, or pass --overwrite.")
 
 
@@ -123,7 +125,7 @@ def _calibrate(
     backend = TorchBackend(network, cache_bytes=1, metrics=Metrics())
     checkpoints = Checkpoints(options.out)
     traffic = options.defaults.traffic.mixture()
-    tables = {}
+    tables: dict[str, Table] = {}
     for name, chosen in standard_mixes(options.alpha_step).items():
         # The first mix is the default α, which most tenants stay on.
         images = held_out.first(options.table_share) if tables else held_out

@@ -40,8 +40,8 @@ async def upload_adapter(
 ) -> AdapterInfo:
     """Store PEFT's two files as a new version. Under an existing name that is a hot swap."""
     config, weights = await read_adapter_files(request, service.settings)
-    info = await run_in_threadpool(service.adapters.upload, name, config, weights)
-    response.status_code = 201 if len(info.versions) == 1 else 200
+    info, is_new = await run_in_threadpool(service.adapters.upload, name, config, weights)
+    response.status_code = 201 if is_new else 200
     return info
 
 

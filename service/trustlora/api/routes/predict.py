@@ -1,5 +1,6 @@
 """POST /v1/predict."""
 
+import asyncio
 import base64
 import io
 from typing import Annotated, Any
@@ -7,7 +8,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
-from starlette.concurrency import run_in_threadpool
 
 from trustlora.api.bodies import EncodedImages, read_images
 from trustlora.api.dependencies import TheService
@@ -57,7 +57,8 @@ async def predict(
     tenant = service.tenants.get(x_tenant)
     plan = tenant.plan
     if query.alpha is not None:
-        plan = await run_in_threadpool(service.tenants.plan_at, tenant, query.alpha)
+        # Not Starlette's pool, which writes can fill while they wait for one another.
+        plan = await asyncio.to_thread(service.tenants.plan_at, tenant, query.alpha)
     results = await service.predictor.predict(tenant.name, plan, images, query.top_k)
     if len(results) == 1 and isinstance(results[0], TrustLoraError):
         raise results[0]
