@@ -3,13 +3,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, softmax
+from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
 
 from tests.support.tables import simulate
 from trustlora.decision.confidence import Confidence
 from trustlora.decision.curve import Sample
 from trustlora.decision.logistic import fit_logistic
-from trustlora.decision.signals import msp_log_odds
+from trustlora.decision.signals import class_shapes, msp_log_odds
 from trustlora.decision.traffic import Traffic
 
 
@@ -22,6 +24,18 @@ def test_msp_still_ranks_where_float32_softmax_is_one():
     logits = np.array([[40, 0, 0], [50, 0, 0]], np.float32)
     assert (softmax(logits, axis=1).max(axis=1) == 1).all()
     assert np.diff(msp_log_odds(logits))[0] == pytest.approx(10)
+
+
+def test_class_shapes_match_scikit_learns_components():
+    random = np.random.default_rng(0)
+    labels = np.arange(300) % 3
+    features = random.normal(labels[:, None], np.arange(1, 13), (300, 12))
+    means, directions = class_shapes(features, labels, classes=4)
+    points = normalize(features)
+    np.testing.assert_allclose(means[1], points[labels == 1].mean(axis=0), atol=1e-6)
+    assert not means[3].any()
+    oracle = PCA(3).fit(points - means[labels]).components_
+    np.testing.assert_allclose(np.abs(directions @ oracle.T), np.eye(3), atol=1e-4)
 
 
 def test_logistic_regression_matches_scikit_learn():

@@ -7,7 +7,7 @@ import numpy as np
 
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.logistic import fit_logistic, log_odds
-from trustlora.decision.signals import SIGNAL_COUNT, class_prototypes, msp_log_odds, signals
+from trustlora.decision.signals import SIGNAL_COUNT, class_shapes, msp_log_odds, signals
 from trustlora.decision.traffic import Kind, Traffic
 
 ScoreName = Literal["fused", "msp"]
@@ -23,7 +23,8 @@ _FOLDS = 10
 class Scorer:
     """Fitted for one mix, since a mix moves both logits and features."""
 
-    prototypes: Floats
+    means: Floats
+    directions: Floats
     right: Floats
     """Weights on the signals for the log-odds that the label is right: the fused score."""
     unknown: Floats
@@ -31,7 +32,7 @@ class Scorer:
 
     def __call__(self, name: ScoreName, logits: Floats, features: Floats) -> tuple[Floats, Floats]:
         """Each answer's score, and its evidence for an unknown class."""
-        measured = signals(logits, features, self.prototypes)
+        measured = signals(logits, features, self.means, self.directions)
         scores = log_odds(measured, self.right) if name == "fused" else msp_log_odds(logits)
         return scores.clip(LOWEST_SCORE, HIGHEST_SCORE), log_odds(measured, self.unknown)
 
@@ -47,15 +48,15 @@ def fit_scorer(
     """The scorer, and these rows' fused scores. A picture's rows share a `pictures` number."""
     known = kinds != Kind.UNKNOWN
 
-    def prototypes(rows: Flags) -> Floats:
-        return class_prototypes(features[rows], labels[rows], logits.shape[1])
+    def shapes(rows: Flags) -> tuple[Floats, Floats]:
+        return class_shapes(features[rows], labels[rows], logits.shape[1])
 
-    # A picture is measured against prototypes made without it, as every later image will be.
+    # A picture is measured against shapes fitted without it, as every later image will be.
     folds = np.unique(pictures, return_inverse=True)[1] % _FOLDS
     measured = np.empty((len(logits), SIGNAL_COUNT))
     for fold in np.unique(folds):
         own = folds == fold
-        measured[own] = signals(logits[own], features[own], prototypes(known & ~own))
+        measured[own] = signals(logits[own], features[own], *shapes(known & ~own))
     right = logits.argmax(axis=1) == labels
     fused = fit_logistic(measured, right, traffic.weights(kinds))
 
@@ -65,4 +66,4 @@ def fit_scorer(
         # Equal weight on both causes leaves the prior to each tenant's traffic.
         balance = np.where(is_unknown, 1 / is_unknown.sum(), 1 / (~is_unknown).sum())
         unknown = fit_logistic(measured[~right], is_unknown, balance)
-    return Scorer(prototypes(known), fused, unknown), log_odds(measured, fused)
+    return Scorer(*shapes(known), fused, unknown), log_odds(measured, fused)

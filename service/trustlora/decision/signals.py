@@ -5,7 +5,8 @@ from scipy.special import log_softmax, logsumexp
 
 from trustlora.decision.arrays import Floats, Integers
 
-SIGNAL_COUNT = 7
+SIGNAL_COUNT = 8
+_MOST_DIRECTIONS = 32
 
 
 def msp_log_odds(logits: Floats) -> Floats:
@@ -18,18 +19,30 @@ def unit(vectors: Floats) -> Floats:
     return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12)
 
 
-def class_prototypes(features: Floats, labels: Integers, classes: int) -> Floats:
-    sums = np.zeros((classes, features.shape[1]))
-    np.add.at(sums, labels, unit(features))
-    return unit(sums)
+def class_shapes(features: Floats, labels: Integers, classes: int) -> tuple[Floats, Floats]:
+    """Each class's mean unit feature, and the main directions in which images vary around it.
+
+    Together they do the work of a nearest-neighbour bank at a hundredth of its size.
+    """
+    points = unit(features.astype(np.float64))
+    means = np.zeros((classes, points.shape[1]))
+    np.add.at(means, labels, points)
+    means /= np.maximum(np.bincount(labels, minlength=classes), 1)[:, None]
+    offsets = points - means[labels]
+    _, directions = np.linalg.eigh(offsets.T @ offsets)
+    count = min(_MOST_DIRECTIONS, min(points.shape) // 4)
+    return means.astype(np.float32), directions.T[::-1][:count].astype(np.float32)
 
 
-def signals(logits: Floats, features: Floats, prototypes: Floats) -> Floats:
+def signals(logits: Floats, features: Floats, means: Floats, directions: Floats) -> Floats:
     """One row per image. A stored table's weights depend on this order."""
     logits, features = logits.astype(np.float64), features.astype(np.float64)
     ranked = np.sort(logits, axis=1)
     centred = ranked - ranked.mean(axis=1, keepdims=True)
     log_p = log_softmax(logits, axis=1)
+    points, centres = unit(features), means[logits.argmax(axis=1)]
+    offsets = points - centres
+    unexplained = offsets - offsets @ directions.T @ directions
     return np.column_stack(
         [
             msp_log_odds(logits),
@@ -37,7 +50,8 @@ def signals(logits: Floats, features: Floats, prototypes: Floats) -> Floats:
             ranked[:, -1],
             unit(centred)[:, -1],
             (np.exp(log_p) * log_p).sum(axis=1),
-            (unit(features) * prototypes[logits.argmax(axis=1)]).sum(axis=1),
+            (points * unit(centres)).sum(axis=1),
+            np.log((unexplained**2).sum(axis=1) + 1e-12),
             np.linalg.norm(features, axis=1),
         ]
     )
