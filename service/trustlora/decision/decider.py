@@ -33,7 +33,7 @@ class Decider:
         self.rule = rule
         sample = table.everything(rule.score, rule.traffic)
         self._confidence = Confidence.fit(sample)
-        self.threshold = find_threshold(table, rule, self._confidence)
+        self.threshold = find_threshold(table, rule, sample, self._confidence)
         cut = math.inf if self.threshold.score is None else self.threshold.score
         self.expected_coverage = min(float(sample.coverage_and_risk(np.array([cut]))[0][0]), 1.0)
         mix_ups = float(sample.weights @ (sample.wrong & (table.kinds != Kind.UNKNOWN)))

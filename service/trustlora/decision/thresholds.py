@@ -33,11 +33,12 @@ class Threshold:
     standing: Standing
 
 
-def find_threshold(table: Table, rule: Rule, confidence: Confidence) -> Threshold:
+def find_threshold(
+    table: Table, rule: Rule, everything: Sample, confidence: Confidence
+) -> Threshold:
     if rule.name == "threshold":
         return Threshold(confidence.score_at(rule.value), "none")
     sample = table.certifying(rule.score, rule.traffic)
-    everything = table.everything(rule.score, rule.traffic)
     is_evidence = _can_certify(table, rule.traffic)
 
     if rule.name == "coverage":

@@ -68,18 +68,18 @@ class Tenants:
         self._metrics = metrics
         self._limit = limit
         self._tenants: dict[str, Tenant] = {}
+        default_action = "create"
         for stored in store.current():
             policy = _stored_policy(stored)
             is_untouched = stored.tenant == DEFAULT_TENANT and stored.action in _OWN_ACTIONS
             if is_untouched and policy != planner.defaults:
                 # Nobody chose that policy: it came from the model that was served here before.
-                self._save(
-                    DEFAULT_TENANT, planner.plan(planner.defaults, adapters), "reset", Writer()
-                )
+                default_action = "reset"
             else:
                 self._publish(stored.tenant, stored.revision, planner.plan(policy, adapters))
         if DEFAULT_TENANT not in self._tenants:
-            self._save(DEFAULT_TENANT, planner.plan(planner.defaults, adapters), "create", Writer())
+            plan = planner.plan(planner.defaults, adapters)
+            self._save(DEFAULT_TENANT, plan, default_action, Writer())
 
     def all(self) -> list[Tenant]:
         return sorted(self._tenants.copy().values(), key=lambda tenant: tenant.name)
