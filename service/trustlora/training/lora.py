@@ -34,16 +34,20 @@ class TrainableLora(nn.Module):
 
     @contextmanager
     def attached(self, backbone: Backbone) -> Iterator[None]:
-        """For one optimiser step, since linear layers are merged as it is entered."""
+        """For one optimiser step, since layers are merged as it is entered."""
         with ExitStack() as undo:
             for name, a, b in zip(self._names, self.a, self.b, strict=True):
                 layer = backbone.layer(name)
-                if isinstance(layer, nn.Conv2d):
+                if isinstance(layer, nn.Conv2d) and a.requires_grad:
                     undo.enter_context(layer.register_forward_hook(partial(_add_conv_branch, a, b)))
+                    continue
+                merged = torch.addmm(layer.weight.flatten(1), b.detach(), a.detach().flatten(1))
+                if isinstance(layer, nn.Conv2d):
+                    kernels = (_as_kernel(merged.view_as(layer.weight)), _as_kernel(a))
+                    vars(layer)["forward"] = partial(_merged_conv, layer, *kernels, b)
                 else:
-                    merged = torch.addmm(layer.weight, b.detach(), a.detach())
                     vars(layer)["forward"] = partial(_MergedLinear.apply, merged, layer.bias, a, b)
-                    undo.callback(vars(layer).pop, "forward")
+                undo.callback(vars(layer).pop, "forward")
             yield
 
     def adapter(self) -> Adapter:
@@ -74,6 +78,31 @@ class _MergedLinear(torch.autograd.Function):
         for_a = None if rows is None else (b.T @ gradient.T) @ rows
         for_x = gradients[0] @ merged if ctx.needs_input_grad[-1] else None
         return None, None, for_a, (projected @ gradient).T, for_x
+
+
+def _as_kernel(weight: Tensor) -> Tensor:
+    return weight.contiguous(memory_format=torch.channels_last)
+
+
+def _merged_conv(layer: nn.Conv2d, merged: Tensor, a: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    """For a frozen A. The merged kernel gives the output and x's gradient. A·x serves B alone."""
+    projected = layer._conv_forward(x.detach(), a, None)
+    return _GradientForB.apply(layer._conv_forward(x, merged, layer.bias), projected, b)
+
+
+class _GradientForB(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, projected: Tensor, _: Tensor) -> Tensor:
+        ctx.save_for_backward(projected)
+        ctx.mark_dirty(output)  # Or it could not be changed in place later, as ReLU does.
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        rows, projected = (
+            t.permute(0, 2, 3, 1).flatten(0, 2) for t in (*gradients, *ctx.saved_tensors)
+        )
+        return gradients[0], None, rows.T @ projected
 
 
 def _add_conv_branch(
