@@ -104,18 +104,26 @@ class Answers:
         return f"{100 * (1 - self.wrong(items).mean()):.2f}% of {len(items)}"
 
 
-def report_default(default: Answers, sets: TestSets) -> None:
+def report_default(default: Answers, strict: Answers, sets: TestSets) -> None:
     print(f"α = 0.5, clean accuracy: {default.accuracy(sets.clean)}")
     print(f"α = 0.5, corrupted accuracy: {default.accuracy(sets.corrupted)}")
     traffic = sets.default_traffic
-    accepted = default.field(traffic, "decision") == "accept"
-    wrong = default.wrong(traffic)
-    risk = binomtest(int(wrong[accepted].sum()), int(accepted.sum()))
+    report_policy(
+        "Default policy", default.field(traffic, "decision") == "accept", default, traffic
+    )
+    confidence, accuracy = default.field(traffic, "confidence"), 1 - default.wrong(traffic)
+    print(f"Default traffic: confidence {confidence.mean():.2%}, accuracy {accuracy.mean():.2%}")
+    # The mix is the same, so the scores are too. Only the threshold needs asking for.
+    threshold = strict.field(traffic[:1], "threshold")
+    report_policy("max_risk 0.02", default.field(traffic, "score") >= threshold, default, traffic)
+
+
+def report_policy(name: str, accepted: np.ndarray, answers: Answers, traffic: list[Item]) -> None:
+    risk = binomtest(int(answers.wrong(traffic)[accepted].sum()), int(accepted.sum()))
     low, high = risk.proportion_ci()
     print(
-        f"Default traffic: accepts {accepted.mean():.2%} of {len(traffic)}, of which "
-        f"{risk.statistic:.2%} are wrong (95% interval {low:.2%} to {high:.2%}); mean confidence "
-        f"{default.field(traffic, 'confidence').mean():.2%}, accuracy {1 - wrong.mean():.2%}"
+        f"{name}: accepts {accepted.mean():.2%} of {len(traffic)}, of which "
+        f"{risk.statistic:.2%} are wrong (95% interval {low:.2%} to {high:.2%})"
     )
 
 
@@ -157,7 +165,7 @@ def main() -> None:
             return Answers(client, TENANT)
 
         default = Answers(client, "default")
-        report_default(default, sets)
+        report_default(default, under(threshold=None, max_risk=0.02), sets)
         base = under(weights={"covariate": 0, "semantic": 0}, score="msp")
         report_aurc(default, base, sets.fixed_mixture)
         print(f"base, corrupted accuracy: {base.accuracy(sets.corrupted)}")

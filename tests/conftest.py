@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from PIL import Image
 from tests.support import backbones, pictures
 from tests.support.running import fit_arguments, run_cli, serving
 from trustlora.model.folder import load_model
+from trustlora.model.manifest import read_manifest, write_manifest
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -51,11 +53,20 @@ def small_dataset(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def model_folder(tmp_path_factory, dataset, transformer):
+def model_with_images(tmp_path_factory, dataset, transformer):
     out = tmp_path_factory.mktemp("models") / "colours"
     options = ("--held-out", 0.7, "--epochs", 6, "--max-risk", 0.1)
     finished = run_cli(*fit_arguments(dataset, transformer, out, *options))
     assert finished.code == 0, finished.err
+    return out
+
+
+@pytest.fixture(scope="session")
+def model_folder(model_with_images):
+    """Without its images, as the starter is, so that no table arrives in the middle of a test."""
+    out = model_with_images.with_name("no-images")
+    shutil.copytree(model_with_images, out, ignore=shutil.ignore_patterns("held-out"))
+    write_manifest(out, read_manifest(out).model_copy(update={"held_out": None}))
     return out
 
 

@@ -1,6 +1,6 @@
 """Errors that a user can act on. Each message names the cause and, where there is one, the cure."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -65,6 +65,12 @@ class Overloaded(TrustLoraError):
 
 class Unavailable(TrustLoraError):
     code = "unavailable"
+
+
+def some(names: Sequence[str], most: int = 10) -> str:
+    """The first few, for a message."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(name[:80] for name in names[:most]) + rest
 
 
 def describe(problems: Iterable[Mapping[str, Any]]) -> str:

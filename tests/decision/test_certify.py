@@ -7,6 +7,7 @@ from scipy.stats import binom, binomtest
 from tests.support.tables import simulate, true_coverage_and_risk
 from trustlora.decision import certify
 from trustlora.decision.curve import Sample
+from trustlora.decision.rule import Rule
 from trustlora.decision.traffic import Traffic
 
 TRAFFIC = Traffic(0.3, 0.1)
@@ -29,10 +30,8 @@ def tables():
 
 @pytest.mark.parametrize(("traffic", "max_risk"), [(TRAFFIC, 0.05), (Traffic(0.5, 0.3), 0.1)])
 def test_a_certified_risk_holds_and_costs_little_coverage(tables, traffic, max_risk):
-    thresholds = [
-        certify.certify_risk(t.guide("fused", traffic), t.certifying("fused", traffic), max_risk)
-        for t in tables
-    ]
+    rule = Rule("max_risk", max_risk, "fused", traffic)
+    thresholds = [certify.certify_risk(t.guide(rule), t.certifying(rule), max_risk) for t in tables]
     coverage, risk = true_coverage_and_risk(np.array(thresholds, float), traffic)
     assert (risk > max_risk).sum() <= MOST_FAILURES
     possible, their_risk = true_coverage_and_risk(np.linspace(-3, 4, 2000), traffic)
@@ -40,7 +39,8 @@ def test_a_certified_risk_holds_and_costs_little_coverage(tables, traffic, max_r
 
 
 def test_a_certified_coverage_holds_without_much_excess(tables):
-    thresholds = [certify.certify_coverage(t.certifying("fused", TRAFFIC), 0.8) for t in tables]
+    rule = Rule("coverage", 0.8, "fused", TRAFFIC)
+    thresholds = [certify.certify_coverage(t.certifying(rule), 0.8) for t in tables]
     coverage, _ = true_coverage_and_risk(np.array(thresholds), TRAFFIC)
     assert (coverage < 0.8).sum() <= MOST_FAILURES
     assert coverage.mean() < 0.82
@@ -52,6 +52,7 @@ def test_flawless_answers_certify_only_when_there_are_enough(max_risk, needed):
         return sample_of([(score, False) for score in np.linspace(0, 1, count)])
 
     assert certify.fewest_accepted(max_risk) == needed
+    assert certify.risk_floor(needed) <= max_risk < certify.risk_floor(needed - 1)
     assert certify.certify_risk(flawless(30), flawless(needed), max_risk) is not None
     assert certify.certify_risk(flawless(30), flawless(needed - 1), max_risk) is None
 

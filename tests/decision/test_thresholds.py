@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.tables import simulate, true_coverage_and_risk
 from trustlora.decision.decider import Decider
-from trustlora.decision.thresholds import Rule, Threshold, explain_refusal
+from trustlora.decision.rule import Rule
+from trustlora.decision.thresholds import Threshold, explain_refusal
 from trustlora.decision.traffic import Traffic
 
 TRAFFIC = Traffic(0.3, 0.1)

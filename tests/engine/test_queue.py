@@ -61,3 +61,9 @@ def test_a_flood_leaves_room_for_others_and_room_comes_back():
             held.enter_context(admission.hold("third", 1))
     with admission.hold("flood", 8):
         assert admission.total == 8
+
+
+def test_background_work_yields_to_tenants_but_is_not_starved():
+    batches = drain(queue_of((None, "table", 24), ("flood", "warm", 400)), 8)
+    assert [turn for turn, batch in enumerate(batches) if batch[0].tenant is None] == [7, 15, 23]
+    assert len(drain(queue_of((None, "a", 3), (None, "b", 3)), 8)) == 2

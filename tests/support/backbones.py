@@ -1,20 +1,24 @@
 """Tiny random backbones, saved and loaded by their own libraries."""
 
+import numpy as np
 import timm
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from sklearn.linear_model import LogisticRegression
+
+from tests.support import pictures
+
+_TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 28}
+_PROCESSOR = transformers.BitImageProcessor(
+    size={"shortest_edge": 32}, crop_size={"height": 28, "width": 28}
+)
 
 
 def save_transformer(folder):
     torch.manual_seed(0)
-    config = transformers.Dinov2Config(
-        hidden_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=28, patch_size=14
-    )
-    transformers.Dinov2Model(config).save_pretrained(folder)
-    transformers.BitImageProcessor(
-        size={"shortest_edge": 32}, crop_size={"height": 28, "width": 28}
-    ).save_pretrained(folder)
+    transformers.Dinov2Model(transformers.Dinov2Config(**_TINY)).save_pretrained(folder)
+    _PROCESSOR.save_pretrained(folder)
     return folder
 
 
@@ -62,3 +66,57 @@ def peft_adapter(backbone, out, seed=0, strength=0.05, **options):
 def adapter_files(folder):
     config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
     return {"config": config.read_bytes(), "weights": weights.read_bytes()}
+
+
+def save_classifier(kind, folder, labels):
+    """With its head fitted to the colour pictures. Returns its library's own softmax for images."""
+    torch.manual_seed(0)
+    module, head, transform = (
+        _timm_classifier(labels) if kind == "timm" else _hf_classifier(kind, labels)
+    )
+
+    def logits_of(images):
+        with torch.no_grad():
+            output = module(transform(images))
+        return getattr(output, "logits", output)
+
+    random, seen = np.random.default_rng(99), []
+    truth = np.arange(150) % len(labels)
+    with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numpy())):
+        logits_of([pictures.known(labels[number], random) for number in truth])
+    scale = seen[0].std()
+    probe = LogisticRegression(max_iter=1000).fit(seen[0] / scale, truth)
+    weights = {"weight": probe.coef_ / scale, "bias": probe.intercept_}
+    head.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
+    if kind == "timm":
+        config = {"label_names": labels}
+        timm.models.save_for_hf(module, folder, model_config=config, safe_serialization=True)
+    else:
+        module.save_pretrained(folder)
+        _PROCESSOR.save_pretrained(folder)
+    return lambda images: logits_of(images).softmax(-1).numpy()
+
+
+def _timm_classifier(labels):
+    size = {"input_size": (3, 32, 32), "crop_pct": 1.0}
+    module = timm.create_model(
+        "test_resnet", num_classes=len(labels), zero_init_last=False, pretrained_cfg_overlay=size
+    ).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(model=module))
+    return module, module.fc, lambda images: torch.stack([transform(image) for image in images])
+
+
+def _hf_classifier(kind, labels):
+    names = {"id2label": dict(enumerate(labels))}
+    if kind == "dinov2":  # Its head reads more than the pooled output.
+        module = transformers.Dinov2ForImageClassification(
+            transformers.Dinov2Config(**_TINY, **names)
+        )
+        head = module.classifier
+    else:
+        config = transformers.ResNetConfig(
+            embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], layer_type="basic", **names
+        )
+        module = transformers.ResNetForImageClassification(config)
+        head = module.classifier[1]
+    return module.eval(), head, lambda images: _PROCESSOR(images, return_tensors="pt").pixel_values

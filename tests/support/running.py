@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from unittest import mock
 
@@ -46,6 +47,14 @@ def fit_arguments(dataset, backbone, out, *more):
     ]
 
 
+def eventually(condition):
+    """For work in the background. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.05)
+
+
 class Client(httpx.Client):
     service = None
 
@@ -62,6 +71,10 @@ class Client(httpx.Client):
         response = self.put(f"/v1/tenants/{tenant}", json=fields)
         assert response.is_success, response.text
         return response.json()
+
+    def settled(self, tenant="default"):
+        eventually(lambda: not self.get(f"/v1/tenants/{tenant}").json()["calibrating"])
+        return self.get(f"/v1/tenants/{tenant}").json()
 
     def upload(self, name, files):
         response = self.put(f"/v1/adapters/{name}", files=files)

@@ -16,8 +16,8 @@ def contents(folder):
     """Tensors by value, since safetensors writes metadata in no fixed order."""
 
     def read(path):
-        if path.suffix == ".json":
-            return path.read_text()
+        if path.suffix != ".safetensors":
+            return path.read_bytes()
         return {name: array.tobytes() for name, array in load_file(path).items()}
 
     return {path.relative_to(folder): read(path) for path in folder.rglob("*") if path.is_file()}
@@ -125,6 +125,7 @@ def test_held_out_outliers_never_certify_unknowns(dataset, transformer, tmp_path
         (["--traffic", "lots"], "--traffic"),
         (["--traffic", "corrupted=0.8,unknown=0.8"], "more than 1"),
         (["--unknown", "no-such-folder"], "no-such-folder"),
+        (["--no-adapters"], "--outliers"),
         (["--backbone", "."], "config.json"),
         (["--backbone", "../no/such/folder"], "not a folder"),
     ],

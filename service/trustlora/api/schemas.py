@@ -5,8 +5,10 @@ from datetime import datetime
 from pydantic import BaseModel, Field
 
 from trustlora.decision.thresholds import Standing
+from trustlora.decision.tune import Point
 from trustlora.errors import TrustLoraError
 from trustlora.serving.adapters import AdapterInfo
+from trustlora.serving.calibrations import Owner
 from trustlora.serving.policy import Policy
 from trustlora.serving.predictor import Answer
 from trustlora.serving.tenants import Tenant
@@ -41,6 +43,8 @@ class TenantReply(Policy):
     coefficients_in_use: dict[str, float]
     calibration: Standing
     expected_coverage: float
+    calibrated_on: Owner = Field(description="Whose calibration images set the threshold.")
+    calibrating: bool = Field(description="True while its mix's exact table is being made.")
 
     @classmethod
     def of(cls, tenant: Tenant) -> "TenantReply":
@@ -50,14 +54,24 @@ class TenantReply(Policy):
             name=tenant.name,
             revision=tenant.revision,
             mix=plan.mix.id,
-            coefficients_in_use=plan.policy.coefficients,
+            coefficients_in_use=plan.coefficients,
             calibration=plan.calibration,
             expected_coverage=round(plan.expected_coverage, 4),
+            calibrated_on=plan.source.owner,
+            calibrating=plan.awaits_table,
         )
 
 
 class TenantList(BaseModel):
     tenants: list[TenantReply]
+
+
+class TuneReply(BaseModel):
+    alpha: float | None = Field(description="The best α, or null while tables are pending.")
+    applied: bool
+    curve: list[Point] = Field(description="Measured on the images that do not certify.")
+    pending: list[float] = Field(description="Values of α whose tables are being made.")
+    tenant: TenantReply
 
 
 class Change(BaseModel):

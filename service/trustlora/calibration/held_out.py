@@ -1,22 +1,40 @@
 """The images that calibrate a model, each with its kind and its part to play."""
 
+import hashlib
 import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Self
 
 import numpy as np
 
-from trustlora.decision.arrays import Flags, Integers
+from trustlora.decision.arrays import Integers
 from trustlora.decision.traffic import Kind
+from trustlora.errors import InvalidInput
 from trustlora.images.corruptions import corrupt_at_random
 from trustlora.images.preprocess import Pixels
+from trustlora.images.reader import examples_digest
+from trustlora.images.synthetic import synthesise_outliers
 from trustlora.images.views import Examples
 
+FEWEST_IMAGES = 6
+CERTIFYING_SHARE = 2 / 3
+_SYNTHETIC_PER_KNOWN = 0.25
+_FEWEST_SYNTHETIC = 8
+
+
+class Role(IntEnum):
+    FITS = 0
+    CERTIFIES = 1
+    SPARE = 2
+    """Shares a group with an image that certifies."""
+
+
 # Known images are what limits a certificate, so two in three go there.
-_KNOWN_CERTIFY = (False, True, True)
-_UNKNOWN_CERTIFY = (False, True)
+_KNOWN_TURNS = (Role.FITS, Role.CERTIFIES, Role.CERTIFIES)
+_UNKNOWN_TURNS = (Role.FITS, Role.CERTIFIES)
 
 
 @dataclass(frozen=True)
@@ -25,22 +43,43 @@ class HeldOut:
 
     known: Examples
     unknown: Examples
+    known_roles: Integers
+    unknown_roles: Integers
     real_unknowns: bool
+    unseen: bool
     seed: int
 
     @classmethod
-    def shuffled(cls, known: Examples, unknown: Examples, real_unknowns: bool, seed: int) -> Self:
+    def arrange(
+        cls, known: Examples, unknown: Examples, seed: int, *, real: bool, unseen: bool = True
+    ) -> Self:
+        """With no unknown images it makes some."""
+        if len(known) < FEWEST_IMAGES:
+            raise InvalidInput(
+                f"Only {len(known)} images are left to calibrate on, and it takes {FEWEST_IMAGES}. "
+                "Add images that are not copies of the training ones, nor in their groups."
+            )
         random = np.random.default_rng([seed, 2])
         known, unknown = (part.take(random.permutation(len(part))) for part in (known, unknown))
-        return cls(known, unknown, real_unknowns, seed)
+        known_roles, unknown_roles = _roles(known, unknown, random)
+        if not len(unknown):
+            count = max(round(_SYNTHETIC_PER_KNOWN * len(known)), _FEWEST_SYNTHETIC)
+            unknown = synthesise_outliers(known.take(known_roles == Role.FITS), count, seed + 1)
+            # Each kind of synthetic image comes in turn, and must land on both sides.
+            unknown = unknown.take(random.permutation(count))
+            unknown_roles, real = np.resize(_UNKNOWN_TURNS, count), False
+        return cls(known, unknown, known_roles, unknown_roles, real, unseen, seed)
 
     def first(self, share: float) -> Self:
-        """Fewer images, each with the part and the corrupted copy that it has here."""
-        known, unknown = (
-            part.take(np.arange(math.ceil(share * len(part))))
-            for part in (self.known, self.unknown)
+        """Fewer images, each with the role and the corrupted copy that it has here."""
+        known, unknown = (np.arange(math.ceil(share * len(p))) for p in (self.known, self.unknown))
+        return replace(
+            self,
+            known=self.known.take(known),
+            unknown=self.unknown.take(unknown),
+            known_roles=self.known_roles[known],
+            unknown_roles=self.unknown_roles[unknown],
         )
-        return replace(self, known=known, unknown=unknown)
 
     def __len__(self) -> int:
         return 2 * len(self.known) + len(self.unknown)
@@ -54,24 +93,54 @@ class HeldOut:
         return np.concatenate([self.known.labels, self.known.labels, self.unknown.labels])
 
     @property
-    def pictures(self) -> Integers:
-        return np.concatenate([self.known.indices, self.known.indices, self.unknown.indices])
+    def groups(self) -> Integers:
+        return np.concatenate([self.known.groups, self.known.groups, self.unknown.groups])
 
     @property
-    def certifies(self) -> Flags:
+    def roles(self) -> Integers:
         """An image and its copy are on one side, so the scorer never sees what certifies it."""
-        known = np.zeros(len(self.known), bool)
-        for label in np.unique(self.known.labels):  # Class by class, so the scorer sees rare ones.
-            members = self.known.labels == label
-            known[members] = np.resize(_KNOWN_CERTIFY, members.sum())
-        return np.concatenate([known, known, np.resize(_UNKNOWN_CERTIFY, len(self.unknown))])
+        return np.concatenate([self.known_roles, self.known_roles, self.unknown_roles])
+
+    @property
+    def certifying_counts(self) -> tuple[int, int]:
+        """Of known and of unknown images."""
+        known, unknown = (r == Role.CERTIFIES for r in (self.known_roles, self.unknown_roles))
+        return int(known.sum()), int(unknown.sum())
 
     @property
     def draw_seed(self) -> int:
         return zlib.crc32(next(iter(self.known)).tobytes())
+
+    def digest(self) -> str:
+        """Reads every image."""
+        facts = f"{self.roles.tolist()} {self.real_unknowns} {self.unseen} {self.seed}"
+        content = examples_digest(self.known, self.unknown) + facts
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def views(self) -> Iterator[Pixels]:
         random = np.random.default_rng([self.seed, 3])
         yield from self.known
         yield from (corrupt_at_random(view, random) for view in self.known)
         yield from self.unknown
+
+
+def _roles(
+    known: Examples, unknown: Examples, random: np.random.Generator
+) -> tuple[Integers, Integers]:
+    """A group goes to one side whole, and there one image of it, at random, certifies."""
+    both = known + unknown
+    _, groups = np.unique(both.groups, return_inverse=True)
+    order = np.arange(len(both))
+    if np.isin(unknown.groups, known.groups).any():
+        order = random.permutation(order)  # Or only known images would ever stand for a group.
+    leaders = np.sort(order[np.unique(groups[order], return_index=True)[1]])
+    sides = np.empty(len(leaders), np.int64)
+    own = leaders[leaders < len(known)]
+    own = own[np.argsort(both.labels[own], kind="stable")]  # So that the scorer sees each class.
+    sides[groups[own]] = np.resize(_KNOWN_TURNS, len(own))
+    sides[groups[leaders[len(own) :]]] = np.resize(_UNKNOWN_TURNS, len(leaders) - len(own))
+    roles = np.where(sides[groups] == Role.FITS, Role.FITS, Role.SPARE)
+    roles[leaders] = sides[groups[leaders]]
+    if not (roles[: len(known)] == Role.FITS).any():
+        raise InvalidInput("The calibration images have too few groups. Add images of new ones.")
+    return roles[: len(known)], roles[len(known) :]

@@ -1,55 +1,66 @@
 """Held-out images and a mix in; a table of scores out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 
 import numpy as np
 
-from trustlora.calibration.held_out import HeldOut
+from trustlora.calibration.held_out import HeldOut, Role
 from trustlora.decision.arrays import Floats
 from trustlora.decision.scores import fit_scorer
 from trustlora.decision.table import Table
 from trustlora.decision.traffic import Traffic
-from trustlora.engine.torch_backend import TorchBackend
+from trustlora.errors import InvalidInput
+from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix, coefficients
 
-_BATCH_SIZE = 16
+Outputs = tuple[Floats, Floats]
+"""Logits and features."""
+
+BASE_ALONE: dict[str, dict[str, float]] = {"base": {}}
+"""The one mix of a model with no adapters."""
+
+
+def dial_mixes(alpha_step: float) -> dict[str, dict[str, float]]:
+    """By file name. The default α is first: it is the table that all else falls back on."""
+    alphas = {0.5, 1.0, *(round(float(a), 2) for a in np.arange(0, 1, alpha_step))}
+    ordered = sorted(alphas, key=lambda alpha: (alpha != 0.5, alpha))
+    return {f"alpha-{alpha:.2f}": coefficients(alpha) for alpha in ordered}
 
 
 def standard_mixes(alpha_step: float) -> dict[str, dict[str, float]]:
-    """The mixes that a model ships tables for, by file name: the dial, and each negation."""
-    alphas = {0.5, 1.0, *(round(float(a), 2) for a in np.arange(0, 1, alpha_step))}
-    # The default α first: it is the table that everything else falls back on.
-    ordered = sorted(alphas, key=lambda alpha: (alpha != 0.5, alpha))
-    mixes = {f"alpha-{alpha:.2f}": coefficients(alpha) for alpha in ordered}
-    for name in (SEMANTIC, COVARIATE):
-        mixes[f"negate-{name}"] = coefficients(0.5, negate=[name])
-    return mixes
+    """The mixes that a model ships tables for: the dial, and each negation."""
+    negations = {
+        f"negate-{name}": coefficients(0.5, negate=[name]) for name in (SEMANTIC, COVARIATE)
+    }
+    return dial_mixes(alpha_step) | negations
 
 
-def run_held_out(
-    backend: TorchBackend, mix: Mix, held_out: HeldOut, advance: Callable[[int], None]
-) -> tuple[Floats, Floats]:
-    """Logits and features for every row."""
-    views, outputs = held_out.views(), []
-    while batch := list(islice(views, _BATCH_SIZE)):
-        outputs.append(backend.run(mix, backend.network.preprocessing.batch(batch)))
-        advance(len(batch))
-    logits, features = zip(*outputs, strict=True)
-    return np.concatenate(logits), np.concatenate(features)
+def dial_alphas(tables: Mapping[str, Table]) -> list[float]:
+    """The values of α that have one of these tables."""
+    chosen = [table.coefficients for table in tables.values()]
+    return sorted(c[SEMANTIC] for c in chosen if c and c == coefficients(c[SEMANTIC]))
+
+
+def run_in_batches(
+    run: Callable[[list[Pixels]], Outputs], views: Iterable[Pixels], size: int = 16
+) -> Outputs:
+    waiting, outputs = iter(views), []
+    while batch := list(islice(waiting, size)):
+        outputs.append(run(batch))
+    logits, features = map(np.concatenate, zip(*outputs, strict=True))
+    if not (np.isfinite(logits).all() and np.isfinite(features).all()):
+        raise InvalidInput("The mix overflows the network: its outputs are not finite.")
+    return logits, features
 
 
 def make_table(
-    mix: Mix,
-    chosen: dict[str, float],
-    held_out: HeldOut,
-    outputs: tuple[Floats, Floats],
-    traffic: Traffic,
+    mix: Mix, chosen: dict[str, float], held_out: HeldOut, outputs: Outputs, traffic: Traffic
 ) -> Table:
     logits, features = outputs
-    fits = ~held_out.certifies
-    labels, kinds, pictures = held_out.labels[fits], held_out.kinds[fits], held_out.pictures[fits]
-    scorer, own_scores = fit_scorer(logits[fits], features[fits], labels, kinds, pictures, traffic)
+    fits = held_out.roles == Role.FITS
+    rows = (column[fits] for column in (*outputs, held_out.labels, held_out.kinds, held_out.groups))
+    scorer, own_scores = fit_scorer(*rows, traffic=traffic, real_unknowns=held_out.real_unknowns)
     fused = scorer("fused", logits, features)[0]
     fused[fits] = own_scores
     return Table(
@@ -59,7 +70,9 @@ def make_table(
         draw_seed=held_out.draw_seed,
         scorer=scorer,
         kinds=held_out.kinds,
-        certifies=held_out.certifies,
+        certifies=held_out.roles == Role.CERTIFIES,
+        fits=fits,
+        unseen=held_out.unseen,
         labels=held_out.labels,
         predicted=logits.argmax(axis=1),
         fused=fused.astype(np.float32),

@@ -4,7 +4,9 @@ import shlex
 from importlib.metadata import distribution
 
 from trustlora.cli.output import printable
-from trustlora.serving.plan import Plan
+from trustlora.errors import some
+from trustlora.model.folder import Model
+from trustlora.serving.plan import Plan, Planner
 from trustlora.serving.service import Service
 from trustlora.serving.tenants import DEFAULT_TENANT
 
@@ -13,15 +15,13 @@ _MOST_LABELS = 20
 
 def banner(service: Service, address: str) -> str:
     manifest = service.model.manifest
-    labels = ", ".join(manifest.labels[:_MOST_LABELS])
-    more = ", ..." if len(manifest.labels) > _MOST_LABELS else ""
     photo = distribution("scikit-image").locate_file("skimage/data/chelsea.png")
     key = ' -H "Authorization: Bearer $TRUSTLORA_ADMIN_KEY"' if service.settings.admin_key else ""
     lines = [
         "",
         f"trustlora is serving at {address} (API reference: {address}/docs)",
         f"  Model    {manifest.backbone.name} on {service.model.network.device.type}",
-        f"  Classes  {labels}{more}",
+        f"  Classes  {some(manifest.labels, _MOST_LABELS)}",
         f"  Images   seen at {manifest.preprocessing.view_size} px, whatever size you send",
         f"  Default  {describe_plan(service.tenants.get(DEFAULT_TENANT).plan)}",
         f"  State    {service.database_path}",
@@ -34,7 +34,7 @@ def banner(service: Service, address: str) -> str:
 
 
 def describe_plan(plan: Plan) -> str:
-    rule = plan.policy.rule
+    rule = plan.decider.rule
     asked = f"alpha {plan.policy.alpha:g}, {rule.name} {rule.value:g}"
     if plan.threshold is None:
         return f"{asked}: cannot be kept, so every answer is rejected"
@@ -44,3 +44,16 @@ def describe_plan(plan: Plan) -> str:
         "none": "no guarantee",
     }[plan.calibration]
     return f"{asked}: {standing}; expected to accept {plan.expected_coverage:.0%}"
+
+
+def describe_outcome(plan: Plan) -> str:
+    """With the cause, where the plan falls short."""
+    text = f"{describe_plan(plan)}."
+    if plan.threshold is None:
+        text += f" {plan.why_nothing_is_accepted()}"
+    return text + " Its exact table will follow in the background." * plan.awaits_table
+
+
+def describe_defaults(model: Model) -> str:
+    planner = Planner(model)
+    return f"Default policy: {describe_outcome(planner.plan(planner.defaults, model.adapters))}"

@@ -6,33 +6,53 @@ from typing import Annotated, Literal
 
 import typer
 
-from trustlora.cli.options import build, option
+from trustlora.cli.options import (
+    AlphaStep,
+    DeviceOption,
+    NoImages,
+    Seed,
+    Unknown,
+    UnknownClass,
+    build,
+    option,
+    parse_shares,
+)
 from trustlora.cli.output import progress_bars, say
-from trustlora.errors import InvalidInput
-from trustlora.settings import Device
 
 
 def fit(
-    data: Annotated[Path, typer.Argument(help="A folder with one folder of images per class.")],
+    data: Annotated[
+        Path, typer.Argument(help="A folder per class, perhaps under train/val/test, or a CSV.")
+    ],
     out: Annotated[Path, option("out", "Where to write the model.")],
-    outliers: Annotated[Path, option("outliers", "Images of none of the classes, to train on.")],
-    unknown: Annotated[
-        Path | None, option("unknown", "Images of yet other classes, to certify on.")
+    outliers: Annotated[
+        Path | None, option("outliers", "Images of no class, to train on. Default: synthetic.")
     ] = None,
+    unknown: Unknown = None,
+    unknown_class: UnknownClass = None,
     calibration: Annotated[
-        Path | None,
-        option("calibration", "Labelled images to calibrate on, instead of --held-out."),
+        Path | None, option("calibration", "Labelled images that the model never trains on.")
     ] = None,
-    held_out: Annotated[float, option("held-out", "Share of DATA kept for calibration.")] = 0.375,
+    held_out: Annotated[
+        float | None, option("held-out", "Share of DATA for calibration. Default: for --max-risk.")
+    ] = None,
     backbone: Annotated[
         str, option("backbone", "A transformers or timm model: its hub name, or a folder.")
     ] = "facebook/dinov2-small",
-    image_size: Annotated[int, option("image-size", "The network's input, in pixels.")] = 112,
+    head: Annotated[
+        Literal["auto", "keep", "new"], option("head", "auto keeps a trained classifier's own.")
+    ] = "auto",
+    no_adapters: Annotated[bool, option("no-adapters", "Add rejection, with no α dial.")] = False,
+    bundle: Annotated[bool, option("bundle", "Copy the backbone in, to serve offline.")] = False,
+    no_images: NoImages = False,
+    image_size: Annotated[
+        int | None, option("image-size", "In pixels. Default: 112, or a classifier's own.")
+    ] = None,
     epochs: Annotated[float, option("epochs", "For the task delta and head.")] = 2,
     adapter_epochs: Annotated[
         float | None, option("adapter-epochs", "For each adapter. Default: half of --epochs.")
     ] = None,
-    alpha_step: Annotated[float, option("alpha-step", "Spacing of calibration tables.")] = 0.25,
+    alpha_step: AlphaStep = 0.25,
     table_share: Annotated[
         float,
         option("table-share", "Share of the calibration images for tables other than α = 0.5."),
@@ -45,31 +65,24 @@ def fit(
         Path | None, option("adapters-out", "Where to write the adapters. Default: OUT/adapters.")
     ] = None,
     method: Annotated[Literal["trustlora"], option("method", "How to train.")] = "trustlora",
-    seed: Annotated[int, option("seed", "For the splits, the weights and the augmentation.")] = 0,
-    device: Annotated[Device, option("device", "auto is CUDA if there is one.")] = "auto",
+    seed: Seed = 0,
+    device: DeviceOption = "auto",
     overwrite: Annotated[bool, option("overwrite", "Replace a model in OUT.")] = False,
+    dry_run: Annotated[bool, option("dry-run", "Print the splits and the time, and stop.")] = False,
 ) -> None:
     """Train a model and calibrate it. If it is interrupted, the same command resumes."""
-    from trustlora.cli.banner import describe_plan
+    from trustlora.cli.banner import describe_defaults
     from trustlora.model.manifest import Defaults
-    from trustlora.serving.plan import Planner
     from trustlora.training.fit import fit as run_fit
     from trustlora.training.options import FitOptions
 
     given = {name: value for name, value in locals().items() if name in FitOptions.model_fields}
+    given["unknown_class"] = unknown_class or []
     given["adapter_epochs"] = epochs / 2 if adapter_epochs is None else adapter_epochs
-    given["defaults"] = build(Defaults, {"max_risk": max_risk, "traffic": _parse_shares(traffic)})
+    given["defaults"] = build(Defaults, {"max_risk": max_risk, "traffic": parse_shares(traffic)})
     options = build(FitOptions, given)
     with progress_bars() as progress:
         model = run_fit(options, progress, say)
-    planner = Planner(model)
-    say(f"Default policy: {describe_plan(planner.plan(planner.defaults, model.adapters))}.")
-    say(f"Serve it with: trustlora serve --model {shlex.quote(str(out))}")
-
-
-def _parse_shares(text: str) -> dict[str, float]:
-    try:
-        pairs = [item.split("=") for item in text.split(",")]
-        return {name.strip().lower(): float(share) for name, share in pairs}
-    except ValueError:
-        raise InvalidInput(f"--traffic {text!r} is not like corrupted=0.3,unknown=0.1.") from None
+    if model is not None:
+        say(describe_defaults(model))
+        say(f"Serve it with: trustlora serve --model {shlex.quote(str(out))}")

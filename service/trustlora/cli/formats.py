@@ -6,10 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
-from rich.console import Console
-from rich.table import Column, Table
-
-from trustlora.cli.output import printable
+from trustlora.cli.output import print_table, printable
 
 Format = Literal["table", "jsonl", "csv"]
 Row = dict[str, Any]
@@ -21,18 +18,13 @@ _CSV_COLUMNS = (
 
 
 def _write_table(rows: list[Row]) -> None:
-    table = Table(
-        Column("path", overflow="fold"), "label", "decision", "confidence", "reason", box=None
-    )
-    for row in rows:
+    def cells(row: Row) -> list[str]:
         if "error" in row:
-            cells = ["", "error", "", row["error"]["message"]]
-        else:
-            cells = [row["label"], row["decision"], f"{row['confidence']:.3f}", row["reason"] or ""]
-        table.add_row(*map(printable, [row["path"], *cells]))
-    # Into a pipe, each answer keeps to one line.
-    width = None if sys.stdout.isatty() else 10_000
-    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+            return ["", "error", "", row["error"]["message"]]
+        return [row["label"], row["decision"], f"{row['confidence']:.3f}", row["reason"] or ""]
+
+    headings = ["path", "label", "decision", "confidence", "reason"]
+    print_table(headings, ([row["path"], *cells(row)] for row in rows))
 
 
 def _write_jsonl(rows: list[Row]) -> None:

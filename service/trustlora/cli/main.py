@@ -7,6 +7,9 @@ from typing import Annotated
 import typer
 
 from trustlora import __version__
+from trustlora.cli.calibrate import calibrate
+from trustlora.cli.check import check
+from trustlora.cli.evaluate import evaluate
 from trustlora.cli.fit import fit
 from trustlora.cli.output import say
 from trustlora.cli.predict import predict
@@ -14,7 +17,7 @@ from trustlora.cli.serve import serve
 from trustlora.errors import TrustLoraError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, predict, fit):
+for command in (serve, predict, fit, calibrate, evaluate, check):
     app.command()(command)
 
 

@@ -1,12 +1,14 @@
 """Options that are also TRUSTLORA_* variables."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 import typer
 from pydantic import BaseModel, ValidationError
 
-from trustlora.errors import InvalidInput, describe
+from trustlora.errors import InvalidInput, NotFound, describe
+from trustlora.settings import Device, Settings
 
 _Options = TypeVar("_Options", bound=BaseModel)
 
@@ -14,6 +16,39 @@ _Options = TypeVar("_Options", bound=BaseModel)
 def option(name: str, text: str, **extra: Any) -> Any:
     variable = f"TRUSTLORA_{name.upper().replace('-', '_')}"
     return typer.Option(f"--{name}", help=text, envvar=variable, show_envvar=False, **extra)
+
+
+ModelFolder = Annotated[Path, typer.Argument(help="A model folder.", show_default=False)]
+Unknown = Annotated[Path | None, option("unknown", "Images of none of the model's classes.")]
+UnknownClass = Annotated[
+    list[str] | None,
+    option("unknown-class", "A class of the data to treat as unknown. Repeatable."),
+]
+NoImages = Annotated[
+    bool, option("no-images", "Keep no calibration images. New mixes then get no exact table.")
+]
+AlphaStep = Annotated[float, option("alpha-step", "Spacing of calibration tables.")]
+Seed = Annotated[int, option("seed", "For every random choice.", min=0, max=2**31 - 1)]
+DeviceOption = Annotated[Device, option("device", "auto is CUDA if there is one.")]
+StateDir = Annotated[Path | None, option("state-dir", "The service's. Default: .trustlora.")]
+DatabaseUrl = Annotated[str | None, option("database-url", "Instead of --state-dir.")]
+
+
+def existing_database(state_dir: Path | None, database_url: str | None) -> Path:
+    from trustlora.store.database import database_path
+
+    path = database_path(state_dir or Settings.model_fields["state_dir"].default, database_url)
+    if not path.is_file():
+        raise NotFound(f"There is no database at {path}. Pass the service's --state-dir.")
+    return path
+
+
+def parse_shares(text: str) -> dict[str, float]:
+    try:
+        pairs = [item.split("=") for item in text.split(",")]
+        return {name.strip().lower(): float(share) for name, share in pairs}
+    except ValueError:
+        raise InvalidInput(f"--traffic {text!r} is not like corrupted=0.3,unknown=0.1.") from None
 
 
 def build(kind: type[_Options], values: Mapping[str, Any]) -> _Options:

@@ -1,9 +1,12 @@
 """The terminal. Users' text is printed as it is, never read as markup."""
 
+import sys
 import time
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+from rich.table import Column, Table
 
 messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -15,6 +18,15 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     messages.print(printable(text))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(Column(headings[0], overflow="fold"), *headings[1:], box=None)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    # Into a pipe, each row keeps to one line.
+    width = None if sys.stdout.isatty() else 10_000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
 class _Bars(Progress):

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from trustlora.cli.formats import WRITERS, Format
-from trustlora.cli.options import build, option
+from trustlora.cli.options import DeviceOption, build, option
 from trustlora.cli.output import progress_bars, say
-from trustlora.settings import Device, Settings
+from trustlora.settings import Settings
 
 
 def predict(
@@ -24,7 +24,7 @@ def predict(
         bool, option("allow-estimate", "Even if --max-risk cannot be certified.")
     ] = False,
     output: Annotated[Format, option("format", "How to print the answers.")] = "table",
-    device: Annotated[Device, option("device", "auto is CUDA if there is one.")] = "auto",
+    device: DeviceOption = "auto",
 ) -> None:
     """Label image files without a server. Exits with 1 if any file could not be answered."""
     from trustlora.cli.banner import describe_plan

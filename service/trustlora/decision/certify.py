@@ -36,12 +36,19 @@ def certify_risk(guide: Sample, sample: Sample, max_risk: float) -> float | None
 def certify_coverage(sample: Sample, coverage: float) -> float:
     """The strictest threshold proved to accept at least `coverage`: an order statistic."""
     accepted = int(binom.ppf(1 - FAILURE_CHANCE, len(sample), coverage)) + 1
-    return float(np.sort(sample.scores)[-accepted]) if accepted <= len(sample) else LOWEST_SCORE
+    if accepted > len(sample):
+        return LOWEST_SCORE
+    return max(float(np.sort(sample.scores)[-accepted]), LOWEST_SCORE)
 
 
 def fewest_accepted(max_risk: float) -> int:
     """How many accepted images certify `max_risk` when none of them is wrong."""
     return math.ceil(math.log(FAILURE_CHANCE) / math.log1p(-max_risk))
+
+
+def risk_floor(accepted: int) -> float:
+    """The smallest `max_risk` that so many accepted images certify when none of them is wrong."""
+    return 1 - FAILURE_CHANCE ** (1 / accepted) if accepted else 1.0
 
 
 def smallest_certifiable_risk(guide: Sample, sample: Sample, above: float) -> float | None:

@@ -10,6 +10,7 @@ from trustlora.decision.arrays import Flags, Floats
 @dataclass(frozen=True)
 class Sample:
     scores: Floats
+    """Minus infinity for an answer that no threshold accepts."""
     wrong: Flags
     weights: Floats
 
@@ -34,7 +35,7 @@ class Sample:
 
     def cuts(self, most: int | None = None) -> Floats:
         """Distinct scores from the strictest down, thinned evenly to at most `most`."""
-        cuts = np.unique(self.scores[self.weights > 0])[::-1]
+        cuts = np.unique(self.scores[(self.weights > 0) & (self.scores > -np.inf)])[::-1]
         if most is None or len(cuts) <= most:
             return cuts
         return cuts[np.linspace(0, len(cuts) - 1, most).round().astype(int)]

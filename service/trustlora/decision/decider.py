@@ -1,18 +1,19 @@
 """Logits and features in; a label, accepted or rejected, out."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from trustlora.decision.arrays import Floats
 from trustlora.decision.confidence import Confidence
+from trustlora.decision.rule import Rule
 from trustlora.decision.table import Table
-from trustlora.decision.thresholds import Rule, find_threshold
+from trustlora.decision.thresholds import Threshold, find_threshold
 from trustlora.decision.traffic import Kind
 
-Reason = Literal["uncertain", "unknown", "uncalibrated"]
+Reason = Literal["uncertain", "unknown", "label", "uncalibrated"]
 
 # A tenant that expects no unknowns should still be told of a glaring one.
 _LEAST_SHARE = 0.001
@@ -28,29 +29,34 @@ class Verdict:
 
 
 class Decider:
-    def __init__(self, table: Table, rule: Rule) -> None:
+    def __init__(self, table: Table, rule: Rule, *, rejects_all: bool = False) -> None:
         self.table = table
         self.rule = rule
-        sample = table.everything(rule.score, rule.traffic)
-        self._confidence = Confidence.fit(sample)
-        self.threshold = find_threshold(table, rule, sample, self._confidence)
-        cut = math.inf if self.threshold.score is None else self.threshold.score
-        self.expected_coverage = min(float(sample.coverage_and_risk(np.array([cut]))[0][0]), 1.0)
+        unlimited = table.everything(replace(rule, accept_labels=None))
+        self.confidence = Confidence.fit(unlimited)
+        sample = table.everything(rule)
+        self.threshold = Threshold(None, "none")
+        if not rejects_all:
+            self.threshold = find_threshold(table, rule, sample, self.confidence)
+        self._cut = math.inf if self.threshold.score is None else self.threshold.score
+        coverage, _ = sample.coverage_and_risk(np.array([self._cut]))
+        self.expected_coverage = min(float(coverage[0]), 1.0)
         mix_ups = float(sample.weights @ (sample.wrong & (table.kinds != Kind.UNKNOWN)))
         odds = max(rule.traffic.unknown, _LEAST_SHARE) / max(mix_ups, _LEAST_SHARE)
         self._unknown_prior = math.log(odds)
 
     def decide(self, logits: Floats, features: Floats) -> list[Verdict]:
         scores, evidence = self.table.scorer(self.rule.score, logits, features)
-        columns = logits.argmax(axis=1), scores, self._confidence.of(scores), evidence
+        labels = logits.argmax(axis=1)
+        columns = labels, scores, self.confidence.of(scores), evidence, self.rule.allows(labels)
         return [
-            Verdict(int(label), float(score), float(confidence), self._reason(score, unknown))
-            for label, score, confidence, unknown in zip(*columns, strict=True)
+            Verdict(int(label), float(score), float(confidence), self._reason(score, unknown, ok))
+            for label, score, confidence, unknown, ok in zip(*columns, strict=True)
         ]
 
-    def _reason(self, score: float, unknown_evidence: float) -> Reason | None:
+    def _reason(self, score: float, unknown_evidence: float, is_allowed: bool) -> Reason | None:
         if self.threshold.score is None:
             return "uncalibrated"
-        if score >= self.threshold.score:
-            return None
+        if score >= self._cut:
+            return None if is_allowed else "label"
         return "unknown" if unknown_evidence + self._unknown_prior > 0 else "uncertain"

@@ -7,7 +7,14 @@ import numpy as np
 
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.logistic import fit_logistic, log_odds
-from trustlora.decision.signals import SIGNAL_COUNT, class_shapes, msp_log_odds, signals
+from trustlora.decision.signals import (
+    DISTANCE_COLUMN,
+    MSP_COLUMN,
+    SIGNAL_COUNT,
+    class_shapes,
+    msp_log_odds,
+    signals,
+)
 from trustlora.decision.traffic import Kind, Traffic
 
 ScoreName = Literal["fused", "msp"]
@@ -17,6 +24,8 @@ LOWEST_SCORE = -1e6
 HIGHEST_SCORE = 1e6
 
 _FOLDS = 10
+_LEAST_SLOPE = 0.1
+_FAILURES_FOR_HALF_TRUST = 300
 
 
 @dataclass(frozen=True)
@@ -42,28 +51,45 @@ def fit_scorer(
     features: Floats,
     labels: Integers,
     kinds: Integers,
-    pictures: Integers,
+    groups: Integers,
+    *,
     traffic: Traffic,
+    real_unknowns: bool,
 ) -> tuple[Scorer, Floats]:
-    """The scorer, and these rows' fused scores. A picture's rows share a `pictures` number."""
+    """The scorer, and these rows' fused scores. An image and its copy share a group."""
     known = kinds != Kind.UNKNOWN
 
     def shapes(rows: Flags) -> tuple[Floats, Floats]:
         return class_shapes(features[rows], labels[rows], logits.shape[1])
 
     # A picture is measured against shapes fitted without it, as every later image will be.
-    folds = np.unique(pictures, return_inverse=True)[1] % _FOLDS
+    folds = np.unique(groups, return_inverse=True)[1] % _FOLDS
     measured = np.empty((len(logits), SIGNAL_COUNT))
     for fold in np.unique(folds):
         own = folds == fold
         measured[own] = signals(logits[own], features[own], *shapes(known & ~own))
     right = logits.argmax(axis=1) == labels
-    fused = fit_logistic(measured, right, traffic.weights(kinds))
+    weights = traffic.weights(kinds)
+    # A fit on few failures learns only their kind, and then misses an unknown class of another.
+    failures = np.count_nonzero(~right & (known | real_unknowns))
+    trust = failures / (failures + _FAILURES_FOR_HALF_TRUST)
+    fitted = fit_logistic(measured, right, weights)
+    fused = trust * fitted + (1 - trust) * _even_blend(measured, right, weights)
 
     is_unknown = ~known[~right]
-    unknown = np.zeros_like(fused)
+    unknown: Floats = np.zeros_like(fused)
     if 0 < is_unknown.sum() < len(is_unknown):
         # Equal weight on both causes leaves the prior to each tenant's traffic.
         balance = np.where(is_unknown, 1 / is_unknown.sum(), 1 / (~is_unknown).sum())
         unknown = fit_logistic(measured[~right], is_unknown, balance)
     return Scorer(*shapes(known), fused, unknown), log_odds(measured, fused)
+
+
+def _even_blend(measured: Floats, right: Flags, weights: Floats) -> Floats:
+    """Log-odds from MSP and the distance in equal parts, as each sees what the other misses."""
+    spreads = measured[right if right.sum() > 1 else ...].std(axis=0) + 1e-9
+    direction = np.zeros(SIGNAL_COUNT)
+    direction[MSP_COLUMN] = 1 / spreads[MSP_COLUMN]
+    direction[DISTANCE_COLUMN] = -1 / spreads[DISTANCE_COLUMN]
+    slope, intercept = fit_logistic((measured @ direction)[:, None], right, weights)
+    return np.append(max(slope, _LEAST_SLOPE) * direction, intercept)

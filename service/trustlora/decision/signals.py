@@ -6,6 +6,8 @@ from scipy.special import log_softmax, logsumexp
 from trustlora.decision.arrays import Floats, Integers
 
 SIGNAL_COUNT = 8
+MSP_COLUMN = 0
+DISTANCE_COLUMN = 6
 _MOST_DIRECTIONS = 32
 
 
@@ -29,9 +31,12 @@ def class_shapes(features: Floats, labels: Integers, classes: int) -> tuple[Floa
     np.add.at(means, labels, points)
     means /= np.maximum(np.bincount(labels, minlength=classes), 1)[:, None]
     offsets = points - means[labels]
-    _, directions = np.linalg.eigh(offsets.T @ offsets)
+    if len(offsets) < offsets.shape[1]:  # The same directions, from the smaller matrix.
+        directions = unit(np.linalg.eigh(offsets @ offsets.T)[1].T @ offsets)
+    else:
+        directions = np.linalg.eigh(offsets.T @ offsets)[1].T
     count = min(_MOST_DIRECTIONS, min(points.shape) // 4)
-    return means.astype(np.float32), directions.T[::-1][:count].astype(np.float32)
+    return means.astype(np.float32), directions[::-1][:count].astype(np.float32)
 
 
 def signals(logits: Floats, features: Floats, means: Floats, directions: Floats) -> Floats:

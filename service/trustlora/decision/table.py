@@ -6,8 +6,9 @@ import numpy as np
 
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.curve import Sample
-from trustlora.decision.scores import ScoreName, Scorer
-from trustlora.decision.traffic import Kind, Traffic
+from trustlora.decision.rule import Rule
+from trustlora.decision.scores import Scorer
+from trustlora.decision.traffic import Kind
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,33 +25,39 @@ class Table:
     scorer: Scorer
     kinds: Integers
     certifies: Flags
-    """False for the images that fitted the scorer."""
     labels: Integers
     """-1 for an unknown class."""
     predicted: Integers
     fused: Floats
     msp: Floats
+    fits: Flags
+    """The images that fitted the scorer. Those that do neither share a group with one that
+    certifies, so they are no new evidence and must not be looked at beforehand."""
+    unseen: bool = True
+    """False if the network may have been trained on these images."""
 
     @property
     def wrong(self) -> Flags:
         return self.predicted != self.labels
 
-    def everything(self, score: ScoreName, traffic: Traffic) -> Sample:
-        return Sample(self._scores(score), self.wrong, traffic.weights(self.kinds))
+    def everything(self, rule: Rule) -> Sample:
+        return self._weighted(rule, np.arange(len(self.kinds)))
 
-    def guide(self, score: ScoreName, traffic: Traffic) -> Sample:
+    def guide(self, rule: Rule) -> Sample:
         """The images that may be looked at before testing."""
-        rows = ~self.certifies
-        return Sample(
-            self._scores(score)[rows], self.wrong[rows], traffic.weights(self.kinds[rows])
-        )
+        return self._weighted(rule, np.flatnonzero(self.fits))
 
-    def certifying(self, score: ScoreName, traffic: Traffic) -> Sample:
+    def certifying(self, rule: Rule) -> Sample:
         clean, corrupted, unknown = (
             np.flatnonzero(self.certifies & (self.kinds == kind)) for kind in Kind
         )
-        rows = traffic.draw(clean, corrupted, unknown, self.draw_seed)
-        return Sample.unweighted(self._scores(score)[rows], self.wrong[rows])
+        rows = rule.traffic.draw(clean, corrupted, unknown, self.labels[clean], self.draw_seed)
+        return Sample.unweighted(self._scores(rule, rows), self.wrong[rows])
 
-    def _scores(self, score: ScoreName) -> Floats:
-        return (self.fused if score == "fused" else self.msp).astype(np.float64)
+    def _weighted(self, rule: Rule, rows: Integers) -> Sample:
+        weights = rule.traffic.weights(self.kinds[rows], self.labels[rows])
+        return Sample(self._scores(rule, rows), self.wrong[rows], weights)
+
+    def _scores(self, rule: Rule, rows: Integers) -> Floats:
+        scores = (self.fused if rule.score == "fused" else self.msp)[rows].astype(np.float64)
+        return np.where(rule.allows(self.predicted[rows]), scores, -np.inf)

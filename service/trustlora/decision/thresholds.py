@@ -9,21 +9,11 @@ import numpy as np
 from trustlora.decision import certify
 from trustlora.decision.confidence import Confidence
 from trustlora.decision.curve import Sample
-from trustlora.decision.scores import LOWEST_SCORE, ScoreName
+from trustlora.decision.rule import Rule
+from trustlora.decision.scores import LOWEST_SCORE
 from trustlora.decision.table import Table
-from trustlora.decision.traffic import Traffic
 
-RuleName = Literal["max_risk", "coverage", "threshold"]
 Standing = Literal["certified", "estimated", "none"]
-
-
-@dataclass(frozen=True)
-class Rule:
-    name: RuleName
-    value: float
-    score: ScoreName
-    traffic: Traffic
-    allow_estimate: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,61 +28,78 @@ def find_threshold(
 ) -> Threshold:
     if rule.name == "threshold":
         return Threshold(confidence.score_at(rule.value), "none")
-    sample = table.certifying(rule.score, rule.traffic)
-    is_evidence = _can_certify(table, rule.traffic)
+    sample = table.certifying(rule)
+    is_evidence = why_no_evidence(table, rule) is None
 
     if rule.name == "coverage":
         score = certify.certify_coverage(sample, rule.value)
-        if rule.value == 1 or (is_evidence and score > LOWEST_SCORE):
+        is_everything = rule.value == 1 and rule.accept_labels is None
+        if is_everything or (is_evidence and score > LOWEST_SCORE):
             return Threshold(score, "certified")
-        return Threshold(_estimate_coverage(everything, rule.value), "estimated")
+        guess = estimate_coverage(everything, rule.value)
+        return Threshold(guess, "none" if guess is None else "estimated")
 
-    proved = certify.certify_risk(table.guide(rule.score, rule.traffic), sample, rule.value)
+    proved = certify.certify_risk(table.guide(rule), sample, rule.value)
     if proved is not None and is_evidence:
         return Threshold(proved, "certified")
     if rule.allow_estimate:
-        guess = proved if proved is not None else _estimate_risk(everything, rule.value)
+        guess = proved if proved is not None else estimate_risk(everything, rule.value)
         if guess is not None:
             return Threshold(guess, "estimated")
     return Threshold(None, "none")
 
 
-def explain_refusal(table: Table, rule: Rule) -> str:
-    """Why a `max_risk` has no threshold, and what would get one."""
-    opening = f"max_risk {rule.value:g} cannot be certified for this mix and traffic."
-    if not _can_certify(table, rule.traffic):
+def why_no_evidence(table: Table, rule: Rule) -> str | None:
+    """Why no number of images like the table's could certify anything, and the cure."""
+    if not table.unseen:
         return (
-            f"{opening} The model was calibrated without real unknown-class images. Fit it with "
-            "--unknown, set traffic.unknown to 0, or set allow_estimate to true."
+            "The classifier may have been trained on its calibration images. Give "
+            "`trustlora calibrate` images that it never saw"
         )
-    sample = table.certifying(rule.score, rule.traffic)
-    everything = table.everything(rule.score, rule.traffic)
-    guide = table.guide(rule.score, rule.traffic)
-    best = certify.smallest_certifiable_risk(guide, sample, above=rule.value)
+    if not table.real_unknowns and rule.traffic.unknown > 0:
+        return (
+            "The model was calibrated without real unknown-class images. Give it some with "
+            "--unknown or --unknown-class, or set traffic.unknown to 0"
+        )
+    return None
+
+
+def explain_refusal(table: Table, rule: Rule) -> str:
+    """Why a rule has no threshold, and what would get one."""
+    everything = table.everything(rule)
+    if rule.name == "coverage":
+        most = everything.coverage_and_risk(np.array([LOWEST_SCORE]))[0][0]
+        return (
+            f"coverage {rule.value:g} cannot be reached: only {most:.1%} of the answers have one "
+            "of accept_labels. Lower it, or add labels."
+        )
+    opening = f"max_risk {rule.value:g} cannot be certified for this mix and traffic."
+    can_estimate = estimate_risk(everything, rule.value) is not None
+    other_way = ", or set allow_estimate to true for a threshold with no bound" * can_estimate
+    if cause := why_no_evidence(table, rule):
+        return f"{opening} {cause}{other_way}."
+    sample = table.certifying(rule)
+    best = certify.smallest_certifiable_risk(table.guide(rule), sample, above=rule.value)
     sentences = [opening, f"Its {len(sample):,} calibration images certify"]
     sentences.append(f"{best:g} at best." if best else "no risk at all.")
+    if rule.traffic.classes:
+        sentences.append("The class that is scarcest for its share in traffic.classes limits them.")
     if needed := certify.images_to_certify(everything, rule.value):
         # The draw has already failed at its present size, whatever the estimate says.
         needed = max(needed, math.ceil(1.5 * len(sample)))
         sentences.append(f"It would take about {float(f'{needed:.2g}'):,.0f} images.")
     else:
         sentences.append("More images would not help: no threshold reaches that risk.")
-    can_estimate = _estimate_risk(everything, rule.value) is not None
-    other_way = ", or set allow_estimate to true for a threshold with no bound" * can_estimate
     return " ".join([*sentences, f"Raise max_risk{other_way}."])
 
 
-def _can_certify(table: Table, traffic: Traffic) -> bool:
-    return table.real_unknowns or traffic.unknown == 0
-
-
-def _estimate_coverage(sample: Sample, coverage: float) -> float:
+def estimate_coverage(sample: Sample, coverage: float) -> float | None:
     cuts = sample.cuts()
-    enough = sample.coverage_and_risk(cuts)[0] >= coverage - 1e-12
-    return float(cuts[np.argmax(enough)])
+    enough = cuts[sample.coverage_and_risk(cuts)[0] >= coverage - 1e-12]
+    return float(enough[0]) if len(enough) else None
 
 
-def _estimate_risk(sample: Sample, max_risk: float) -> float | None:
+def estimate_risk(sample: Sample, max_risk: float) -> float | None:
     cuts = sample.cuts()
     within = cuts[sample.coverage_and_risk(cuts)[1] <= max_risk]
     return float(within[-1]) if len(within) else None

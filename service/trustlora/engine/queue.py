@@ -11,10 +11,13 @@ from trustlora.errors import Unavailable
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
 
+_TURNS_BEFORE_BACKGROUND = 7
+
 
 @dataclass(frozen=True)
 class Job:
-    tenant: str
+    tenant: str | None
+    """None for background work."""
     mix: Mix
     pixels: Pixels
     outputs: Future[tuple[Floats, Floats]] = field(default_factory=Future)
@@ -23,6 +26,8 @@ class Job:
 class FairQueue:
     def __init__(self) -> None:
         self._lanes: OrderedDict[str, OrderedDict[str, deque[Job]]] = OrderedDict()
+        self._background: deque[Job] = deque()
+        self._turns_ahead = 0
         self._changed = threading.Condition()
         self._closed = False
 
@@ -31,8 +36,11 @@ class FairQueue:
             if self._closed:
                 raise Unavailable("The service is shutting down.")
             for job in jobs:
-                mixes = self._lanes.setdefault(job.tenant, OrderedDict())
-                mixes.setdefault(job.mix.id, deque()).append(job)
+                if job.tenant is None:
+                    self._background.append(job)
+                else:
+                    mixes = self._lanes.setdefault(job.tenant, OrderedDict())
+                    mixes.setdefault(job.mix.id, deque()).append(job)
             self._changed.notify()
 
     def take(self, most: int) -> list[Job] | None:
@@ -43,16 +51,30 @@ class FairQueue:
         with self._changed:
             batch: list[Job] = []
             while not batch:
-                self._changed.wait_for(lambda: self._lanes or self._closed)
-                if not self._lanes:
+                self._changed.wait_for(lambda: self._lanes or self._background or self._closed)
+                # Background work gets a turn now and then, or a busy service would never finish it.
+                is_due = not self._lanes or self._turns_ahead >= _TURNS_BEFORE_BACKGROUND
+                if self._background and is_due:
+                    batch, self._turns_ahead = self._background_turn(most), 0
+                elif self._lanes:
+                    batch = self._next_turn(most)
+                    self._turns_ahead += bool(self._background)
+                else:
                     return None
-                batch = self._next_turn(most)
             return batch
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify()
+
+    def _background_turn(self, most: int) -> list[Job]:
+        mix, batch = self._background[0].mix.id, list[Job]()
+        while self._background and self._background[0].mix.id == mix and len(batch) < most:
+            job = self._background.popleft()
+            if job.outputs.set_running_or_notify_cancel():
+                batch.append(job)
+        return batch
 
     def _next_turn(self, most: int) -> list[Job]:
         leader, mixes = next(iter(self._lanes.items()))

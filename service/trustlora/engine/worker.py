@@ -28,9 +28,12 @@ class Worker:
         return self._thread.is_alive()
 
     def submit(
-        self, tenant: str, mix: Mix, images: Sequence[Pixels]
+        self, tenant: str | None, mix: Mix, images: Sequence[Pixels]
     ) -> list[Future[tuple[Floats, Floats]]]:
-        """Each image's logits and features, to come. A cancelled one never reaches the device."""
+        """Each image's logits and features, to come. A cancelled one never reaches the device.
+
+        Work for no tenant yields to theirs.
+        """
         jobs = [Job(tenant, mix, pixels) for pixels in images]
         self._queue.put(jobs)
         return [job.outputs for job in jobs]

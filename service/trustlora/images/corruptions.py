@@ -14,6 +14,9 @@ from scipy.ndimage import gaussian_filter
 
 from trustlora.images.preprocess import Pixels
 
+SEVERITIES = (1, 2, 3)
+"""Those that count as corrupted traffic."""
+
 _Levels = NDArray[np.floating]
 """An image with values from 0 to 1."""
 
@@ -81,4 +84,4 @@ def corrupt(view: Pixels, name: str, severity: int, random: Generator) -> Pixels
 def corrupt_at_random(view: Pixels, random: Generator) -> Pixels:
     """What "corrupted" means in a traffic mixture: any one corruption, at severity 1 to 3."""
     name = list(CORRUPTIONS)[random.integers(len(CORRUPTIONS))]
-    return corrupt(view, name, int(random.integers(1, 4)), random)
+    return corrupt(view, name, SEVERITIES[random.integers(len(SEVERITIES))], random)

@@ -15,8 +15,16 @@ _SUFFIXES = frozenset(
 )
 
 
-def _is_stray(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def is_stray(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def is_image_name(name: str) -> bool:
+    return Path(name).suffix.lower() in _SUFFIXES
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_stray(path.name))
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -30,12 +38,10 @@ def find_images(folder: Path) -> list[Path]:
         folders[:] = [
             name
             for name in sorted(folders)
-            if not _is_stray(name) and os.path.realpath(Path(parent, name)) not in visited
+            if not is_stray(name) and os.path.realpath(Path(parent, name)) not in visited
         ]
         found += [
-            Path(parent, name)
-            for name in files
-            if not _is_stray(name) and Path(name).suffix.lower() in _SUFFIXES
+            Path(parent, name) for name in files if not is_stray(name) and is_image_name(name)
         ]
     return sorted(found)
 
@@ -44,8 +50,7 @@ def find_classes(folder: Path) -> dict[str, list[Path]]:
     """The images of each class, from a folder that holds one folder per class."""
     if not folder.is_dir():
         raise InvalidInput(f"{folder} is not a folder.")
-    children = sorted(p for p in folder.iterdir() if p.is_dir() and not _is_stray(p.name))
-    classes = {child.name: images for child in children if (images := find_images(child))}
+    classes = {child.name: images for child in subfolders(folder) if (images := find_images(child))}
     if not classes:
         raise InvalidInput(f"{folder} has no classes. Put each class's images in its own folder.")
     return classes

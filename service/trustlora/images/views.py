@@ -1,32 +1,50 @@
-"""Views kept in a temporary file, so that memory does not grow with the number of images."""
+"""Views kept in a file, so that memory does not grow with the number of images."""
 
 import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trustlora.images.preprocess import Pixels
 
+UNKNOWN = -1
+
+_Numbers = NDArray[np.int64]
+
 
 class ViewFile:
-    def __init__(self, view_size: int, folder: Path | None = None) -> None:
+    def __init__(self, view_size: int, file: IO[bytes]) -> None:
+        """The views start at the file's present position."""
         self._shape = (view_size, view_size, 3)
         self._stride = view_size * view_size * 3
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - closed by close()
-        self._count = 0
+        self._file = file
+        self._start = file.tell()
+        self._count = (file.seek(0, 2) - self._start) // self._stride
+        self._seeking = threading.Lock()
+
+    @classmethod
+    def temporary(cls, view_size: int, folder: Path | None = None) -> Self:
+        return cls(view_size, tempfile.TemporaryFile(dir=folder))
+
+    def __len__(self) -> int:
+        return self._count
 
     def append(self, view: Pixels) -> int:
-        self._file.seek(self._count * self._stride)
-        self._file.write(view.tobytes())
-        self._count += 1
-        return self._count - 1
+        with self._seeking:
+            self._file.seek(self._start + self._count * self._stride)
+            self._file.write(view.tobytes())
+            self._count += 1
+            return self._count - 1
 
     def __getitem__(self, index: int) -> Pixels:
-        self._file.seek(int(index) * self._stride)
-        return np.frombuffer(self._file.read(self._stride), np.uint8).reshape(self._shape)
+        with self._seeking:
+            self._file.seek(self._start + int(index) * self._stride)
+            return np.frombuffer(self._file.read(self._stride), np.uint8).reshape(self._shape)
 
     def close(self) -> None:
         self._file.close()
@@ -34,17 +52,34 @@ class ViewFile:
 
 @dataclass(frozen=True)
 class Examples:
-    """Some of a file's views, with their class numbers (-1 for an unknown class)."""
+    """Some of a file's views, with their class numbers."""
 
     file: ViewFile
-    indices: NDArray[np.int64]
-    labels: NDArray[np.int64]
+    indices: _Numbers
+    labels: _Numbers
+    groups: _Numbers
+    """Images that share a number are not independent, and must stay in one split."""
+
+    @classmethod
+    def ungrouped(cls, file: ViewFile, indices: _Numbers, labels: _Numbers) -> Self:
+        return cls(file, indices, labels, groups=indices)
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def take(self, rows: NDArray[np.int64]) -> "Examples":
-        return Examples(self.file, self.indices[rows], self.labels[rows])
+    def take(self, rows: _Numbers | NDArray[np.bool_]) -> "Examples":
+        return Examples(self.file, self.indices[rows], self.labels[rows], self.groups[rows])
+
+    def __add__(self, other: "Examples") -> "Examples":
+        pairs = zip(self._columns, other._columns, strict=True)
+        return Examples(self.file, *map(np.concatenate, pairs))
+
+    def apart_from(self, other: "Examples") -> "Examples":
+        return self.take(~np.isin(self.groups, other.groups))
 
     def __iter__(self) -> Iterator[Pixels]:
         return (self.file[index] for index in self.indices)
+
+    @property
+    def _columns(self) -> tuple[_Numbers, ...]:
+        return self.indices, self.labels, self.groups

@@ -62,10 +62,14 @@ def parse_adapter(config: bytes, weights: bytes, layers: Mapping[str, Layer]) ->
     return Adapter({layer.name: _factors(layer, pair, options) for layer, pair in pairs.items()})
 
 
-def _lasting_names(weights: bytes) -> dict[str, str]:
+def metadata_of(content: bytes) -> dict[str, str]:
     # safetensors offers metadata only from a path. The header is JSON after its 8-byte length.
-    header = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")])
-    names = (header.get("__metadata__") or {}).get(_LAYER_NAMES, "{}")
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return header.get("__metadata__") or {}
+
+
+def _lasting_names(weights: bytes) -> dict[str, str]:
+    names = metadata_of(weights).get(_LAYER_NAMES, "{}")
     return {path: str(name) for path, name in json.loads(names).items()}
 
 

@@ -1,6 +1,5 @@
 """A frozen timm or transformers network that turns images into feature vectors."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -13,18 +12,19 @@ from torch import Tensor, nn
 from trustlora.errors import InvalidModel
 from trustlora.images.preprocess import Preprocessing
 from trustlora.lora.adapter import Layer, tensors_digest
+from trustlora.model.classifier import detach_head, is_timm, read_config
 from trustlora.model.source import Source
 
 
 class Backbone(nn.Module):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, as_classifier: bool = False) -> None:
+        """`as_classifier` gives the features that the checkpoint's own head reads."""
         super().__init__()
         self.source = source
+        self._is_timm = is_timm(read_config(source))
         try:
-            config = json.loads((source.folder / "config.json").read_text())
-            self._is_timm = "architecture" in config
             load = _load_timm if self._is_timm else _load_transformers
-            self.module, self._pool = load(source)
+            self.module, self._pool = load(source, as_classifier)
         except InvalidModel:
             raise
         except Exception as error:  # Both libraries raise many types for a folder they dislike.
@@ -32,6 +32,23 @@ class Backbone(nn.Module):
             raise InvalidModel(f"The backbone {source.name} cannot be loaded: {cause}") from error
         self.eval().requires_grad_(False)
         self.layers = _find_layers(self.module, source)
+
+    def split_off_head(self) -> nn.Linear:
+        """For a classifier: its last layer. The backbone then stops before that layer."""
+        size = self.reference_preprocessing().input_size
+        probe = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+        logits = self(probe)
+        head = detach_head(self.module, self.source)
+        paths = {p for p, module in self.module.named_modules() if type(module) is not nn.Identity}
+        self.layers = {n: layer for n, layer in self.layers.items() if layer.module_path in paths}
+        try:
+            torch.testing.assert_close(head(self(probe)), logits, atol=1e-3, rtol=1e-3)
+        except (AssertionError, RuntimeError):
+            raise InvalidModel(
+                f"The head of {self.source.name} is not one linear layer, so it cannot be kept. "
+                "Pass --head new to train another."
+            ) from None
+        return head
 
     def forward(self, images: Tensor) -> Tensor:
         return self._pool(self.module(images))
@@ -51,20 +68,22 @@ class Backbone(nn.Module):
 _Loaded = tuple[nn.Module, Callable[[Any], Tensor]]
 
 
-def _load_timm(source: Source) -> _Loaded:
+def _load_timm(source: Source, as_classifier: bool) -> _Loaded:
     import timm
 
     module: Any = timm.create_model(f"local-dir:{source.folder}", pretrained=True)
-    module.reset_classifier(0)
-    return module, lambda features: features
+    if not as_classifier:
+        module.reset_classifier(0)
+    return module, lambda features: features.flatten(1)
 
 
-def _load_transformers(source: Source) -> _Loaded:
+def _load_transformers(source: Source, as_classifier: bool) -> _Loaded:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    module, report = transformers.AutoModel.from_pretrained(
+    kind = transformers.AutoModelForImageClassification if as_classifier else transformers.AutoModel
+    module, report = kind.from_pretrained(
         source.folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
     )
     if module.main_input_name != "pixel_values":
@@ -72,6 +91,8 @@ def _load_transformers(source: Source) -> _Loaded:
     missing = sorted(key for key in report["missing_keys"] if "mask_token" not in key)
     if absent := [key for key in missing if not key.startswith("pooler.")]:
         raise InvalidModel(f"The backbone {source.name} has no weights for {absent[0]}.")
+    if as_classifier:
+        return module, lambda output: output.logits.flatten(1)
     if missing:
         # A classifier's checkpoint has no pooler, and a random one would differ at each start.
         module.pooler = None
@@ -96,10 +117,11 @@ def _find_layers(module: nn.Module, source: Source) -> dict[str, Layer]:
         if not (type(child) is nn.Linear or (type(child) is nn.Conv2d and child.groups == 1)):
             continue
         names = names_by_content[tensors_digest({"": child.weight})]
+        bare_path = module_path.removeprefix(f"{prefix}.")
         if len(names) > 1:
-            names = [name for name in names if name.removeprefix(f"{prefix}.") == module_path]
+            names = [name for name in names if name.removeprefix(f"{prefix}.") == bare_path]
         if len(names) == 1:
-            bare = {names[0].removeprefix(f"{prefix}."), module_path}
+            bare = {names[0].removeprefix(f"{prefix}."), bare_path}
             aliases = bare | {f"{prefix}.{name}" for name in bare if prefix}
             shape = tuple(child.weight.shape)
             layers[names[0]] = Layer(names[0], module_path, shape, tuple(sorted(aliases)))

@@ -21,11 +21,12 @@ from trustlora.model.backbone import Backbone
 from trustlora.model.manifest import MANIFEST_FILE, BackboneReference, Manifest, read_manifest
 from trustlora.model.network import Network
 from trustlora.model.source import hub_source, local_source
-from trustlora.model.table_file import read_table, write_table
+from trustlora.model.table_file import parse_table
 
 
 @dataclass(frozen=True)
 class Model:
+    folder: Path
     manifest: Manifest
     network: Network
     """The base: backbone, task delta and head."""
@@ -51,53 +52,52 @@ def base_digest(
 def load_model(folder: Path, device: torch.device) -> Model:
     manifest = read_manifest(folder)
     backbone = _load_backbone(folder, manifest.backbone)
-    with _reading(folder / manifest.head) as path:
+    with reading(folder / manifest.head) as path:
         weights = safetensors.torch.load(path.read_bytes())
         head = nn.Linear(weights["weight"].shape[1], len(manifest.labels))
         head.load_state_dict(weights)
-    with _reading(folder / manifest.task_delta) as path:
-        task_delta = read_adapter(path, backbone.layers)
+    task_delta = Adapter({})
+    if manifest.task_delta is not None:
+        with reading(folder / manifest.task_delta) as path:
+            task_delta = read_adapter(path, backbone.layers)
     digest = base_digest(manifest.backbone.sha256, task_delta, head, manifest.preprocessing)
 
     adapters = {}
     for name, relative in manifest.adapters.items():
-        with _reading(folder / relative) as path:
+        with reading(folder / relative) as path:
             adapters[name] = read_adapter(path, backbone.layers)
-    if missing := {COVARIATE, SEMANTIC} - adapters.keys():
+    if adapters and (missing := {COVARIATE, SEMANTIC} - adapters.keys()):
         raise InvalidModel(f"{folder / MANIFEST_FILE} names no {min(missing)} adapter.")
 
     tables = {}
     for relative in manifest.tables:
-        with _reading(folder / relative) as path:
-            table = read_table(path)
+        with reading(folder / relative) as path:
+            table = parse_table(path.read_bytes())
             if table.mix != Mix.of(digest, adapters, table.coefficients).id:
                 raise ValueError("it was made for other weights or preprocessing")
             tables[table.mix] = table
 
     network = Network(backbone, head, manifest.preprocessing)
     network.absorb(task_delta)
-    return Model(manifest, network.to(device), digest, adapters, tables)
+    return Model(folder, manifest, network.to(device), digest, adapters, tables)
 
 
-def save_model(folder: Path, model: Model, task_delta: Adapter) -> None:
-    """The manifest goes last, so that a half-written folder is never taken for a model."""
-    manifest = model.manifest
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / MANIFEST_FILE).unlink(missing_ok=True)
+def save_weights(model: Model, task_delta: Adapter) -> None:
+    folder, manifest = model.folder, model.manifest
     head = {name: tensor.cpu() for name, tensor in model.network.head.state_dict().items()}
     (folder / manifest.head).write_bytes(safetensors.torch.save(head))
     adapters = {manifest.adapters[name]: adapter for name, adapter in model.adapters.items()}
-    for relative, adapter in (adapters | {manifest.task_delta: task_delta}).items():
+    if manifest.task_delta is not None:
+        adapters[manifest.task_delta] = task_delta
+    for relative, adapter in adapters.items():
         write_adapter(folder / relative, adapter, model.layers, manifest.backbone.name)
-    for relative, table in zip(manifest.tables, model.tables.values(), strict=True):
-        write_table(folder / relative, table)
-    text = manifest.model_dump_json(indent=2) + "\n"
-    (folder / MANIFEST_FILE).write_text(text, encoding="utf-8")
+    if manifest.backbone.bundled is not None:
+        model.network.backbone.source.copy_to(folder / manifest.backbone.bundled)
 
 
 def _load_backbone(folder: Path, reference: BackboneReference) -> Backbone:
-    if reference.revision is None:
-        source = local_source(folder / reference.name)
+    if reference.bundled is not None or reference.revision is None:
+        source = local_source(folder / (reference.bundled or reference.name))
     else:
         source = hub_source(reference.name, reference.revision)
     if source.digest() != reference.sha256:
@@ -105,11 +105,14 @@ def _load_backbone(folder: Path, reference: BackboneReference) -> Backbone:
             f"The weights in {source.folder} are not those that the model was trained on. "
             "Restore them, or delete a damaged download to fetch it again."
         )
-    return Backbone(source)
+    backbone = Backbone(source, as_classifier=reference.is_classifier)
+    if reference.is_classifier:
+        backbone.split_off_head()
+    return backbone
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[Path]:
+def reading(path: Path) -> Iterator[Path]:
     try:
         yield path
     except Exception as error:  # Whatever is wrong with the file, the user needs its name.

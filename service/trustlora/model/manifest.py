@@ -1,8 +1,9 @@
 """model.json: what a model folder holds. Paths are relative to that folder."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -11,7 +12,10 @@ from trustlora.errors import InvalidModel, describe
 from trustlora.images.preprocess import Preprocessing
 
 MANIFEST_FILE = "model.json"
-FORMAT_VERSION = 1
+PREVIOUS_MANIFEST_FILE = "model.previous.json"
+FORMAT_VERSION = 2
+ROUNDING = 0.011
+"""Three shares of 0.33 are meant as a whole."""
 
 
 class _Section(BaseModel):
@@ -23,6 +27,11 @@ class TrafficShares(_Section):
 
     corrupted: float = Field(0.3, ge=0, le=1, strict=True)
     unknown: float = Field(0.1, ge=0, lt=1, strict=True)
+    classes: dict[str, Annotated[float, Field(ge=0, le=1, strict=True)]] | None = Field(
+        None,
+        exclude_if=lambda classes: classes is None,
+        description="Shares of the known images. Other classes divide the rest as in calibration.",
+    )
 
     @model_validator(mode="after")
     def _at_most_one(self) -> Self:
@@ -30,10 +39,17 @@ class TrafficShares(_Section):
             raise ValueError(
                 f"corrupted ({self.corrupted}) and unknown ({self.unknown}) add up to more than 1"
             )
+        if (total := sum((self.classes or {}).values())) > 1 + ROUNDING:
+            raise ValueError(f"the shares in classes add up to {total:g}, which is more than 1")
         return self
 
-    def mixture(self) -> Traffic:
-        return Traffic(self.corrupted, self.unknown)
+    def mixture(self, labels: Sequence[str] = ()) -> Traffic:
+        """`labels` must hold every name in `classes`."""
+        named = self.classes or {}
+        total = sum(named.values())
+        scale = 1 / total if total >= 1 - ROUNDING else 1
+        classes = sorted((labels.index(name), share * scale) for name, share in named.items())
+        return Traffic(self.corrupted, self.unknown, tuple(classes))
 
 
 class Defaults(_Section):
@@ -48,29 +64,51 @@ class BackboneReference(_Section):
     """A hub name, or a folder when there is no `revision`."""
     revision: str | None
     sha256: str
+    bundled: str | None = None
+    """A copy inside the model folder, which is then all that is read."""
+    is_classifier: bool = False
+    """Whether the head is the checkpoint's own."""
+
+
+class HeldOutReference(_Section):
+    path: str
+    digest: str
 
 
 class Manifest(_Section):
-    format_version: Literal[1] = 1
+    """Format 1 is format 2 without the fields that have defaults here, `training` aside."""
+
+    format_version: Literal[1, 2] = 2
     backbone: BackboneReference
     labels: list[str] = Field(min_length=2)
+    unknown_classes: list[str] = []
+    """The data's classes that were held out as unknown."""
     preprocessing: Preprocessing
     head: str
-    task_delta: str
+    task_delta: str | None
     adapters: dict[str, str]
     tables: list[str] = Field(min_length=1)
+    held_out: HeldOutReference | None = None
+    fingerprints: str | None = None
     defaults: Defaults
     training: dict[str, int | float] = {}
     """A record for people. Nothing reads it."""
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST_FILE
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """In one step, so that it is never seen half-written."""
+    unfinished = folder / f"{MANIFEST_FILE}.tmp"
+    unfinished.write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    unfinished.replace(folder / MANIFEST_FILE)
+
+
+def read_manifest(folder: Path, name: str = MANIFEST_FILE) -> Manifest:
+    path = folder / name
     try:
         fields = json.loads(path.read_bytes())
     except OSError as error:
         raise InvalidModel(
-            f"{folder} is not a model folder ({MANIFEST_FILE}: {error.strerror}). "
+            f"{folder} is not a model folder ({name}: {error.strerror}). "
             "Make one with `trustlora fit`."
         ) from None
     except (ValueError, RecursionError) as error:

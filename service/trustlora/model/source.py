@@ -1,6 +1,7 @@
 """Where a backbone's files come from: the Hugging Face hub, or a folder."""
 
 import hashlib
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,19 @@ class Source:
                 while chunk := file.read(1 << 20):
                     digest.update(chunk)
         return digest.hexdigest()
+
+    def copy_to(self, folder: Path) -> None:
+        if folder.resolve() == self.folder.resolve():
+            return
+        shutil.rmtree(folder, ignore_errors=True)  # Another backbone's shards would be read too.
+        folder.mkdir(parents=True)
+        for pattern in _FILES:
+            for path in self.folder.glob(pattern):
+                shutil.copyfile(path, folder / path.name)
+
+
+def find_source(name: str) -> Source:
+    return local_source(Path(name)) if Path(name).is_dir() else hub_source(name)
 
 
 def local_source(folder: Path) -> Source:

@@ -2,37 +2,37 @@
 
 import json
 from dataclasses import fields
-from pathlib import Path
+from typing import Any
 
 import numpy as np
-from safetensors import safe_open
-from safetensors.numpy import save
+from safetensors.numpy import load, save
 
 from trustlora.decision.scores import Scorer
 from trustlora.decision.table import Table
+from trustlora.lora.peft_files import metadata_of
 
 _COLUMNS = {
     "kinds": np.int8,
     "certifies": np.bool_,
+    "fits": np.bool_,
     "labels": np.int16,
     "predicted": np.int16,
     "fused": np.float32,
     "msp": np.float32,
 }
-_FACTS = ("mix", "coefficients", "real_unknowns", "draw_seed")
+_FACTS = ("mix", "coefficients", "real_unknowns", "draw_seed", "unseen")
 
 
-def write_table(path: Path, table: Table) -> None:
+def serialise_table(table: Table) -> bytes:
     arrays = {name: getattr(table, name).astype(dtype) for name, dtype in _COLUMNS.items()}
     for field in fields(Scorer):
         arrays[f"scorer.{field.name}"] = np.ascontiguousarray(getattr(table.scorer, field.name))
-    facts = json.dumps({name: getattr(table, name) for name in _FACTS})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(save(arrays, {"table": facts}))
+    return save(arrays, {"table": json.dumps({name: getattr(table, name) for name in _FACTS})})
 
 
-def read_table(path: Path) -> Table:
-    with safe_open(path, "np") as file:
-        scorer = Scorer(**{f.name: file.get_tensor(f"scorer.{f.name}") for f in fields(Scorer)})
-        columns = {name: file.get_tensor(name) for name in _COLUMNS}
-        return Table(scorer=scorer, **columns, **json.loads(file.metadata()["table"]))
+def parse_table(content: bytes) -> Table:
+    arrays = load(content)
+    arrays.setdefault("fits", ~arrays["certifies"])  # Format 1 had no groups.
+    scorer = Scorer(**{field.name: arrays[f"scorer.{field.name}"] for field in fields(Scorer)})
+    columns: dict[str, Any] = {name: arrays[name] for name in _COLUMNS}
+    return Table(scorer=scorer, **columns, **json.loads(metadata_of(content)["table"]))

@@ -39,6 +39,7 @@ class Metrics:
             "request_duration_seconds", "Time to answer.", ["route", "status"], buckets=_SECONDS
         )
         self.queue_images = gauge("queue_images", "Images admitted and not yet answered.")
+        self.pending_tables = gauge("pending_tables", "Calibration tables still to be made.")
         self.batch_size = histogram(
             "batch_size", "Images in a batch.", buckets=[2**power for power in range(9)]
         )

@@ -1,6 +1,5 @@
 """Adapter versions: upload, hot swap, rollback and deletion."""
 
-import logging
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -14,8 +13,6 @@ from trustlora.serving.tenants import Tenants
 from trustlora.store.adapters import AdapterStore, Version
 
 _MODELS_OWN_VERSION = 1
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,8 +29,6 @@ class AdapterInfo:
 
 def active_adapters(model: Model, store: AdapterStore) -> dict[str, Adapter]:
     uploads = {name: _load(model, store, name, v) for name, v in store.active().items()}
-    for name in sorted(store.for_other_bases() - uploads.keys()):
-        _log.warning("The upload %s was for another model. It is kept, but not served.", name)
     return {**model.adapters, **uploads}
 
 

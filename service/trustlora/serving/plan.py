@@ -9,10 +9,11 @@ from functools import lru_cache
 from trustlora.decision.decider import Decider
 from trustlora.decision.table import Table
 from trustlora.decision.thresholds import Standing, explain_refusal
-from trustlora.errors import InvalidPolicy, Uncertifiable
+from trustlora.errors import InvalidPolicy, Uncertifiable, some
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
 from trustlora.model.folder import Model
+from trustlora.serving.calibrations import Calibration
 from trustlora.serving.policy import Policy
 
 
@@ -21,62 +22,83 @@ class Plan:
     """Never changed, so a request that holds one is whole whatever is swapped meanwhile."""
 
     policy: Policy
+    coefficients: dict[str, float]
     mix: Mix
+    source: Calibration
     decider: Decider
     calibration: Standing
-    missing_adapters: tuple[str, ...]
+    obstacle: str | None
+    """What the policy names that the model lacks."""
 
     @property
     def threshold(self) -> float | None:
         """None while everything is rejected."""
-        return None if self.missing_adapters else self.decider.threshold.score
+        return self.decider.threshold.score
 
     @property
     def expected_coverage(self) -> float:
-        return 0.0 if self.threshold is None else self.decider.expected_coverage
+        return self.decider.expected_coverage
+
+    @property
+    def is_exact(self) -> bool:
+        return self.decider.table.mix == self.mix.id
+
+    @property
+    def awaits_table(self) -> bool:
+        return not (self.is_exact or self.obstacle) and self.source.can_make(self.mix.id)
+
+    def why_nothing_is_accepted(self) -> str:
+        return self.obstacle or explain_refusal(self.decider.table, self.decider.rule)
 
 
 class Planner:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._own_names = {adapter.digest: name for name, adapter in model.adapters.items()}
+        self._own_tables = Calibration("model", model.tables)
         self._decider = lru_cache(maxsize=4096)(Decider)
         start = model.manifest.defaults
         self.defaults = Policy(max_risk=start.max_risk, traffic=start.traffic)
         if self.plan(self.defaults, model.adapters).threshold is None:
             self.defaults = self.defaults.model_copy(update={"allow_estimate": True})
 
-    def plan(self, policy: Policy, adapters: Mapping[str, Adapter]) -> Plan:
+    def plan(
+        self, policy: Policy, adapters: Mapping[str, Adapter], source: Calibration | None = None
+    ) -> Plan:
         """Always succeeds. A policy that cannot be kept gets a plan that rejects everything."""
-        missing = tuple(sorted(policy.adapters_named - adapters.keys()))
+        source, labels = source or self._own_tables, self._model.manifest.labels
+        obstacle = _missing_adapter(policy, adapters) or policy.misfit(labels)
+        rule = (policy.without_labels() if obstacle else policy).rule(labels)
         chosen = {name: c for name, c in policy.coefficients.items() if name in adapters}
         mix = Mix.of(self._model.digest, adapters, chosen)
-        exact = self._model.tables.get(mix.id)
-        decider = self._decider(exact or self._nearest_table(chosen, adapters), policy.rule)
+        exact = source.table(mix.id)
+        table = exact or self._nearest_table(source, chosen, adapters)
+        decider = self._decider(table, rule, rejects_all=obstacle is not None)
         standing = decider.threshold.standing
-        if missing or not (exact or self._is_on_the_dial(mix)):
+        if not (exact or self._is_on_the_dial(mix)):
             standing = "none"
         elif not exact and standing == "certified":
             standing = "estimated"
-        return Plan(policy, mix, decider, standing, missing)
+        return Plan(policy, chosen, mix, source, decider, standing, obstacle)
 
-    def checked_plan(self, policy: Policy, adapters: Mapping[str, Adapter]) -> Plan:
+    def checked_plan(
+        self, policy: Policy, adapters: Mapping[str, Adapter], source: Calibration | None = None
+    ) -> Plan:
         """For a policy that is being asked for now, so that the asker hears of a problem."""
-        plan = self.plan(policy, adapters)
-        if plan.missing_adapters:
-            raise InvalidPolicy(
-                f"There is no adapter named {plan.missing_adapters[0]}. Upload it first, or use "
-                f"one of: {', '.join(sorted(adapters))}."
-            )
+        plan = self.plan(policy, adapters, source)
+        if plan.obstacle:
+            raise InvalidPolicy(plan.obstacle)
         if idle := sorted(set(policy.negate) - policy.coefficients.keys()):
             raise InvalidPolicy(
                 f"{idle[0]} is negated but has no coefficient. Add it to `weights`."
             )
         if plan.threshold is None:
-            raise Uncertifiable(explain_refusal(plan.decider.table, plan.decider.rule))
+            raise Uncertifiable(plan.why_nothing_is_accepted())
         return plan
 
-    def _nearest_table(self, chosen: Mapping[str, float], adapters: Mapping[str, Adapter]) -> Table:
+    def _nearest_table(
+        self, source: Calibration, chosen: Mapping[str, float], adapters: Mapping[str, Adapter]
+    ) -> Table:
         # An upload stands in for the adapter whose name it took, unless it is a copy of another.
         place: Counter[str] = Counter()
         for name, c in chosen.items():
@@ -87,10 +109,17 @@ class Planner:
                 (round(100 * c) - place[name]) ** 2 for name, c in table.coefficients.items()
             )
 
-        return min(self._model.tables.values(), key=distance)
+        return min(source.fallbacks.values(), key=distance)
 
     def _is_on_the_dial(self, mix: Mix) -> bool:
         """Whether it is the model's own two adapters at some α, and so lies between tables."""
         names = {self._own_names.get(adapter.digest) for adapter, _ in mix.parts}
         shares = [c for _, c in mix.parts]
         return names <= {COVARIATE, SEMANTIC} and math.isclose(sum(shares), 1) and min(shares) > 0
+
+
+def _missing_adapter(policy: Policy, adapters: Mapping[str, Adapter]) -> str | None:
+    if not (missing := policy.adapters_named - adapters.keys()):
+        return None
+    others = f", or use one of: {some(sorted(adapters), 64)}" if adapters else ""
+    return f"There is no adapter named {min(missing)}. Upload it first{others}."

@@ -1,6 +1,6 @@
 """What a tenant asks for: a mix, and one rule."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
@@ -13,17 +13,18 @@ from pydantic import (
     model_validator,
 )
 
+from trustlora.decision.rule import Rule, RuleName
 from trustlora.decision.scores import ScoreName
-from trustlora.decision.thresholds import Rule, RuleName
-from trustlora.errors import InvalidPolicy, describe
+from trustlora.errors import InvalidPolicy, describe, some
 from trustlora.lora.mix import coefficients
-from trustlora.model.manifest import TrafficShares
+from trustlora.model.manifest import ROUNDING, TrafficShares
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 RULES: tuple[RuleName, ...] = get_args(RuleName)
 
 _Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 _Hundredths = AfterValidator(lambda value: round(value, 2))
+_Set = AfterValidator(lambda names: sorted(set(names)))
 _Number = Annotated[float, Field(strict=True)]
 
 
@@ -36,7 +37,7 @@ class Policy(BaseModel):
     weights: dict[_Name, Annotated[_Number, Field(ge=-10, le=10), _Hundredths]] = Field(
         {}, max_length=64, description="Coefficients by adapter name. They override alpha's."
     )
-    negate: Annotated[list[_Name], AfterValidator(lambda names: sorted(set(names)))] = Field(
+    negate: Annotated[list[_Name], _Set] = Field(
         [], max_length=64, description="Adapters whose coefficients change sign."
     )
     max_risk: _Number | None = Field(
@@ -47,6 +48,9 @@ class Policy(BaseModel):
         None, ge=0, le=1, description="The lowest confidence to accept."
     )
     traffic: TrafficShares = TrafficShares()
+    accept_labels: Annotated[list[str], _Set] | None = Field(
+        None, min_length=1, description="Accept only these labels. The risk is then over those."
+    )
     score: ScoreName = "fused"
     allow_estimate: bool = Field(
         False, strict=True, description="Serve a max_risk that cannot be certified, as estimated."
@@ -64,11 +68,29 @@ class Policy(BaseModel):
             )
         return self
 
-    @property
-    def rule(self) -> Rule:
+    def rule(self, labels: Sequence[str]) -> Rule:
+        """For a model's labels, among which the policy has no `misfit`."""
         name = next(name for name in RULES if getattr(self, name) is not None)
-        mixture = self.traffic.mixture()
-        return Rule(name, getattr(self, name), self.score, mixture, self.allow_estimate)
+        accepted = tuple(map(labels.index, self.accept_labels)) if self.accept_labels else None
+        mixture = self.traffic.mixture(labels)
+        return Rule(name, getattr(self, name), self.score, mixture, self.allow_estimate, accepted)
+
+    def misfit(self, labels: Sequence[str]) -> str | None:
+        shares = self.traffic.classes or {}
+        named = {"accept_labels": self.accept_labels or [], "traffic.classes": list(shares)}
+        for field, names in named.items():
+            if strangers := set(names).difference(labels):
+                return (
+                    f"{field} names {min(strangers)[:80]!r}, but the model's labels are "
+                    f"{some(labels)}."
+                )
+        if len(shares) == len(labels) and (total := sum(shares.values())) < 1 - ROUNDING:
+            return f"traffic.classes names every class, so it must add up to 1, not {total:g}."
+        return None
+
+    def without_labels(self) -> Self:
+        traffic = self.traffic.model_copy(update={"classes": None})
+        return self.model_copy(update={"accept_labels": None, "traffic": traffic})
 
     @property
     def coefficients(self) -> dict[str, float]:

@@ -127,13 +127,12 @@ class Predictor:
         return answers
 
     def _describe(self, plan: Plan, verdict: Verdict, probabilities: Floats, top_k: int) -> Answer:
-        reason = "uncalibrated" if plan.missing_adapters else verdict.reason
         likeliest = np.argsort(-probabilities, kind="stable")[:top_k]
         return Answer(
             id=secrets.token_urlsafe(12),
             label=self._labels[verdict.label],
-            decision="reject" if reason else "accept",
-            reason=reason,
+            decision="reject" if verdict.reason else "accept",
+            reason=verdict.reason,
             confidence=verdict.confidence,
             score=verdict.score,
             threshold=plan.threshold,

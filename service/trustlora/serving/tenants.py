@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from trustlora.errors import Conflict, InvalidPolicy, NotFound, StaleRevision, describe
 from trustlora.lora.adapter import Adapter
 from trustlora.monitoring.metrics import Metrics
+from trustlora.serving.calibrations import Calibrations
 from trustlora.serving.plan import Plan, Planner
 from trustlora.serving.policy import Policy, amend
 from trustlora.store.tenants import Revision, TenantStore
@@ -49,6 +50,17 @@ def _stored_policy(stored: Revision) -> Policy:
         ) from None
 
 
+def chosen_policies(store: TenantStore, defaults: Policy) -> dict[str, tuple[int, Policy]]:
+    """Each tenant's revision and policy, less a `default` that is another model's leftover."""
+    policies = {}
+    for stored in store.current():
+        policy = _stored_policy(stored)
+        is_untouched = stored.tenant == DEFAULT_TENANT and stored.action in _OWN_ACTIONS
+        if policy == defaults or not is_untouched:
+            policies[stored.tenant] = stored.revision, policy
+    return policies
+
+
 class Tenants:
     """Reads take no lock: a write stores first, then replaces one immutable `Tenant`."""
 
@@ -57,6 +69,7 @@ class Tenants:
         store: TenantStore,
         planner: Planner,
         adapters: Mapping[str, Adapter],
+        calibrations: Calibrations,
         metrics: Metrics,
         limit: int,
     ) -> None:
@@ -65,21 +78,17 @@ class Tenants:
         self.adapters = adapters
         self._store = store
         self._planner = planner
+        self._calibrations = calibrations
         self._metrics = metrics
         self._limit = limit
         self._tenants: dict[str, Tenant] = {}
-        default_action = "create"
-        for stored in store.current():
-            policy = _stored_policy(stored)
-            is_untouched = stored.tenant == DEFAULT_TENANT and stored.action in _OWN_ACTIONS
-            if is_untouched and policy != planner.defaults:
-                # Nobody chose that policy: it came from the model that was served here before.
-                default_action = "reset"
-            else:
-                self._publish(stored.tenant, stored.revision, planner.plan(policy, adapters))
+        for name, (revision, policy) in chosen_policies(store, planner.defaults).items():
+            self._publish(name, revision, self._plan(name, policy))
         if DEFAULT_TENANT not in self._tenants:
-            plan = planner.plan(planner.defaults, adapters)
-            self._save(DEFAULT_TENANT, plan, default_action, Writer())
+            action = "reset" if store.history(DEFAULT_TENANT) else "create"
+            self._save(
+                DEFAULT_TENANT, self._plan(DEFAULT_TENANT, planner.defaults), action, Writer()
+            )
 
     def all(self) -> list[Tenant]:
         return sorted(self._tenants.copy().values(), key=lambda tenant: tenant.name)
@@ -95,8 +104,8 @@ class Tenants:
     def plan_at(self, tenant: Tenant, alpha: float) -> Plan:
         policy = amend(tenant.plan.policy, {"alpha": alpha}, self._planner.defaults)
         if tenant.plan.threshold is None:
-            return self._planner.plan(policy, tenant.adapters)
-        return self._planner.checked_plan(policy, tenant.adapters)
+            return self._planner.plan(policy, tenant.adapters, tenant.plan.source)
+        return self._planner.checked_plan(policy, tenant.adapters, tenant.plan.source)
 
     def put(self, name: str, fields: Mapping[str, Any], writer: Writer) -> tuple[Tenant, bool]:
         """The tenant, and whether it is new."""
@@ -108,11 +117,13 @@ class Tenants:
                 raise Conflict(
                     f"There are {self._limit:,} tenants. Delete one, or raise --max-tenants."
                 )
-            plan = self._planner.checked_plan(amend(defaults, fields, defaults), self.adapters)
+            plan = self._checked_plan(name, amend(defaults, fields, defaults))
             return self._save(name, plan, "create" if is_new else "replace", writer), is_new
 
-    def patch(self, name: str, changes: Mapping[str, Any], writer: Writer) -> Tenant:
-        return self._change(name, lambda _: changes, "update", writer)
+    def patch(
+        self, name: str, changes: Mapping[str, Any], writer: Writer, action: str = "update"
+    ) -> Tenant:
+        return self._change(name, lambda _: changes, action, writer)
 
     def set_negated(self, name: str, adapter: str, negated: bool, writer: Writer) -> Tenant:
         def changes(policy: Policy) -> dict[str, Any]:
@@ -131,19 +142,48 @@ class Tenants:
                 raise Conflict("The tenant `default` always exists. An empty PUT resets it.")
             self._store.append(name, None, "delete", writer.key)
             del self._tenants[name]
+            self._calibrations.forget(name)
             self._metrics.drop_tenant(name)
 
     def use_adapters(self, adapters: Mapping[str, Adapter]) -> None:
+        def is_touched(tenant: Tenant) -> bool:
+            in_play = {*tenant.plan.policy.coefficients, *tenant.plan.policy.negate}
+            return any(adapters.get(name) is not tenant.adapters.get(name) for name in in_play)
+
         with self.writing:
             self.adapters = adapters
+            self.replan(is_touched)
             for tenant in self.all():
-                plan = tenant.plan
-                in_play = {*plan.policy.coefficients, *plan.policy.negate}
-                if any(adapters.get(name) is not tenant.adapters.get(name) for name in in_play):
-                    plan = self._planner.plan(plan.policy, adapters)
+                self._tenants[tenant.name] = replace(tenant, adapters=adapters)
+
+    def follow_calibrations(self) -> None:
+        with self.writing:
+            if changed := self._calibrations.refresh():
+                self.replan(lambda tenant: tenant.name in changed)
+
+    def drop_calibration(self, name: str, writer: Writer) -> Tenant:
+        """Back to the model's own tables."""
+        with self.writing:
+            self.get(name)
+            self._check_revision(name, writer)
+            self._calibrations.take_from(name)
+            self.replan(lambda tenant: tenant.name == name)
+            return self.get(name)
+
+    def replan(self, is_affected: Callable[[Tenant], bool]) -> None:
+        """After a change to what lies under policies. Their revisions stay."""
+        with self.writing:
+            for tenant in filter(is_affected, self.all()):
+                plan = self._plan(tenant.name, tenant.plan.policy)
                 if tenant.plan.calibration == "certified" != plan.calibration:
-                    _log.warning("Tenant %s is no longer certified: its mix changed.", tenant.name)
+                    _log.warning("Tenant %s is no longer certified.", tenant.name)
                 self._publish(tenant.name, tenant.revision, plan)
+
+    def _plan(self, name: str, policy: Policy) -> Plan:
+        return self._planner.plan(policy, self.adapters, self._calibrations.of(name))
+
+    def _checked_plan(self, name: str, policy: Policy) -> Plan:
+        return self._planner.checked_plan(policy, self.adapters, self._calibrations.of(name))
 
     def _change(
         self, name: str, changes: Callable[[Policy], Mapping[str, Any]], action: str, writer: Writer
@@ -152,9 +192,7 @@ class Tenants:
             policy = self.get(name).plan.policy
             self._check_revision(name, writer)
             amended = amend(policy, changes(policy), self._planner.defaults)
-            return self._save(
-                name, self._planner.checked_plan(amended, self.adapters), action, writer
-            )
+            return self._save(name, self._checked_plan(name, amended), action, writer)
 
     def _check_revision(self, name: str, writer: Writer) -> None:
         if writer.if_match is None:
@@ -176,10 +214,7 @@ class Tenants:
     def _publish(self, name: str, revision: int, plan: Plan) -> Tenant:
         uncalibrated = plan.threshold is None
         if uncalibrated:
-            cause = "its rule cannot be kept on this mix"
-            if plan.missing_adapters:
-                cause = f"this model has no adapter named {plan.missing_adapters[0]}"
-            _log.warning("Tenant %s rejects everything: %s.", name, cause)
+            _log.warning("Tenant %s rejects everything: %s", name, plan.why_nothing_is_accepted())
         certified = plan.calibration == "certified"
         self._metrics.set_tenant(
             name, plan.expected_coverage, certified=certified, uncalibrated=uncalibrated

@@ -28,18 +28,18 @@ class AdapterStore:
         query = select(versions.c.name, versions.c.version).where(
             versions.c.base == self._base, versions.c.active
         )
-        with self._database.transaction() as connection:
+        with self._database.reading() as connection:
             return {row.name: row.version for row in connection.execute(query)}
 
     def for_other_bases(self) -> set[str]:
         query = select(versions.c.name).where(versions.c.base != self._base, versions.c.active)
-        with self._database.transaction() as connection:
+        with self._database.reading() as connection:
             return set(connection.scalars(query))
 
     def versions(self, name: str) -> list[Version]:
         columns = [versions.c[field.name] for field in fields(Version)]
         query = select(*columns).where(self._named(name)).order_by(versions.c.version)
-        with self._database.transaction() as connection:
+        with self._database.reading() as connection:
             return [
                 Version(row.version, row.digest, row.previous, row.created_at.replace(tzinfo=UTC))
                 for row in connection.execute(query)
@@ -49,7 +49,7 @@ class AdapterStore:
         query = select(versions.c.config, versions.c.weights).where(
             self._named(name), versions.c.version == version
         )
-        with self._database.transaction() as connection:
+        with self._database.reading() as connection:
             config, weights = connection.execute(query).one()
         return config, weights
 

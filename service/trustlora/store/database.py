@@ -2,8 +2,9 @@
 
 import logging
 import sqlite3
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 
 import alembic.command
@@ -23,11 +24,18 @@ class Database:
         self.path = path
         self._engine = engine
 
+    def transaction(self) -> AbstractContextManager[Connection]:
+        """Durable once it exits. It takes the write lock first, so that it waits its turn."""
+        return self._begin("BEGIN IMMEDIATE")
+
+    def reading(self) -> AbstractContextManager[Connection]:
+        return self._begin("BEGIN")
+
     @contextmanager
-    def transaction(self) -> Iterator[Connection]:
-        """Durable once it exits."""
+    def _begin(self, statement: str) -> Iterator[Connection]:
         try:
             with self._engine.begin() as connection:
+                connection.exec_driver_sql(statement)
                 yield connection
         except OperationalError as error:
             _log.error("The database failed: %s", error.orig)
@@ -47,17 +55,19 @@ def database_path(state_dir: Path, url: str | None) -> Path:
 
 
 @contextmanager
-def open_database(path: Path) -> Iterator[Database]:
+def open_database(path: Path, *, exclusive: bool = True) -> Iterator[Database]:
+    """A service is `exclusive`. It serves from memory, so a second would miss its writes."""
     with ExitStack() as stack:
         engine = create_engine(URL.create("sqlite", database=str(path)))
         event.listen(engine, "connect", _configure)
-        event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            # A process serves from memory, so a second one would miss the first one's writes.
-            stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=0, thread_local=False))
+            if exclusive:
+                lock = filelock.FileLock(f"{path}.lock", timeout=0, thread_local=False)
+                stack.enter_context(lock)
             stack.callback(engine.dispose)
             with engine.begin() as connection:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
                 _migrate(connection)
         except filelock.Timeout:
             raise Conflict(
@@ -69,6 +79,24 @@ def open_database(path: Path) -> Iterator[Database]:
             cause = getattr(error, "orig", error)
             raise InvalidInput(f"The database {path} cannot be opened: {cause}.") from error
         yield Database(path, engine)
+
+
+@contextmanager
+def scratch_copy(path: Path | None) -> Iterator[Database]:
+    """Of a database that may be in use, or an empty one. Only the copy is migrated."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "copy.db")
+        if path is not None:
+            try:
+                with (
+                    closing(sqlite3.connect(path)) as source,
+                    closing(sqlite3.connect(copy)) as target,
+                ):
+                    source.backup(target)
+            except sqlite3.Error as error:
+                raise InvalidInput(f"The database {path} cannot be read: {error}.") from error
+        with open_database(copy) as database:
+            yield database
 
 
 def _configure(connection: sqlite3.Connection, _: object) -> None:

@@ -40,3 +40,31 @@ adapter_versions = Table(
     Column("config", LargeBinary, nullable=False),
     Column("weights", LargeBinary, nullable=False),
 )
+
+# `images` names a set of calibration images: a model folder's digest of them, or a tenant's token.
+calibration_tables = Table(
+    "calibration_tables",
+    metadata,
+    Column("images", String(64), primary_key=True),
+    Column("mix", String(64), primary_key=True),
+    Column("is_fallback", Boolean, nullable=False),
+    Column("content", LargeBinary, nullable=False),
+)
+
+tenant_calibrations = Table(
+    "tenant_calibrations",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("base", String(64), primary_key=True),
+    Column("images", String(64), nullable=False),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("image_index", LargeBinary, nullable=False),
+)
+
+calibration_views = Table(
+    "calibration_views",
+    metadata,
+    Column("images", String(64), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("pixels", LargeBinary, nullable=False),
+)

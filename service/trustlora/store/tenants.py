@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Row, func, insert, select, tuple_
 
+from trustlora.store.calibrations import forget_tenant
 from trustlora.store.database import Database
 from trustlora.store.tables import tenant_revisions as log
 
@@ -33,6 +34,8 @@ class TenantStore:
             revision = (last or 0) + 1
             row = {"tenant": tenant, "revision": revision, "created_at": datetime.now(UTC)}
             connection.execute(insert(log).values(**row, key=key, action=action, policy=policy))
+            if policy is None:
+                forget_tenant(connection, tenant)
         return revision
 
     def current(self) -> list[Revision]:
@@ -40,14 +43,14 @@ class TenantStore:
         query = select(log).where(
             tuple_(log.c.tenant, log.c.revision).in_(latest), log.c.policy.is_not(None)
         )
-        with self._database.transaction() as connection:
+        with self._database.reading() as connection:
             return [_revision(row) for row in connection.execute(query)]
 
     def history(self, tenant: str) -> list[Revision]:
         """Oldest first, and none from an earlier tenant of the same name."""
         own = log.c.tenant == tenant
         deleted = select(func.max(log.c.revision)).where(own, log.c.policy.is_(None))
-        with self._database.transaction() as connection:
+        with self._database.reading() as connection:
             since = connection.scalar(deleted) or 0
             query = select(log).where(own, log.c.revision > since).order_by(log.c.revision)
             return [_revision(row) for row in connection.execute(query)]

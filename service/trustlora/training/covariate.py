@@ -27,10 +27,10 @@ def jensen_shannon(logits: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_mean)).sum(-1).mean()
 
 
-def covariate_loss(network: Network, batch: Batch) -> Tensor:
+def covariate_loss(network: Network, batch: Batch, augmix: AugMix = _AUGMIX) -> Tensor:
     with torch.random.fork_rng(devices=[]):  # AugMix draws from torch's global generator.
         torch.default_generator.manual_seed(int(batch.random.integers(2**31)))
-        augmented = [np.asarray(_AUGMIX(Image.fromarray(view))) for view in batch.views * 2]
+        augmented = [np.asarray(augmix(Image.fromarray(view))) for view in batch.views * 2]
     logits, _ = network(network.preprocessing.batch(batch.views + augmented))
     by_view = logits.unflatten(0, (3, -1))
     clean_loss = functional.cross_entropy(by_view[0], batch.labels)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,10 @@ from torch import Tensor, nn
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels
 from trustlora.images.views import Examples
+from trustlora.model.network import Network
 from trustlora.training.augment import shift_and_flip
 
 BATCH_SIZE = 32
-# A CPU runs faster on pieces whose activations fit its cache.
-_CPU_PIECE_SIZE = 8
 _WARM_UP_SHARE = 0.1
 _CHECKPOINT_SECONDS = 30
 
@@ -44,18 +44,38 @@ class Stage:
     learning_rate: float
     epochs: float
     seed: int
+    piece_size: int
+
+
+def piece_size(network: Network) -> int:
+    """A CPU runs faster on pieces of a batch whose activations fit its cache."""
+    is_large = network.preprocessing.input_size > 80
+    return 8 if network.device.type == "cpu" and is_large else BATCH_SIZE
 
 
 def rows_at(position: int, length: int, count: int, seed: int) -> np.ndarray:
     """A slice of an endless run of shuffled epochs. It needs no state, so resuming is free."""
     epoch, offset = divmod(position, count)
     epochs = range(epoch, epoch + math.ceil((offset + length) / count))
-    order = np.concatenate([np.random.default_rng([seed, e]).permutation(count) for e in epochs])
-    return order[offset : offset + length]
+    orders = [_shuffled(count, seed, number) for number in epochs]
+    return np.concatenate([orders[0][offset:][:length], *(o[:length] for o in orders[1:])])[:length]
+
+
+@lru_cache(maxsize=8)  # Shuffling at every step would take time quadratic in the images.
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def favour_rare_classes(examples: Examples) -> Examples:
+    """Repeats images so that a class a hundredth the size of another is seen a tenth as often."""
+    _, classes, counts = np.unique(examples.labels, return_inverse=True, return_counts=True)
+    repeats = np.sqrt(counts.max() / counts).round().astype(int)
+    return examples.take(np.repeat(np.arange(len(examples)), repeats[classes]))
 
 
 def train(stage: Stage, examples: Examples, checkpoint: Path, progress: Progress) -> None:
     steps = math.ceil(stage.epochs * len(examples) / BATCH_SIZE)
+    examples = favour_rare_classes(examples)
     parameters = [p for p in stage.trained.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(parameters, weight_decay=0.01)
     first = _restore(checkpoint, stage.trained, optimizer) if checkpoint.exists() else 0
@@ -87,7 +107,7 @@ def _accumulate(stage: Stage, examples: Examples, step: int, device: torch.devic
     chosen = examples.take(rows_at(step * BATCH_SIZE, BATCH_SIZE, len(examples), stage.seed))
     views = [shift_and_flip(view, random) for view in chosen]
     labels = torch.from_numpy(chosen.labels).to(device)
-    size = _CPU_PIECE_SIZE if device.type == "cpu" else BATCH_SIZE
+    size = stage.piece_size
     total = 0.0
     for start in range(0, BATCH_SIZE, size):
         piece = slice(start, start + size)

@@ -1,8 +1,9 @@
 """What `trustlora fit` is asked to do."""
 
 from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from trustlora.model.manifest import Defaults
 from trustlora.settings import Device
@@ -13,13 +14,18 @@ class FitOptions(BaseModel):
 
     data: Path
     out: Path
-    outliers: Path
+    outliers: Path | None
     unknown: Path | None
+    unknown_class: list[str]
     calibration: Path | None
     adapters_out: Path | None
     backbone: str
-    image_size: int = Field(ge=16, le=1024)
-    held_out: float = Field(gt=0, lt=1)
+    head: Literal["auto", "keep", "new"]
+    no_adapters: bool
+    bundle: bool
+    no_images: bool
+    image_size: int | None = Field(ge=16, le=1024)
+    held_out: float | None = Field(gt=0, lt=1)
     epochs: float = Field(gt=0)
     adapter_epochs: float = Field(gt=0)
     alpha_step: float = Field(ge=0.01, le=1)
@@ -28,3 +34,15 @@ class FitOptions(BaseModel):
     defaults: Defaults
     device: Device
     overwrite: bool
+    dry_run: bool
+
+    @model_validator(mode="after")
+    def _no_option_is_idle(self) -> Self:
+        if self.no_adapters and self.outliers:
+            raise ValueError(
+                "--outliers trains an adapter, so it cannot go with --no-adapters. "
+                "Pass those images as --unknown"
+            )
+        if self.no_adapters and self.adapters_out:
+            raise ValueError("--adapters-out cannot go with --no-adapters")
+        return self

@@ -6,25 +6,33 @@ loss = CE(known) + 0.5·CE(outliers, uniform), which is outlier exposure.
 from torch import Tensor
 from torch.nn import functional
 
+from trustlora.images.preprocess import Pixels
 from trustlora.images.views import Examples
 from trustlora.model.network import Network
 from trustlora.training.augment import shift_and_flip
 from trustlora.training.loop import Batch, rows_at
 
 _OUTLIER_WEIGHT = 0.5
-_OUTLIERS_PER_KNOWN = 0.75
+OUTLIERS_PER_KNOWN = 0.75
 
 
 def uniform_cross_entropy(logits: Tensor) -> Tensor:
     return -logits.log_softmax(-1).mean()
 
 
-def semantic_loss(network: Network, outliers: Examples, seed: int, batch: Batch) -> Tensor:
-    position, length = (int(n * _OUTLIERS_PER_KNOWN) for n in (batch.position, len(batch.views)))
+def outlier_views(outliers: Examples, seed: int, batch: Batch) -> list[Pixels]:
+    position, length = (int(n * OUTLIERS_PER_KNOWN) for n in (batch.position, len(batch.views)))
     chosen = outliers.take(rows_at(position, length, len(outliers), seed))
     # The same augmentation as the known images, or its traces would give the outliers away.
-    views = [shift_and_flip(view, batch.random) for view in chosen]
+    return [shift_and_flip(view, batch.random) for view in chosen]
+
+
+def exposure_loss(logits: Tensor) -> Tensor:
+    return _OUTLIER_WEIGHT * uniform_cross_entropy(logits)
+
+
+def semantic_loss(network: Network, outliers: Examples, seed: int, batch: Batch) -> Tensor:
+    views = outlier_views(outliers, seed, batch)
     logits, _ = network(network.preprocessing.batch(batch.views + views))
     known, unknown = logits.split([len(batch.views), len(views)])
-    known_loss = functional.cross_entropy(known, batch.labels)
-    return known_loss + _OUTLIER_WEIGHT * uniform_cross_entropy(unknown)
+    return functional.cross_entropy(known, batch.labels) + exposure_loss(unknown)

@@ -1,91 +1,127 @@
 """Which images train, and which calibrate."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+
+import numpy as np
 
 from trustlora.calibration.held_out import HeldOut
-from trustlora.errors import InvalidInput
-from trustlora.images.folders import find_classes, find_images
-from trustlora.images.views import Examples
-from trustlora.training.data import Reader, hold_out
+from trustlora.errors import InvalidInput, some
+from trustlora.images.listing import match_labels
+from trustlora.images.reader import Reader
+from trustlora.images.synthetic import synthesise_outliers
+from trustlora.images.views import UNKNOWN, Examples
+from trustlora.training.hold_out import ample_size, calibration_size, hold_out
+from trustlora.training.inputs import Inputs
 from trustlora.training.options import FitOptions
+from trustlora.training.start import Start
 
-_FEWEST_HELD_OUT = 6
 _OUTLIERS_HELD_OUT = 0.2
+_MOST_SYNTHETIC = 10_000
 
-_Files = list[tuple[Path, int]]
-
-
-@dataclass(frozen=True)
-class Listing:
-    """The files, found before any slow work so that a wrong path fails at once."""
-
-    labels: list[str]
-    data: _Files
-    calibration: _Files | None
-    outliers: _Files
-    unknown: _Files | None
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Splits:
     training: Examples
+    """For a classifier that is kept whole, the images that it may have been trained on."""
     outliers: Examples
+    synthetic_outliers: bool
     held_out: HeldOut
+    test: Examples
 
 
-def list_files(options: FitOptions) -> Listing:
-    classes = find_classes(options.data)
-    labels = list(classes)
-    if len(labels) < 2:
-        raise InvalidInput(f"{options.data} has one class, {labels[0]}. It needs at least two.")
-    calibration = None
-    if options.calibration:
-        held_out = find_classes(options.calibration)
-        if strangers := held_out.keys() - classes.keys():
-            raise InvalidInput(
-                f"{options.calibration} has the class {min(strangers)}, which {options.data} "
-                "lacks. Pass images of other classes with --unknown."
-            )
-        calibration = _labelled(held_out, labels)
-    unknown = _unlabelled(options.unknown) if options.unknown else None
-    data, outliers = _labelled(classes, labels), _unlabelled(options.outliers)
-    return Listing(labels, data, calibration, outliers, unknown)
-
-
-def make_splits(listing: Listing, reader: Reader, options: FitOptions) -> Splits:
-    training = reader.read(listing.data, "Reading images")
-    if listing.calibration:
-        known = reader.read(listing.calibration, "Reading calibration images")
-    else:
-        training, known = hold_out(training, options.held_out, options.seed)
-    outliers = reader.read(listing.outliers, "Reading outliers")
-    if listing.unknown:
-        unknown = reader.read(listing.unknown, "Reading unknown-class images")
-    else:
-        outliers, unknown = hold_out(outliers, _OUTLIERS_HELD_OUT, options.seed)
-
-    if empty := set(range(len(listing.labels))) - set(training.labels.tolist()):
-        raise InvalidInput(
-            f"The class {listing.labels[min(empty)]} has no image that is readable and its own."
-        )
-    if len(known) < _FEWEST_HELD_OUT:
-        raise InvalidInput(
-            f"Only {len(known)} images are left to calibrate on, and it takes {_FEWEST_HELD_OUT}. "
-            "Add images that are not copies of the training ones, or raise --held-out."
-        )
+def make_splits(
+    inputs: Inputs, start: Start, reader: Reader, options: FitOptions, say: Say
+) -> Splits:
+    is_classifier = start.reference.is_classifier
+    trains = not (is_classifier and options.no_adapters)
+    # With nothing to train, one folder may well be given as both.
+    only_calibrates = not trains and options.calibration == options.data
+    test, data, validation, declared, outliers, unknown = reader.read(
+        {
+            "test images": inputs.test,
+            "images": [] if only_calibrates else inputs.data,
+            "validation images": [] if only_calibrates else inputs.validation,
+            "calibration images": inputs.calibration,
+            "outliers": inputs.outliers,
+            "unknown-class images": inputs.unknown,
+        },
+        _label_numbers(inputs, start.labels, options),
+    ).values()
     for examples, folder in ((outliers, options.outliers), (unknown, options.unknown)):
         if folder and not len(examples):
             raise InvalidInput(f"Every image in {folder} is unreadable or a copy of another input.")
-    held_out = HeldOut.shuffled(known, unknown, listing.unknown is not None, options.seed)
-    return Splits(training, outliers, held_out)
+
+    data = _apart(data, test, "training", "test", say)
+    labelled = data + validation + declared
+    unknown += labelled.take(labelled.labels == UNKNOWN)
+    data, validation, declared = (e.take(e.labels != UNKNOWN) for e in (data, validation, declared))
+    if options.calibration:
+        # A classifier's validation images chose its weights, so they are not unseen.
+        training, known = (
+            (data + validation, declared) if is_classifier else (data, declared + validation)
+        )
+    else:
+        training, known = _hold_out(data, validation, options, trains)
+    known = _apart(known, training + test, "calibration", "training or test", say)
+    unknown = _apart(unknown, training + test + outliers, "unknown-class", "training or test", say)
+    outliers = _apart(outliers, known + test, "outlier", "calibration or test", say)
+    if trains:
+        _check_classes(training, start, options)
+
+    is_real = bool(len(unknown))
+    if not is_real and len(outliers):
+        outliers, unknown = hold_out(outliers, _OUTLIERS_HELD_OUT, options.seed)
+    unseen = not is_classifier or options.calibration is not None
+    held_out = HeldOut.arrange(known, unknown, options.seed, real=is_real, unseen=unseen)
+    if is_synthetic := not (options.no_adapters or len(outliers)):
+        outliers = synthesise_outliers(training, min(len(training), _MOST_SYNTHETIC), options.seed)
+    return Splits(training, outliers, is_synthetic, held_out, test)
 
 
-def _labelled(classes: dict[str, list[Path]], labels: list[str]) -> _Files:
-    return [(path, labels.index(label)) for label, paths in classes.items() for path in paths]
+def _label_numbers(inputs: Inputs, labels: list[str], options: FitOptions) -> dict[str, int]:
+    names = {*inputs.classes, *(entry.label for entry in inputs.calibration)}
+    names -= set(inputs.unknown_classes)
+    numbers = match_labels(names, labels)
+    if strangers := sorted(names - numbers.keys()):
+        raise InvalidInput(
+            f"{options.calibration} has the class {strangers[0]}, which {options.data} lacks. "
+            "Name it with --unknown-class if it is none of the model's."
+        )
+    return numbers
 
 
-def _unlabelled(folder: Path) -> _Files:
-    if not (paths := find_images(folder)):
-        raise InvalidInput(f"{folder} holds no images.")
-    return [(path, -1) for path in paths]
+def _hold_out(
+    data: Examples, validation: Examples, options: FitOptions, trains: bool
+) -> tuple[Examples, Examples]:
+    """The validation images, and as many of the others as it takes."""
+    total, max_risk = len(data) + len(validation), options.defaults.max_risk
+    if options.held_out is not None:
+        wanted = options.held_out * total
+    else:
+        wanted = (calibration_size if trains else ample_size)(total, max_risk)
+    if wanted >= total and not trains:
+        return data.take(np.arange(0)), data + validation
+    share = max(wanted - len(validation), 0) / max(len(data), 1)
+    training, more = hold_out(data, share, options.seed)
+    return training, validation + more
+
+
+def _apart(examples: Examples, others: Examples, own: str, other: str, say: Say) -> Examples:
+    kept = examples.apart_from(others)
+    if dropped := len(examples) - len(kept):
+        say(f"Skipped {dropped:,} {own} images: near-copies of {other} ones, or in their groups.")
+    return kept
+
+
+def _check_classes(training: Examples, start: Start, options: FitOptions) -> None:
+    if not len(training):
+        raise InvalidInput(f"{options.data} has no readable image to train on.")
+    empty = sorted(set(range(len(start.labels))) - set(training.labels.tolist()))
+    if empty and not start.reference.is_classifier:
+        raise InvalidInput(
+            f"The class {some([start.labels[i] for i in empty])} has no training image that is "
+            "readable and its own."
+        )

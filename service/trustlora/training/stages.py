@@ -1,63 +1,86 @@
 """TrustLoRA's three stages: the task delta and head, then each adapter on that frozen base."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from rich.progress import Progress
-from torch import nn
+from torch import Tensor, nn
 
 from trustlora.images.views import Examples
 from trustlora.lora.adapter import Adapter
+from trustlora.lora.mix import COVARIATE, SEMANTIC
 from trustlora.model.network import Network
 from trustlora.training.covariate import covariate_loss
-from trustlora.training.loop import Stage, train
+from trustlora.training.loop import Batch, Stage, piece_size, train
 from trustlora.training.lora import TrainableLora
 from trustlora.training.semantic import semantic_loss
 from trustlora.training.task import start_head, task_loss
 
 _TASK_RANK = 8
 _TASK_LEARNING_RATE = 6e-4
-_ADAPTER_RANK = 4
-_ADAPTER_LEARNING_RATE = 7e-4
+ADAPTER_RANK = 4
+ADAPTER_LEARNING_RATE = 7e-4
 
 
-def train_base(
-    network: Network, examples: Examples, epochs: float, seed: int, work: Path, progress: Progress
-) -> Adapter:
-    """Turns `network` into the base, and returns the task delta that it absorbed."""
-    checkpoint = work / "task.safetensors"
-    if not checkpoint.exists():
-        start_head(network, examples, seed, progress)
-    lora = TrainableLora(network.backbone, _TASK_RANK, train_a=True, seed=seed).to(network.device)
-    trained = nn.ModuleDict({"lora": lora, "head": network.head.requires_grad_(True)})
-    attach, loss = partial(lora.attached, network.backbone), partial(task_loss, network)
-    stage = Stage("the task", trained, attach, loss, _TASK_LEARNING_RATE, epochs, seed)
-    train(stage, examples, checkpoint, progress)
-    network.head.requires_grad_(False)
-    delta = lora.adapter()
-    network.absorb(delta)
-    return delta
+@dataclass(frozen=True)
+class Trainer:
+    network: Network
+    examples: Examples
+    seed: int
+    work: Path
+    """Where each stage keeps its checkpoint."""
+    progress: Progress
 
+    def base(self, epochs: float) -> Adapter:
+        """Turns the network into the base, and returns the task delta that it absorbed."""
+        network = self.network
+        if not (self.work / "task.safetensors").exists():
+            start_head(network, self.examples, self.seed, self.progress)
+        lora = TrainableLora(network.backbone, _TASK_RANK, train_a=True, seed=self.seed)
+        trained = nn.ModuleDict({"lora": lora, "head": network.head.requires_grad_(True)})
+        loss = partial(task_loss, network)
+        self._train("task", lora, trained, loss, _TASK_LEARNING_RATE, epochs, self.seed)
+        network.head.requires_grad_(False)
+        delta = lora.adapter()
+        network.absorb(delta)
+        return delta
 
-def train_adapters(
-    network: Network,
-    examples: Examples,
-    outliers: Examples,
-    epochs: float,
-    seed: int,
-    work: Path,
-    progress: Progress,
-) -> dict[str, Adapter]:
-    losses = {
-        "covariate": partial(covariate_loss, network),
-        "semantic": partial(semantic_loss, network, outliers, seed + 3),
-    }
-    adapters = {}
-    # A seed each, so that the adapters project onto different random directions.
-    for own_seed, (name, loss) in enumerate(losses.items(), start=seed + 1):
-        lora = TrainableLora(network.backbone, _ADAPTER_RANK, train_a=False, seed=own_seed)
-        attach = partial(lora.to(network.device).attached, network.backbone)
-        stage = Stage(name, lora, attach, loss, _ADAPTER_LEARNING_RATE, epochs, own_seed)
-        train(stage, examples, work / f"{name}.safetensors", progress)
-        adapters[name] = lora.adapter()
-    return adapters
+    def adapters(self, outliers: Examples, epochs: float) -> dict[str, Adapter]:
+        covariate = partial(covariate_loss, self.network)
+        semantic = partial(semantic_loss, self.network, outliers, self.seed + 3)
+        return {
+            COVARIATE: self.adapter(COVARIATE, 1, covariate, epochs),
+            SEMANTIC: self.adapter(SEMANTIC, 2, semantic, epochs),
+        }
+
+    def adapter(
+        self,
+        name: str,
+        number: int,
+        loss: Callable[[Batch], Tensor],
+        epochs: float,
+        rank: int = ADAPTER_RANK,
+        learning_rate: float = ADAPTER_LEARNING_RATE,
+    ) -> Adapter:
+        """Adapters with different numbers project onto different random directions."""
+        seed = self.seed + number
+        lora = TrainableLora(self.network.backbone, rank, train_a=False, seed=seed)
+        self._train(name, lora, lora, loss, learning_rate, epochs, seed)
+        return lora.adapter()
+
+    def _train(
+        self,
+        name: str,
+        lora: TrainableLora,
+        trained: nn.Module,
+        loss: Callable[[Batch], Tensor],
+        learning_rate: float,
+        epochs: float,
+        seed: int,
+    ) -> None:
+        attach = partial(lora.to(self.network.device).attached, self.network.backbone)
+        pieces = piece_size(self.network)
+        stage = Stage(name, trained, attach, loss, learning_rate, epochs, seed, pieces)
+        train(stage, self.examples, self.work / f"{name}.safetensors", self.progress)

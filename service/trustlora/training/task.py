@@ -14,7 +14,7 @@ from trustlora.images.views import Examples
 from trustlora.model.network import Network
 from trustlora.training.loop import BATCH_SIZE, Batch
 
-_PROBE_IMAGES = 1500
+PROBE_IMAGES = 1500
 
 
 def task_loss(network: Network, batch: Batch) -> Tensor:
@@ -27,7 +27,7 @@ def start_head(network: Network, examples: Examples, seed: int, progress: Progre
     """Fit the head on frozen features first: a random head's gradients would distort them."""
     classes = network.head.out_features
     random = np.random.default_rng(seed)
-    per_class = max(_PROBE_IMAGES // classes, 5)
+    per_class = max(PROBE_IMAGES // classes, 5)
     rows = np.concatenate(
         [
             random.permutation(np.flatnonzero(examples.labels == c))[:per_class]
@@ -40,7 +40,8 @@ def start_head(network: Network, examples: Examples, seed: int, progress: Progre
         chunks.append(network(network.preprocessing.batch(views))[1].cpu().numpy())
     features = np.concatenate(chunks)
     scale = float(np.sqrt(features.var(axis=0).mean())) or 1.0
-    probe = LogisticRegression(C=0.02, max_iter=300).fit(features / scale, examples.labels[rows])
+    probe = LogisticRegression(C=0.02, max_iter=300, class_weight="balanced")
+    probe.fit(features / scale, examples.labels[rows])
     weight, bias = probe.coef_ / scale, probe.intercept_
     if classes == 2:  # scikit-learn gives one row of log-odds.
         weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2

@@ -1,12 +1,13 @@
-"""Tenants, their history and negation."""
+"""Tenants, their history, negation and tuning."""
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
 
 from trustlora.api.bodies import read_object
 from trustlora.api.dependencies import AdapterName, TenantName, TheService
-from trustlora.api.schemas import Change, History, TenantList, TenantReply
+from trustlora.api.schemas import Change, History, TenantList, TenantReply, TuneReply
 from trustlora.serving.policy import Policy
 from trustlora.serving.tenants import Tenant, Writer
 
@@ -106,3 +107,41 @@ def undo_negation(
     name: TenantName, adapter: AdapterName, writer: _Writer, service: TheService, response: Response
 ) -> TenantReply:
     return _reply(service.tenants.set_negated(name, adapter, False, writer), response)
+
+
+class TuneQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    apply: bool = Field(False, description="Also set the tenant's α.")
+
+
+@router.post("/{name}/tune", responses={202: {"model": TuneReply}})
+def tune(
+    name: TenantName,
+    query: Annotated[TuneQuery, Query()],
+    writer: _Writer,
+    service: TheService,
+    response: Response,
+) -> TuneReply:
+    """The α that accepts most under the tenant's rule and traffic.
+
+    202 means that tables are being made first: ask again.
+    """
+    tuning = service.tuner.tune(name, writer, apply=query.apply)
+    if tuning.pending:
+        response.status_code, response.headers["Retry-After"] = 202, "5"
+    return TuneReply(
+        alpha=tuning.alpha,
+        applied=query.apply and not tuning.pending,
+        curve=tuning.curve,
+        pending=tuning.pending,
+        tenant=_reply(tuning.tenant, response),
+    )
+
+
+@router.delete("/{name}/calibration")
+def drop_calibration(
+    name: TenantName, writer: _Writer, service: TheService, response: Response
+) -> TenantReply:
+    """Delete the images that `trustlora calibrate --tenant` gave it, and use the model's."""
+    return _reply(service.tenants.drop_calibration(name, writer), response)

@@ -1,0 +1,68 @@
+"""Labelled and unknown-class images for a model that already exists."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trustlora.errors import InvalidInput, some
+from trustlora.images.entries import Entry, Split
+from trustlora.images.listing import list_labelled, list_unlabelled, match_labels, one_split
+from trustlora.images.reader import Reader
+from trustlora.images.views import UNKNOWN, Examples
+from trustlora.model.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Found before the model is loaded, so that a wrong path or label fails at once."""
+
+    data: list[Entry]
+    unknown: list[Entry]
+    labels: dict[str, int]
+
+
+def list_new_images(
+    manifest: Manifest,
+    data: Path,
+    unknown: Path | None,
+    unknown_classes: Sequence[str],
+    split: Split,
+    say: Callable[[str], None],
+) -> Listed:
+    entries = one_split(data, list_labelled(data, say), split)
+    names = sorted({entry.label for entry in entries})
+    labels = match_labels(names, manifest.labels)
+    if own := match_labels(unknown_classes, manifest.labels):
+        raise InvalidInput(f"--unknown-class {min(own)} is one of the model's own labels.")
+    if absent := set(unknown_classes) - match_labels(unknown_classes, names).keys():
+        raise InvalidInput(f"--unknown-class {min(absent)} is not a class of {data}.")
+    declared = match_labels(names, [*unknown_classes, *manifest.unknown_classes])
+    if strangers := [name for name in names if name not in labels and name not in declared]:
+        raise InvalidInput(
+            f"{data} has the class {some(strangers)}, but the model's labels are "
+            f"{some(manifest.labels)}. Rename it, or pass it as --unknown-class."
+        )
+    return Listed(entries, list_unlabelled(unknown) if unknown else [], labels)
+
+
+def read_new_images(
+    listed: Listed, reader: Reader, seen: NDArray[np.int64], use: str, say: Callable[[str], None]
+) -> tuple[Examples, Examples]:
+    """(known, unknown), without those whose fingerprints are in `seen`, nor their groups."""
+    parts = {"images": listed.data, "unknown-class images": listed.unknown}
+    data, unknown = reader.read(parts, listed.labels).values()
+    if listed.unknown and not len(unknown):
+        raise InvalidInput("Every --unknown image is unreadable or a copy of a labelled one.")
+    both = data + unknown
+    new = both.apart_from(both.take(np.isin(reader.fingerprints(both), seen)))
+    if skipped := len(both) - len(new):
+        say(f"Skipped {skipped:,} images that the model was {use} on, or that share their group.")
+    known = new.take(new.labels != UNKNOWN)
+    if not len(known):
+        raise InvalidInput(
+            f"No readable image of the model's classes is left that it was not {use} on."
+        )
+    return known, new.take(new.labels == UNKNOWN)

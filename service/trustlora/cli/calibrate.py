@@ -1,0 +1,104 @@
+"""`trustlora calibrate`."""
+
+import os
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from trustlora.cli.options import (
+    AlphaStep,
+    DatabaseUrl,
+    DeviceOption,
+    ModelFolder,
+    NoImages,
+    Seed,
+    StateDir,
+    Unknown,
+    UnknownClass,
+    existing_database,
+    option,
+)
+from trustlora.cli.output import progress_bars, say
+from trustlora.errors import InvalidInput, NotFound
+
+
+def calibrate(
+    model: ModelFolder,
+    data: Annotated[Path, option("data", "Labelled images that the model never trained on.")],
+    unknown: Unknown = None,
+    unknown_class: UnknownClass = None,
+    tenant: Annotated[
+        str | None, option("tenant", "For this tenant alone, in the service's database.")
+    ] = None,
+    state_dir: StateDir = None,
+    database_url: DatabaseUrl = None,
+    alpha_step: AlphaStep = 0.25,
+    no_images: NoImages = False,
+    seed: Seed = 0,
+    device: DeviceOption = "auto",
+) -> None:
+    """Set a model's thresholds, or one tenant's, from new images. No weight changes."""
+    from trustlora.calibration.again import give_to_tenant, make_tables, replace_in_folder
+    from trustlora.calibration.held_out import HeldOut
+    from trustlora.calibration.new_images import list_new_images, read_new_images
+    from trustlora.calibration.runner import Runner
+    from trustlora.calibration.summary import describe_held_out
+    from trustlora.calibration.tables import BASE_ALONE, dial_mixes, standard_mixes
+    from trustlora.cli.banner import describe_defaults, describe_outcome
+    from trustlora.images.reader import Reader
+    from trustlora.images.views import ViewFile
+    from trustlora.model.fingerprints import read_fingerprints
+    from trustlora.model.folder import load_model
+    from trustlora.model.manifest import read_manifest
+    from trustlora.model.network import pick_device
+    from trustlora.serving.adapters import active_adapters
+    from trustlora.serving.check import outlook
+    from trustlora.store.adapters import AdapterStore
+    from trustlora.store.calibrations import CalibrationStore
+    from trustlora.store.database import open_database
+
+    _check_options(model, tenant, alpha_step, no_images)
+    manifest = read_manifest(model)
+    listed = list_new_images(manifest, data, unknown, unknown_class or [], "val", say)
+    loaded = load_model(model, pick_device(device))
+    with ExitStack() as stack:
+        if tenant is not None:
+            path = existing_database(state_dir, database_url)
+            database = stack.enter_context(open_database(path, exclusive=False))
+            if not (plan := outlook(loaded, database).plans.get(tenant)):
+                raise NotFound(f"{path} has no tenant named {tenant!r}. Create it first.")
+        views = stack.enter_context(closing(ViewFile.temporary(manifest.preprocessing.view_size)))
+        progress = stack.enter_context(progress_bars())
+        reader = Reader(manifest.preprocessing, views, progress, say)
+        seen = read_fingerprints(loaded)
+        known, strangers = read_new_images(listed, reader, seen.trained, "trained", say)
+        held_out = HeldOut.arrange(known, strangers, seed, real=True)
+        say(describe_held_out(held_out, manifest.labels, manifest.defaults))
+
+        runner = Runner(loaded.network, progress)
+        mixes = (standard_mixes if tenant is None else dial_mixes)(alpha_step)
+        mixes = mixes if loaded.adapters else BASE_ALONE
+        tables = make_tables(loaded, loaded.adapters, mixes, held_out, runner)
+        if tenant is None:
+            seen = replace(seen, calibrated=reader.fingerprints(known + strangers))
+            loaded = replace_in_folder(loaded, tables, None if no_images else held_out, seen)
+            say(describe_defaults(loaded))
+            say("A running service takes this up when it is started again.")
+            return
+        assert plan is not None
+        is_covered = any(table.mix == plan.mix.id for table in tables.values())
+        present = {} if is_covered else {"its present mix": plan.coefficients}
+        adapters = active_adapters(loaded, AdapterStore(database, loaded.digest))
+        others = make_tables(loaded, adapters, present, held_out, runner)
+        give_to_tenant(CalibrationStore(database, loaded.digest), tenant, held_out, tables, others)
+        say(f"{tenant}: {describe_outcome(outlook(loaded, database).plans[tenant])}")
+
+
+def _check_options(model: Path, tenant: str | None, alpha_step: float, no_images: bool) -> None:
+    if not 0.01 <= alpha_step <= 1:
+        raise InvalidInput("--alpha-step must be from 0.01 to 1.")
+    if tenant is not None and no_images:
+        raise InvalidInput("--no-images cannot go with --tenant, whose new mixes need the images.")
+    if tenant is None and model.is_dir() and not os.access(model, os.W_OK):
+        raise InvalidInput(f"{model} cannot be written to. Calibrate a copy of it.")

@@ -1,0 +1,65 @@
+"""`trustlora check`."""
+
+from contextlib import closing
+
+import typer
+
+from trustlora.cli.options import (
+    DatabaseUrl,
+    DeviceOption,
+    ModelFolder,
+    StateDir,
+    existing_database,
+)
+from trustlora.cli.output import printable
+from trustlora.errors import InvalidModel, NotFound, some
+
+
+def check(
+    model: ModelFolder,
+    state_dir: StateDir = None,
+    database_url: DatabaseUrl = None,
+    device: DeviceOption = "auto",
+) -> None:
+    """Verify a model, and say what serving it would do to each tenant. Nothing is changed.
+
+    Exits with 1 if the model is damaged, or if a tenant would have every answer rejected.
+    """
+    from trustlora.cli.banner import describe_outcome
+    from trustlora.model.fingerprints import read_fingerprints
+    from trustlora.model.folder import load_model
+    from trustlora.model.network import pick_device
+    from trustlora.monitoring.metrics import Metrics
+    from trustlora.serving.check import outlook
+    from trustlora.serving.predictor import Predictor
+    from trustlora.serving.tenants import DEFAULT_TENANT
+    from trustlora.settings import Settings
+    from trustlora.store.database import scratch_copy
+
+    try:
+        path = existing_database(state_dir, database_url)
+    except NotFound:
+        if state_dir or database_url:
+            raise
+        path = None
+    loaded = load_model(model, pick_device(device))
+    read_fingerprints(loaded)
+    with scratch_copy(path) as database:
+        found = outlook(loaded, database)
+    with closing(Predictor(loaded, Settings.model_construct(), Metrics())) as predictor:
+        if not predictor.runs_finitely(found.plans[DEFAULT_TENANT].mix):
+            raise InvalidModel(f"The outputs of {model} are not finite. Train it again.")
+
+    manifest = loaded.manifest
+    images = "are kept" if manifest.held_out else "are not kept, so new mixes get no exact table"
+    lines = [
+        f"{model} is whole: base {loaded.digest[:12]} on {manifest.backbone.name}.",
+        f"Labels: {some(manifest.labels, 20)}",
+        f"Tables: {len(loaded.tables)}. Calibration images {images}.",
+        f"Tenants of {path}:" if path else "There is no database here. A new one would have:",
+        *(f"  {name}: {describe_outcome(plan)}" for name, plan in found.plans.items()),
+        *found.notices,
+    ]
+    print(printable("\n".join(lines)))
+    if any(plan.threshold is None for plan in found.plans.values()):
+        raise typer.Exit(1)

@@ -1,0 +1,134 @@
+"""`trustlora evaluate`."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from trustlora.cli.options import (
+    DeviceOption,
+    ModelFolder,
+    Seed,
+    Unknown,
+    UnknownClass,
+    option,
+    parse_shares,
+)
+from trustlora.cli.output import print_table, printable, progress_bars, say
+from trustlora.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from trustlora.evaluation.summary import Evaluation
+    from trustlora.model.folder import Model
+    from trustlora.serving.plan import Plan
+
+
+def evaluate(
+    model: ModelFolder,
+    data: Annotated[Path, option("data", "Labelled images that no step has seen.")],
+    unknown: Unknown = None,
+    unknown_class: UnknownClass = None,
+    max_risk: Annotated[float | None, option("max-risk", "Default: the model's.")] = None,
+    traffic: Annotated[str | None, option("traffic", "As corrupted=0.3,unknown=0.1.")] = None,
+    accept_label: Annotated[
+        list[str] | None, option("accept-label", "Accept only this label. Repeatable.")
+    ] = None,
+    alpha: Annotated[
+        list[float] | None,
+        option("alpha", "Repeatable; the first is the policy's. Default: 0.5, then each table's."),
+    ] = None,
+    score: Annotated[Literal["fused", "msp"], option("score", "What ranks answers.")] = "fused",
+    copies: Annotated[
+        int, option("copies", "Corrupted copies of each image. 24 is every kind.", min=0, max=24)
+    ] = 3,
+    mixture: Annotated[
+        Literal["fixed", "paper"], option("mixture", "How unknown images are mixed in.")
+    ] = "fixed",
+    resamples: Annotated[int, option("resamples", "For intervals.", min=20, max=10_000)] = 200,
+    json_file: Annotated[Path | None, option("json", "Write every figure here.")] = None,
+    html_file: Annotated[Path | None, option("html", "Write a report here.")] = None,
+    seed: Seed = 0,
+    device: DeviceOption = "auto",
+) -> None:
+    """Measure a model and a policy on test images."""
+    import numpy as np
+
+    from trustlora.calibration.new_images import list_new_images, read_new_images
+    from trustlora.calibration.runner import Runner
+    from trustlora.evaluation.report import render_report
+    from trustlora.evaluation.results import Method, measure_policy
+    from trustlora.evaluation.summary import Evaluation, as_json
+    from trustlora.evaluation.trial import Answers, Trial
+    from trustlora.images.reader import Reader
+    from trustlora.images.views import ViewFile
+    from trustlora.model.fingerprints import read_fingerprints
+    from trustlora.model.folder import load_model
+    from trustlora.model.manifest import read_manifest
+    from trustlora.model.network import pick_device
+
+    manifest = read_manifest(model)
+    _check_outputs([path for path in (json_file, html_file) if path], data)
+    listed = list_new_images(manifest, data, unknown, unknown_class or [], "test", say)
+    loaded = load_model(model, pick_device(device))
+    changes = {"max_risk": max_risk, "accept_labels": accept_label or None, "score": score}
+    plans = _plans(loaded, changes | {"traffic": traffic and parse_shares(traffic)}, alpha)
+    method, results = Method(mixture, resamples, seed), []
+
+    with closing(ViewFile.temporary(manifest.preprocessing.view_size)) as views:
+        with progress_bars() as progress:
+            reader = Reader(manifest.preprocessing, views, progress, say)
+            seen = read_fingerprints(loaded)
+            used = np.concatenate([seen.trained, seen.calibrated])
+            images = read_new_images(listed, reader, used, "trained or calibrated", say)
+            trial, runner = Trial.arrange(*images, copies, seed), Runner(loaded.network, progress)
+            for plan in plans:
+                at, decider = plan.policy.alpha, plan.decider
+                outputs = runner.run(f"Evaluating α = {at:g}", plan.mix, trial.views(), len(trial))
+                answers = Answers.of(trial, decider, outputs)
+                results.append(
+                    measure_policy(at, plan.calibration, decider, answers, manifest.labels, method)
+                )
+        evaluation = Evaluation(str(model), loaded.digest, manifest.labels, method, results)
+        _print(evaluation)
+        if json_file:
+            json_file.write_text(json.dumps(as_json(evaluation), indent=1, allow_nan=False) + "\n")
+        if html_file:
+            page = render_report(evaluation, reader.path)
+            html_file.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _check_outputs(files: list[Path], data: Path) -> None:
+    """Before the slow part, so that its results are not lost."""
+    for file in files:
+        if file.is_dir() or not file.parent.is_dir():
+            raise InvalidInput(f"{file} cannot be written: name a file in a folder that exists.")
+    if len({path.resolve() for path in (*files, data)}) <= len(files):
+        raise InvalidInput("--json, --html and --data must be different files.")
+
+
+def _plans(model: "Model", changes: dict[str, Any], alphas: list[float] | None) -> list["Plan"]:
+    from trustlora.calibration.tables import dial_alphas
+    from trustlora.serving.plan import Planner
+    from trustlora.serving.policy import amend
+
+    planner = Planner(model)
+    plans: dict[str, Plan] = {}
+    for alpha in alphas or [0.5, *dial_alphas(model.tables)]:
+        # A rule that cannot be certified is still worth measuring. The results say so.
+        wanted = changes | {"alpha": alpha, "allow_estimate": True}
+        plan = planner.plan(amend(planner.defaults, wanted, planner.defaults), model.adapters)
+        if plan.obstacle:
+            raise InvalidInput(plan.obstacle)
+        plans.setdefault(plan.mix.id, plan)
+    return list(plans.values())
+
+
+def _print(evaluation: "Evaluation") -> None:
+    from trustlora.evaluation.columns import COLUMNS
+    from trustlora.evaluation.summary import explanation, headline
+
+    print(printable("\n".join([headline(evaluation.main), *explanation(evaluation), ""])))
+    results = evaluation.by_alpha
+    rows = [["calibration", *(result.calibration for result in results)]]
+    rows += [[c.title, *(c.value(result.traffic) for result in results)] for c in COLUMNS]
+    print_table(["On that traffic", *(f"α = {result.alpha:g}" for result in results)], rows)

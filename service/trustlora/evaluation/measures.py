@@ -1,0 +1,84 @@
+"""Every metric of some weighted answers, with bootstrap intervals."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import beta
+
+from trustlora.decision.arrays import Flags, Floats, Integers
+from trustlora.decision.traffic import Kind
+from trustlora.evaluation import metrics
+from trustlora.evaluation.trial import Answers
+
+_MOST_WEIGHTS_AT_ONCE = 1_000_000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+
+Measures = dict[str, Estimate | None]
+"""None where a metric is undefined, as AUC_sem is with no unknown images."""
+
+
+def measure(answers: Answers, weights: Floats, resamples: int, seed: int) -> Measures:
+    """The intervals are 95% percentile ones. A picture's copies, and a group, are drawn as one."""
+    rows = np.flatnonzero(weights)
+    _, units = np.unique(answers.trial.rows.groups[rows], return_inverse=True)
+    count, random = int(units.max()) + 1, np.random.default_rng([seed, 7])
+    step = max(_MOST_WEIGHTS_AT_ONCE // len(rows), 1)
+    drawn = []
+    for start in range(0, resamples, step):
+        times = random.multinomial(count, np.full(count, 1 / count), min(step, resamples - start))
+        drawn.append(_metrics(answers, rows, weights[rows] * times[:, units]))
+    return {
+        name: _estimate(value, np.concatenate([values[name] for values in drawn]))
+        for name, value in _metrics(answers, rows, weights[rows]).items()
+    }
+
+
+def _metrics(answers: Answers, rows: Integers, weights: Floats) -> dict[str, Floats]:
+    scores, wrong, accepted = answers.scores[rows], answers.wrong[rows], answers.accepted[rows]
+    known = answers.trial.kinds[rows] != Kind.UNKNOWN
+
+    def share(part: Flags, whole: Flags) -> Floats:
+        return metrics.share(weights @ (part & whole), weights @ whole)
+
+    auc_cov = metrics.auroc(scores, ~wrong, weights * known)
+    auc_sem = metrics.auroc(scores, known, weights)
+    return {
+        "accuracy": share(~wrong, known),
+        "aurc": metrics.aurc(scores, wrong, weights),
+        "augrc": metrics.augrc(scores, wrong, weights),
+        "ause": metrics.ause(scores, wrong, weights),
+        "fpr95_known": metrics.fpr95(scores, known, weights),
+        "fpr95_unknown": metrics.fpr95(-scores, ~known, weights),
+        "auc_cov": auc_cov,
+        "auc_sem": auc_sem,
+        "f_auc": metrics.harmonic_mean(auc_cov, auc_sem),
+        "ece": metrics.ece(answers.confidence[rows], wrong, weights),
+        "coverage": share(accepted, np.ones(len(rows), bool)),
+        "risk": share(wrong, accepted),
+    }
+
+
+def _estimate(value: Floats, drawn: Floats) -> Estimate | None:
+    if np.isnan(value):
+        return None
+    defined = drawn[~np.isnan(drawn)]
+    low, high = np.quantile(defined, [0.025, 0.975]) if len(defined) else (value, value)
+    return Estimate(float(value), float(low), float(high))
+
+
+def with_exact_bounds(risk: Estimate, answers: Answers, weights: Floats) -> Estimate:
+    """At least as wide as Clopper and Pearson's, since no resample has errors if none was seen."""
+    _, units = np.unique(answers.trial.rows.groups, return_inverse=True)
+    accepted = np.bincount(units, weights * answers.accepted)
+    size = accepted.sum() ** 2 / (accepted**2).sum()  # Kish's effective number of pictures.
+    errors, rights = risk.value * size, (1 - risk.value) * size
+    low = beta.ppf(0.025, errors, rights + 1) if errors > 0 else 0.0
+    high = beta.ppf(0.975, errors + 1, rights) if rights > 0 else 1.0
+    return Estimate(risk.value, min(risk.low, float(low)), max(risk.high, float(high)))

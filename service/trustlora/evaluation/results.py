@@ -1,0 +1,90 @@
+"""One policy's results: on its own traffic, and slice by slice."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trustlora.decision.arrays import Flags, Floats
+from trustlora.decision.decider import Decider
+from trustlora.decision.rule import Rule
+from trustlora.decision.thresholds import Standing
+from trustlora.decision.traffic import Kind
+from trustlora.evaluation.measures import Estimate, Measures, measure, with_exact_bounds
+from trustlora.evaluation.protocols import Mixture, mixture_weights
+from trustlora.evaluation.trial import Answers
+from trustlora.images.corruptions import CORRUPTIONS, SEVERITIES
+
+
+@dataclass(frozen=True)
+class Method:
+    mixture: Mixture
+    resamples: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Result:
+    alpha: float
+    rule: Rule
+    calibration: Standing
+    threshold: float | None
+    answers: Answers
+    traffic: Measures
+    clean: Measures
+    overall: Measures
+    corruptions: dict[str, Measures]
+    severities: dict[str, Measures]
+    classes: dict[str, Measures]
+
+    @property
+    def traffic_weights(self) -> Floats:
+        return _traffic_weights(self.answers, self.rule)
+
+
+def _traffic_weights(answers: Answers, rule: Rule) -> Floats:
+    return rule.traffic.weights(answers.trial.kinds, answers.trial.rows.labels)
+
+
+def measure_policy(
+    alpha: float,
+    calibration: Standing,
+    decider: Decider,
+    answers: Answers,
+    labels: Sequence[str],
+    method: Method,
+) -> Result:
+    trial, rule = answers.trial, decider.rule
+    clean, corrupted, unknown = (trial.kinds == kind for kind in Kind)
+
+    def mixed(known: Flags) -> Floats:
+        return mixture_weights(method.mixture, known, unknown, answers.wrong)
+
+    def measured(weights: Floats) -> Measures:
+        return measure(answers, weights, method.resamples, method.seed)
+
+    def slices(weights: dict[str, Floats]) -> dict[str, Measures]:
+        return {name: measured(own) for name, own in weights.items() if own[~unknown].any()}
+
+    traffic = measured(weights := _traffic_weights(answers, rule))
+    if isinstance(risk := traffic["risk"], Estimate):
+        traffic["risk"] = with_exact_bounds(risk, answers, weights)
+    overall = mixed(corrupted if corrupted.any() else clean)
+    # An unknown image counts against the class that it was taken for.
+    owners = np.where(unknown, answers.predicted, trial.rows.labels)
+    classes: dict[str, Measures] = {}
+    for number in np.unique(trial.rows.labels[clean]):
+        classes |= slices({labels[number]: overall * (owners == number)})
+    return Result(
+        alpha,
+        rule,
+        calibration,
+        decider.threshold.score,
+        answers,
+        traffic,
+        measured(mixed(clean)),
+        measured(overall),
+        slices({n: mixed(corrupted & (trial.corruptions == i)) for i, n in enumerate(CORRUPTIONS)}),
+        slices({str(s): mixed(trial.severities == s) for s in SEVERITIES}),
+        classes,
+    )

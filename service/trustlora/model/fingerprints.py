@@ -1,0 +1,31 @@
+"""Which images a model has seen, so that none is later passed off as new evidence."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load, save
+
+from trustlora.model.folder import Model, reading
+
+
+def _none() -> NDArray[np.int64]:
+    return np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    trained: NDArray[np.int64] = field(default_factory=_none)
+    calibrated: NDArray[np.int64] = field(default_factory=_none)
+
+
+def read_fingerprints(model: Model) -> Fingerprints:
+    if model.manifest.fingerprints is None:
+        return Fingerprints()
+    with reading(model.folder / model.manifest.fingerprints) as path:
+        return Fingerprints(**load(path.read_bytes()))
+
+
+def write_fingerprints(path: Path, fingerprints: Fingerprints) -> None:
+    path.write_bytes(save(asdict(fingerprints)))

@@ -1,0 +1,132 @@
+"""The sets of calibration images in force: the model's, and any that tenants have of their own."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from trustlora.calibration.held_out import HeldOut
+from trustlora.calibration.held_out_file import open_held_out, parse_index
+from trustlora.decision.table import Table
+from trustlora.errors import InvalidModel, Unavailable
+from trustlora.images.views import ViewFile
+from trustlora.model.folder import Model
+from trustlora.model.table_file import parse_table, serialise_table
+from trustlora.store.calibrations import CalibrationStore
+
+Owner = Literal["model", "tenant"]
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Images:
+    """What it takes to make more tables, and where they go."""
+
+    name: str
+    open: Callable[[], AbstractContextManager[HeldOut]]
+    store: CalibrationStore
+
+
+class Calibration:
+    """The tables of one set of images."""
+
+    def __init__(
+        self, owner: Owner, fallbacks: Mapping[str, Table], images: Images | None = None
+    ) -> None:
+        self.owner = owner
+        self.fallbacks = fallbacks
+        """By mix. A mix with no table of its own borrows the nearest of these."""
+        self.images = images
+        self.hopeless: set[str] = set()
+        """Mixes whose table could not be made."""
+        self._stored = set(images.store.mixes(images.name)) if images else set()
+        # A table stays in memory only while some plan uses it.
+        self._loaded: WeakValueDictionary[str, Table] = WeakValueDictionary()
+        self._unstored: dict[str, Table] = {}
+
+    def table(self, mix: str) -> Table | None:
+        table = self.fallbacks.get(mix) or self._unstored.get(mix) or self._loaded.get(mix)
+        if table is None and self.images and mix in self._stored:
+            try:
+                table = parse_table(self.images.store.table(self.images.name, mix))
+                self._loaded[mix] = table
+            except Exception as error:  # It can be made again, so a request need not fail.
+                _log.warning("The stored table of the mix %s cannot be read: %s", mix, error)
+                self._stored.discard(mix)
+        return table
+
+    def can_make(self, mix: str) -> bool:
+        return self.images is not None and mix not in self.hopeless
+
+    def add(self, table: Table) -> None:
+        assert self.images is not None
+        try:
+            self.images.store.add_table(self.images.name, table.mix, serialise_table(table))
+            self._stored.add(table.mix)
+        except Unavailable:
+            self._unstored[table.mix] = table
+
+
+class Calibrations:
+    def __init__(self, model: Model, store: CalibrationStore) -> None:
+        self._store = store
+        self._view_size = model.manifest.preprocessing.view_size
+        self._held_out, images = None, None
+        if kept := model.manifest.held_out:
+            # Opened now, so that the folder can be calibrated again while it is being served.
+            held_out = open_held_out(model.folder / kept.path, self._view_size, kept.digest)
+            self._held_out = held_out
+            images = Images(kept.digest, lambda: nullcontext(held_out), store)
+        self.of_model = Calibration("model", model.tables, images)
+        self._of_tenants: dict[str, Calibration] = {}
+        self.refresh()
+
+    def of(self, tenant: str) -> Calibration:
+        return self._of_tenants.get(tenant, self.of_model)
+
+    def refresh(self) -> set[str]:
+        """Follows the database, which a command may write to. Returns the tenants that changed."""
+        stored = self._store.tenants_sets()
+        before = {name: own.images and own.images.name for name, own in self._of_tenants.items()}
+        changed = {name for name in {*stored, *before} if stored.get(name) != before.get(name)}
+        self._of_tenants = {
+            name: self._load(name, images) if name in changed else self._of_tenants[name]
+            for name, images in stored.items()
+        }
+        return changed
+
+    def take_from(self, tenant: str) -> None:
+        self._store.take_from_tenant(tenant)
+        self.forget(tenant)
+
+    def forget(self, tenant: str) -> None:
+        self._of_tenants.pop(tenant, None)
+
+    def close(self) -> None:
+        if self._held_out:
+            self._held_out.known.file.close()
+
+    def _load(self, tenant: str, name: str) -> Calibration:
+        mixes = [mix for mix, is_fallback in self._store.mixes(name).items() if is_fallback]
+        contents = {mix: self._store.table(name, mix) for mix in sorted(mixes)}
+        try:
+            tables = {mix: parse_table(content) for mix, content in contents.items()}
+        except Exception as error:
+            raise InvalidModel(
+                f"The stored calibration of the tenant {tenant} is damaged ({error}). "
+                "Run `trustlora calibrate --tenant` again."
+            ) from error
+        return Calibration("tenant", tables, Images(name, partial(self._open, name), self._store))
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[HeldOut]:
+        with closing(ViewFile.temporary(self._view_size)) as file:
+            for pixels in self._store.views(name):
+                file.append(np.frombuffer(pixels, np.uint8))
+            yield parse_index(self._store.image_index(name), file)

@@ -1,0 +1,96 @@
+"""Calibration tables made after `fit`, and tenants' own calibration images."""
+
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+
+from sqlalchemy import ColumnElement, Connection, delete, insert, select
+
+from trustlora.errors import NotFound
+from trustlora.store.database import Database
+from trustlora.store.tables import calibration_tables as tables
+from trustlora.store.tables import calibration_views as views
+from trustlora.store.tables import tenant_calibrations as owners
+from trustlora.store.tables import tenant_revisions as log
+
+
+def forget_tenant(connection: Connection, tenant: str, base: str | None = None) -> None:
+    """Deletes its own calibration for one base, or for all."""
+    chosen: list[ColumnElement[bool]] = [owners.c.tenant == tenant]
+    if base is not None:
+        chosen.append(owners.c.base == base)
+    for table in (tables, views):
+        sets = select(owners.c.images).where(*chosen)
+        connection.execute(delete(table).where(table.c.images.in_(sets)))
+    connection.execute(delete(owners).where(*chosen))
+
+
+class CalibrationStore:
+    def __init__(self, database: Database, base: str) -> None:
+        self._database = database
+        self._base = base
+
+    def tenants_sets(self) -> dict[str, str]:
+        query = select(owners.c.tenant, owners.c.images).where(owners.c.base == self._base)
+        with self._database.reading() as connection:
+            return {row.tenant: row.images for row in connection.execute(query)}
+
+    def tenants_for_other_bases(self) -> set[str]:
+        with self._database.reading() as connection:
+            everyone = set(connection.scalars(select(owners.c.tenant)))
+        return everyone - self.tenants_sets().keys()
+
+    def mixes(self, images: str) -> dict[str, bool]:
+        """Whether each stored mix's table is one that other mixes fall back on."""
+        query = select(tables.c.mix, tables.c.is_fallback).where(tables.c.images == images)
+        with self._database.reading() as connection:
+            return {row.mix: row.is_fallback for row in connection.execute(query)}
+
+    def table(self, images: str, mix: str) -> bytes:
+        query = select(tables.c.content).where(tables.c.images == images, tables.c.mix == mix)
+        with self._database.reading() as connection:
+            return connection.execute(query).scalar_one()
+
+    def add_table(self, images: str, mix: str, content: bytes) -> None:
+        row = {"images": images, "mix": mix}
+        with self._database.transaction() as connection:
+            connection.execute(delete(tables).filter_by(**row))
+            connection.execute(insert(tables).values(**row, is_fallback=False, content=content))
+
+    def image_index(self, images: str) -> bytes:
+        with self._database.reading() as connection:
+            query = select(owners.c.image_index).where(owners.c.images == images)
+            return connection.execute(query).scalar_one()
+
+    def views(self, images: str) -> Iterator[bytes]:
+        query = select(views.c.pixels).where(views.c.images == images).order_by(views.c.position)
+        with self._database.reading() as connection:
+            yield from connection.scalars(query.execution_options(yield_per=64))
+
+    def give_tenant(
+        self,
+        tenant: str,
+        index: bytes,
+        pixels: Iterable[bytes],
+        fallbacks: Mapping[str, bytes],
+        others: Mapping[str, bytes],
+    ) -> None:
+        """Replaces its own calibration in one step. The tables are by mix."""
+        images = secrets.token_hex(16)
+        latest = select(log.c.action).where(log.c.tenant == tenant).order_by(log.c.revision.desc())
+        with self._database.transaction() as connection:
+            if connection.scalar(latest.limit(1)) == "delete":
+                raise NotFound(f"The tenant {tenant} was deleted meanwhile.")
+            forget_tenant(connection, tenant, self._base)
+            owner = {"tenant": tenant, "base": self._base, "created_at": datetime.now(UTC)}
+            connection.execute(insert(owners).values(**owner, images=images, image_index=index))
+            for position, view in enumerate(pixels):
+                row = {"images": images, "position": position, "pixels": view}
+                connection.execute(insert(views), row)
+            for mix, content in {**others, **fallbacks}.items():
+                table = {"images": images, "mix": mix, "content": content}
+                connection.execute(insert(tables).values(**table, is_fallback=mix in fallbacks))
+
+    def take_from_tenant(self, tenant: str) -> None:
+        with self._database.transaction() as connection:
+            forget_tenant(connection, tenant, self._base)

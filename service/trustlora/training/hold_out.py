@@ -1,0 +1,52 @@
+"""How many images to keep from training, and which."""
+
+import math
+
+import numpy as np
+
+from trustlora.calibration.held_out import CERTIFYING_SHARE
+from trustlora.decision.certify import fewest_accepted
+from trustlora.images.views import Examples
+
+_USUAL_SHARE = 0.375
+_LARGEST_SHARE = 0.6
+# With this many errors within the budget, a certificate gives up only a few points of coverage.
+_AMPLE_ERRORS = 100
+# A large set can spare a tenth, which lets tenants ask for less risk later.
+_SPARE_SHARE = 0.1
+_MOST_SPARE = 20_000
+
+
+def ample_size(images: int, max_risk: float) -> int:
+    for_the_risk = _AMPLE_ERRORS / max_risk / CERTIFYING_SHARE
+    return math.ceil(max(for_the_risk, min(_SPARE_SHARE * images, _MOST_SPARE)))
+
+
+def calibration_size(images: int, max_risk: float) -> int:
+    """More than the usual share only where that brings `max_risk` within reach."""
+    flawless = fewest_accepted(max_risk) / CERTIFYING_SHARE
+    size = min(ample_size(images, max_risk), _USUAL_SHARE * images)
+    if flawless <= _LARGEST_SHARE * images:
+        # Three times the bare minimum leaves room for a few errors and for rejections.
+        size = max(size, min(3 * flawless, _LARGEST_SHARE * images))
+    return round(size)
+
+
+def hold_out(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
+    """(kept, held out): about `share` of each class, in whole groups. Each class keeps an image."""
+    random = np.random.default_rng(seed)
+    _, leaders, groups = np.unique(examples.groups, return_index=True, return_inverse=True)
+    _, classes, kept = np.unique(examples.labels, return_inverse=True, return_counts=True)
+    members = np.split(classes[np.argsort(groups, kind="stable")], np.bincount(groups).cumsum())
+    held = np.zeros(len(leaders), bool)
+    owed = 0.0  # Carried from class to class, so that rare classes are held out as often.
+    for number in range(len(kept)):
+        own = np.flatnonzero(classes[leaders] == number)
+        owed += share * sum(len(members[group]) for group in own)
+        for group in random.permutation(own):
+            present, counts = np.unique(members[group], return_counts=True)
+            if len(members[group]) <= 2 * owed and (kept[present] > counts).all():
+                held[group] = True
+                kept[present] -= counts
+                owed -= len(members[group])
+    return examples.take(~held[groups]), examples.take(held[groups])

@@ -1,0 +1,58 @@
+"""The files that `fit` is given, found before any slow work so that a wrong path fails at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trustlora.errors import InvalidInput, some
+from trustlora.images.entries import Entry
+from trustlora.images.listing import list_labelled, list_unlabelled, match_labels, one_split
+from trustlora.training.options import FitOptions
+
+
+@dataclass(frozen=True)
+class Inputs:
+    classes: list[str]
+    """DATA's own, without those held out as unknown."""
+    unknown_classes: list[str]
+    data: list[Entry]
+    """What may train."""
+    validation: list[Entry]
+    test: list[Entry]
+    calibration: list[Entry]
+    outliers: list[Entry]
+    unknown: list[Entry]
+
+
+def list_inputs(options: FitOptions, say: Callable[[str], None]) -> Inputs:
+    entries = list_labelled(options.data, say)
+    names = sorted({entry.label for entry in entries})
+    calibration = []
+    if source := options.calibration:
+        calibration = one_split(source, list_labelled(source, say), "val")
+
+    everywhere = sorted({*names, *(entry.label for entry in calibration)})
+    matched = match_labels(options.unknown_class, everywhere)
+    if strangers := [name for name in options.unknown_class if name not in matched]:
+        raise InvalidInput(
+            f"--unknown-class {strangers[0]} is not a class of {options.data}, which has "
+            f"{some(names)}."
+        )
+    held = sorted({everywhere[index] for index in matched.values()})
+    classes = [name for name in names if name not in held]
+    unknown_classes = sorted(match_labels(set(everywhere) - set(classes), held))
+
+    def split(*wanted: str | None) -> list[Entry]:
+        return [entry for entry in entries if entry.split in wanted]
+
+    if not classes:
+        raise InvalidInput(f"--unknown-class leaves no class of {options.data}.")
+    return Inputs(
+        classes,
+        unknown_classes,
+        split("train", None),
+        split("val"),
+        split("test"),
+        calibration,
+        list_unlabelled(options.outliers) if options.outliers else [],
+        list_unlabelled(options.unknown) if options.unknown else [],
+    )

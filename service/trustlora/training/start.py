@@ -1,0 +1,110 @@
+"""The network that `fit` starts from: a backbone under a new head, or a classifier as it is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from trustlora.errors import InvalidInput, some
+from trustlora.images.listing import match_labels
+from trustlora.images.preprocess import Preprocessing
+from trustlora.images.reader import native_size
+from trustlora.model.backbone import Backbone
+from trustlora.model.classifier import OwnLabels, own_labels
+from trustlora.model.manifest import BackboneReference
+from trustlora.model.network import Network, pick_device
+from trustlora.model.source import find_source
+from trustlora.training.inputs import Inputs
+from trustlora.training.options import FitOptions
+
+_IMAGE_SIZE = 112
+
+
+@dataclass(frozen=True)
+class Start:
+    network: Network
+    reference: BackboneReference
+    labels: list[str]
+
+
+def start_network(options: FitOptions, inputs: Inputs, say: Callable[[str], None]) -> Start:
+    device = pick_device(options.device)
+    source = find_source(options.backbone)
+    own = None if options.head == "new" else own_labels(source)
+    kept = _labels_to_keep(own, options, inputs, say)
+    if kept is None and len(inputs.classes) < 2:
+        raise InvalidInput(
+            f"{options.data} has one class, {inputs.classes[0]}. It needs at least two."
+        )
+    backbone = Backbone(source, as_classifier=kept is not None)
+    preprocessing = backbone.reference_preprocessing()
+    if kept is None:
+        native = native_size(
+            [entry.path for entry in inputs.data or inputs.validation or inputs.test]
+        )
+        preprocessing = preprocessing.at_size(options.image_size or _IMAGE_SIZE, native)
+        head = nn.Linear(_feature_count(backbone, preprocessing), len(inputs.classes))
+    else:
+        head = backbone.split_off_head()
+        if head.out_features != len(kept):
+            raise InvalidInput(
+                f"{source.name} has {head.out_features} outputs, but names {len(kept)} classes."
+            )
+        if options.image_size not in (None, preprocessing.input_size):
+            preprocessing = preprocessing.at_size(options.image_size or _IMAGE_SIZE)
+            _feature_count(backbone, preprocessing)
+    reference = BackboneReference(
+        name=source.name,
+        revision=source.revision,
+        sha256=source.digest(),
+        bundled="backbone" if options.bundle else None,
+        is_classifier=kept is not None,
+    )
+    network = Network(backbone, head, preprocessing).to(device)
+    return Start(network, reference, kept or inputs.classes)
+
+
+def _labels_to_keep(
+    own: OwnLabels | None, options: FitOptions, inputs: Inputs, say: Callable[[str], None]
+) -> list[str] | None:
+    """The checkpoint's labels if its head stays, or None if a new one is to be trained."""
+    name, classes = options.backbone, inputs.classes
+    if own is None:
+        if options.head == "keep":
+            raise InvalidInput(f"--head keep needs a classifier, and {name} has no head.")
+        return None
+    matched = match_labels(classes, own.names)
+    strangers = [label for label in classes if label not in matched]
+    is_pretrained = own.look_like_pretraining and len(strangers) >= len(matched)
+    # --outliers asks for training, which has always taken any checkpoint as a backbone.
+    is_for_training = bool(options.outliers and strangers)
+    if options.head == "auto" and (is_pretrained or is_for_training):
+        say(f"The {len(own.names):,} classes of {name} are not the data's, so it gets a new head.")
+        return None
+    if strangers:
+        naming = "" if own.are_named else "Name its classes in its config.json, or rename the "
+        raise InvalidInput(
+            f"The classifier {name} has the labels {some(own.names)}, but {options.data} has "
+            f"{some(strangers)}. {naming or 'Rename the '}data's classes. Or hold one out with "
+            "--unknown-class, or pass --head new to train a new head."
+        )
+    if known := match_labels(inputs.unknown_classes, own.names):
+        raise InvalidInput(f"--unknown-class {min(known)} is one of the classifier's own labels.")
+    if len(own.names) < 2:
+        raise InvalidInput(f"{name} has one output. It needs one for each of two classes or more.")
+    say(f"Keeping the head and the {len(own.names):,} labels of {name}.")
+    return own.names
+
+
+def _feature_count(backbone: Backbone, preprocessing: Preprocessing) -> int:
+    size = preprocessing.input_size
+    try:
+        with torch.no_grad():
+            return backbone(torch.zeros(1, 3, size, size)).shape[1]
+    except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
+        own_size = backbone.reference_preprocessing().input_size
+        raise InvalidInput(
+            f"The backbone {backbone.source.name} does not run at {size} px ({error}). "
+            f"Its own --image-size is {own_size}."
+        ) from error

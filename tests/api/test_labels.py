@@ -1,0 +1,56 @@
+"""Policies that name labels."""
+
+import pytest
+
+from tests.support.pictures import samples
+from tests.support.running import assert_refused
+
+IMAGES = samples(30)
+
+
+def test_only_the_accepted_labels_pass_and_the_others_say_why(client):
+    everything = client.policy("all", threshold=0.5)
+    some = client.policy("some", threshold=0.5, accept_labels=["red"])
+    assert some["expected_coverage"] == pytest.approx(everything["expected_coverage"] / 3, abs=0.05)
+    free, limited = (client.predict(*IMAGES, tenant=name)["results"] for name in ("all", "some"))
+    for before, after in zip(free, limited, strict=True):
+        assert after["confidence"] == pytest.approx(before["confidence"], abs=1e-4)
+        barred = before["decision"] == "accept" and before["label"] != "red"
+        assert after["reason"] == ("label" if barred else before["reason"])
+    assert {result["reason"] for result in limited} >= {None, "label"}
+
+
+def test_a_risk_is_certified_over_those_labels_and_null_lifts_the_limit(client):
+    policy = client.policy(accept_labels=["red", "blue", "red"])
+    assert (policy["accept_labels"], policy["calibration"]) == (["blue", "red"], "certified")
+    lifted = client.patch("/v1/tenants/default", json={"accept_labels": None}).json()
+    assert lifted["expected_coverage"] > policy["expected_coverage"]
+
+
+def test_class_shares_move_the_expected_coverage_and_survive_a_patch(client):
+    traffic = {"unknown": 0, "classes": {"red": 0.9}}
+    policy = client.policy(threshold=0, accept_labels=["red"], traffic=traffic)
+    assert policy["expected_coverage"] == pytest.approx(0.9, abs=0.08)
+    patched = client.patch("/v1/tenants/default", json={"traffic": {"corrupted": 0}}).json()
+    assert patched["traffic"] == traffic | {"corrupted": 0}
+    assert client.put("/v1/tenants/default", json=patched).json() == patched
+    reset = client.patch("/v1/tenants/default", json={"traffic": {"classes": None}}).json()
+    assert reset["traffic"] == {"corrupted": 0, "unknown": 0}
+
+
+@pytest.mark.parametrize(
+    ("policy", "words"),
+    [
+        ({"accept_labels": ["purple"]}, "'purple', but the model's labels are blue, green, red"),
+        ({"accept_labels": []}, "accept_labels"),
+        ({"accept_labels": "red"}, "accept_labels"),
+        ({"accept_labels": ["red"], "coverage": 0.9}, "of the answers have one of accept_labels"),
+        ({"traffic": {"classes": {"purple": 0.5}}}, "traffic.classes names 'purple'"),
+        ({"traffic": {"classes": {"red": 0.7, "blue": 0.7}}}, "add up to 1.4"),
+        ({"traffic": {"classes": dict.fromkeys(["red", "blue", "green"], 0.2)}}, "not 0.6"),
+        ({"traffic": {"classes": {"red": -1}}}, "traffic.classes.red"),
+        ({"traffic": {"classes": {"red": 1}}, "max_risk": 0.005}, "scarcest"),
+    ],
+)
+def test_a_policy_that_does_not_fit_the_labels_is_refused(client, policy, words):
+    assert_refused(client.put("/v1/tenants/new", json=policy), 422, words)
