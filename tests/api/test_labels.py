@@ -54,3 +54,14 @@ def test_class_shares_move_the_expected_coverage_and_survive_a_patch(client):
 )
 def test_a_policy_that_does_not_fit_the_labels_is_refused(client, policy, words):
     assert_refused(client.put("/v1/tenants/new", json=policy), 422, words)
+
+
+def test_a_named_share_near_one_leaves_the_rest_to_the_others(client):
+    def expected(**classes):
+        traffic = {"unknown": 0, "corrupted": 0, "classes": classes}
+        return client.policy(threshold=0, accept_labels=["blue"], traffic=traffic)[
+            "expected_coverage"
+        ]
+
+    assert expected(red=0.99) - expected(red=1) == pytest.approx(0.005, abs=0.002)
+    assert expected(red=0.33, blue=0.33, green=0.33) == pytest.approx(1 / 3, abs=0.03)

@@ -1,5 +1,7 @@
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -51,6 +53,19 @@ def test_only_the_last_two_calibrations_are_kept(calibrate, folder):
         assert calibrate("--seed", seed).code == 0
     assert len(list(folder.glob("calibration-*"))) == 2
     assert not (folder / "tables").exists()
+    (folder / "model.previous.json").replace(folder / "model.json")
+    calibrate()
+    assert len(list(folder.glob("calibration-*"))) == 2
+
+
+def test_a_tenants_damaged_calibration_is_named_and_can_be_replaced(calibrate, folder, tmp_path):
+    with serving(folder, tmp_path):
+        calibrate("--tenant", "default", "--state-dir", tmp_path)
+    with closing(sqlite3.connect(tmp_path / "trustlora.db")) as database, database:
+        database.execute("UPDATE calibration_tables SET content = x'00'")
+    assert "tenant default is damaged" in run_cli("check", folder, "--state-dir", tmp_path).err
+    assert calibrate("--tenant", "default", "--state-dir", tmp_path).code == 0
+    assert run_cli("check", folder, "--state-dir", tmp_path).code == 0
 
 
 def test_images_that_it_trained_on_are_no_evidence(calibrate, folder, dataset):

@@ -66,6 +66,12 @@ def test_paths_and_labels_typed_on_another_system_are_found(root):
     assert notes == ["Read the label 'Café' as 'café'."]
 
 
+def test_full_width_letters_are_the_same_label(root):
+    wide = "".join(chr(ord(letter) + 0xFEE0) for letter in "dent")
+    entries = listed(root, text_of([*ROWS[:4], ["dent/e.png", wide]]))
+    assert entries == list_labelled(root, print)
+
+
 def test_groups_splits_and_other_columns(root):
     text = "id,Group,label,path,split\n1,P1,dent,dent/e.png,Validation\n2,,café,café/b.jpg,train\n"
     assert [(e.group, e.split) for e in listed(root, text)] == [(None, "train"), ("p1", "val")]
@@ -117,3 +123,15 @@ def test_a_class_may_be_called_train(tmp_path, other):
 
 def test_labels_match_in_any_case_unless_the_case_tells_them_apart():
     assert match_labels(["CAT", "a", "A", "dog"], ["A", "a", "cat"]) == {"CAT": 2, "a": 1, "A": 0}
+
+
+def test_symbols_in_utf_8_stay_symbols(root):
+    entries = listed(root, 'path,label\ndent/e.png,✓\n"dent/c,d.png",✗\n')
+    assert [entry.label for entry in entries] == ["✓", "✗"]
+
+
+def test_a_lone_split_that_is_read_as_a_class_is_pointed_out(tmp_path):
+    touch(tmp_path, "train/cat/1.png", "train/dog/2.png", "holdout/cat/3.png")
+    notes = []
+    list_labelled(tmp_path, notes.append)
+    assert "as one class" in notes[0]

@@ -82,6 +82,7 @@ def test_it_is_certified_only_on_images_declared_unseen(one_classifier, dataset,
         assert client.policy(traffic={"unknown": 0})["calibration"] == "estimated"
         assert client.policy(coverage=0.5)["calibration"] == "estimated"
         assert_refused(client.put("/v1/tenants/a", json={"max_risk": 0.3}), 422, "never saw")
+    assert "No readable" in run_cli("calibrate", tmp_path / "out", "--data", dataset / "data").err
     again = run_cli("calibrate", tmp_path / "out", "--data", unseen / "data", *unknown)
     assert "max_risk 0.2: certified" in again.err
 
@@ -89,6 +90,38 @@ def test_it_is_certified_only_on_images_declared_unseen(one_classifier, dataset,
     assert (
         "0.2: certified" in run_cli("fit", *both, "--out", tmp_path / "b", *options, *unknown).err
     )
+
+
+def test_of_split_folders_it_is_certified_only_on_the_one_that_is_named(
+    one_classifier, small_dataset, unseen, tmp_path
+):
+    shutil.copytree(small_dataset / "data", tmp_path / "parts/train")
+    shutil.copytree(small_dataset / "data", tmp_path / "parts/val")
+    shutil.copytree(unseen / "data", tmp_path / "parts/test")
+    shutil.copy(small_dataset / "data/red/0.png", tmp_path / "parts/test/red/trained.png")
+
+    def fit(calibration):
+        options = ("--backbone", one_classifier, "--no-adapters", "--calibration", calibration)
+        return run_cli(
+            "fit", tmp_path / "parts", "--out", tmp_path / "o", "--dry-run", *options
+        ).err
+
+    assert "Name the one that the classifier never saw" in fit(tmp_path / "parts")
+    assert "Calibrating on 300 images" in fit(tmp_path / "parts/test")
+
+
+@pytest.mark.parametrize(
+    ("change", "is_kept"),
+    [({"do_normalize": False}, True), ({"crop_size": {"height": 28, "width": 14}}, False)],
+)
+def test_its_preprocessing_is_reproduced_or_refused(
+    one_classifier, small_dataset, tmp_path, change, is_kept
+):
+    file = shutil.copytree(one_classifier, tmp_path / "changed") / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    options = ("--out", tmp_path / "out", "--backbone", file.parent, "--dry-run")
+    finished = run_cli("fit", small_dataset / "data", *options)
+    assert (finished.code == 0, "answers would change" not in finished.err) == (is_kept, is_kept)
 
 
 def test_other_labels_are_refused_unless_a_new_head_is_wanted(

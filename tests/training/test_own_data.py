@@ -6,6 +6,7 @@ import shutil
 import pytest
 from safetensors.numpy import load_file
 
+from tests.support import pictures
 from tests.support.pictures import COLOURS, samples
 from tests.support.running import run_cli, serving
 
@@ -107,3 +108,18 @@ def test_overwriting_leaves_no_images_of_the_earlier_model(fit, small_dataset, t
     fit(small_dataset / "data", "--overwrite", "--no-images", "--no-adapters")
     assert not (tmp_path / "out/held-out").exists()
     assert [path.stem for path in (tmp_path / "out/tables").iterdir()] == ["base"]
+
+
+def test_calibrate_refuses_new_images_of_a_training_group(fit, small_dataset, dataset, tmp_path):
+    trained = write_csv(tmp_path / "trained.csv", small_dataset / "data", lambda file: "one coil")
+    fit(trained, "--calibration", dataset / "data", "--no-adapters")
+    later = pictures.write_dataset(tmp_path / "later", 5, 1, seed=9)
+    listing = write_csv(tmp_path / "later.csv", later / "data", lambda file: "One coil")
+    assert "Skipped 15 images" in run_cli("calibrate", tmp_path / "out", "--data", listing).err
+
+
+def test_outliers_never_come_back_as_real_unknowns(fit, small_dataset, tmp_path):
+    fit(small_dataset / "data", "--outliers", small_dataset / "outliers")
+    images = ("--data", small_dataset / "data", "--unknown", small_dataset / "outliers")
+    again = run_cli("calibrate", tmp_path / "out", *images, "--alpha-step", 1)
+    assert "stand-ins for unknown classes" in again.err

@@ -1,6 +1,5 @@
 """`trustlora calibrate`: new images, and so new tables, for a model folder or for one tenant."""
 
-import secrets
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,13 +7,14 @@ from dataclasses import replace
 
 from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.held_out_file import serialise_index, stored_views
-from trustlora.calibration.runner import Runner
-from trustlora.calibration.saving import remove_calibration, save_calibration
-from trustlora.calibration.tables import make_table
+from trustlora.calibration.saving import (
+    new_subfolder,
+    remove_abandoned,
+    remove_calibration,
+    save_calibration,
+)
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidModel
-from trustlora.lora.adapter import Adapter
-from trustlora.lora.mix import Mix
 from trustlora.model.fingerprints import Fingerprints
 from trustlora.model.folder import Model
 from trustlora.model.manifest import (
@@ -27,27 +27,11 @@ from trustlora.model.table_file import serialise_table
 from trustlora.store.calibrations import CalibrationStore
 
 
-def make_tables(
-    model: Model,
-    adapters: Mapping[str, Adapter],
-    mixes: Mapping[str, dict[str, float]],
-    held_out: HeldOut,
-    runner: Runner,
-) -> dict[str, Table]:
-    tables = {}
-    for name, chosen in mixes.items():
-        mix = Mix.of(model.digest, adapters, chosen)
-        outputs = runner.run(f"Calibrating {name}", mix, held_out.views(), len(held_out))
-        traffic = model.manifest.defaults.traffic.mixture()
-        tables[name] = make_table(mix, chosen, held_out, outputs, traffic)
-    return tables
-
-
 def replace_in_folder(
     model: Model, tables: Mapping[str, Table], images: HeldOut | None, fingerprints: Fingerprints
 ) -> Model:
     """The folder is a whole model at every moment, and keeps the calibration before this one."""
-    folder, under = model.folder, f"calibration-{secrets.token_hex(4)}"
+    folder, under = model.folder, new_subfolder()
     try:
         manifest = save_calibration(folder, model.manifest, tables, images, fingerprints, under)
     except BaseException:
@@ -57,6 +41,7 @@ def replace_in_folder(
         remove_calibration(folder, read_manifest(folder, PREVIOUS_MANIFEST_FILE), model.manifest)
     shutil.copyfile(folder / MANIFEST_FILE, folder / PREVIOUS_MANIFEST_FILE)
     write_manifest(folder, manifest)
+    remove_abandoned(folder, manifest, model.manifest)
     return replace(model, manifest=manifest, tables={t.mix: t for t in tables.values()})
 
 

@@ -57,7 +57,7 @@ def read_new_images(
     if listed.unknown and not len(unknown):
         raise InvalidInput("Every --unknown image is unreadable or a copy of a labelled one.")
     both = data + unknown
-    new = both.apart_from(both.take(np.isin(reader.fingerprints(both), seen)))
+    new = reader.without(both, seen)
     if skipped := len(both) - len(new):
         say(f"Skipped {skipped:,} images that the model was {use} on, or that share their group.")
     known = new.take(new.labels != UNKNOWN)

@@ -1,19 +1,30 @@
 """Runs a command's images through a model, with a progress bar."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from rich.progress import Progress
 
-from trustlora.calibration.tables import Outputs, run_in_batches
+from trustlora.calibration.held_out import HeldOut
+from trustlora.calibration.tables import Outputs, make_table, run_in_batches
+from trustlora.decision.table import Table
 from trustlora.engine.torch_backend import TorchBackend
 from trustlora.images.preprocess import Pixels
+from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
+from trustlora.model.folder import Model
 from trustlora.model.network import Network
 from trustlora.monitoring.metrics import Metrics
 
+Memory = Callable[[str, Callable[[], Outputs]], Outputs]
+"""Given a name and a way to compute outputs, it may return those that it kept earlier."""
+
 
 class Runner:
-    def __init__(self, network: Network, progress: Progress) -> None:
+    def __init__(
+        self, network: Network, progress: Progress, remember: Memory = lambda _, compute: compute()
+    ) -> None:
+        self._remember = remember
         self._backend = TorchBackend(network, cache_bytes=1, metrics=Metrics())
         self._preprocessing = network.preprocessing
         self._progress = progress
@@ -28,3 +39,22 @@ class Runner:
 
         # Small images need a larger batch to make reading the weights worthwhile.
         return run_in_batches(run_batch, views, 16 if self._preprocessing.input_size > 80 else 64)
+
+    def tables(
+        self,
+        model: Model,
+        adapters: Mapping[str, Adapter],
+        mixes: Mapping[str, dict[str, float]],
+        held_out: HeldOut,
+        later_share: float = 1,
+    ) -> dict[str, Table]:
+        """The first mix, which most tenants stay on, always gets all the images."""
+        tables: dict[str, Table] = {}
+        traffic = model.manifest.defaults.traffic.mixture()
+        for name, chosen in mixes.items():
+            images = held_out.first(later_share) if tables else held_out
+            mix = Mix.of(model.digest, adapters, chosen)
+            run = partial(self.run, f"Calibrating {name}", mix, images.views(), len(images))
+            outputs = self._remember(f"{mix.id}-{len(images)}", run)
+            tables[name] = make_table(mix, chosen, images, outputs, traffic)
+        return tables

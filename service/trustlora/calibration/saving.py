@@ -1,5 +1,7 @@
 """A model folder's calibration: its tables, images and fingerprints."""
 
+import secrets
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -45,6 +47,18 @@ def remove_calibration(folder: Path, old: Manifest, *kept: Manifest) -> None:
             with suppress(OSError):  # Stops at the first folder that is not empty.
                 for parent in path.parents:
                     parent.rmdir()
+
+
+def new_subfolder() -> str:
+    return f"calibration-{secrets.token_hex(4)}"
+
+
+def remove_abandoned(folder: Path, *kept: Manifest) -> None:
+    """Deletes calibrations that no manifest names, as after going back to an earlier one."""
+    named = {PurePosixPath(path).parts[0] for manifest in kept for path in manifest.tables}
+    for path in folder.glob("calibration-" + "[0-9a-f]" * 8):
+        if path.name not in named and (path / "tables").is_dir():
+            shutil.rmtree(path)
 
 
 def _files(manifest: Manifest) -> set[str]:

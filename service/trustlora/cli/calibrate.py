@@ -39,7 +39,7 @@ def calibrate(
     device: DeviceOption = "auto",
 ) -> None:
     """Set a model's thresholds, or one tenant's, from new images. No weight changes."""
-    from trustlora.calibration.again import give_to_tenant, make_tables, replace_in_folder
+    from trustlora.calibration.again import give_to_tenant, replace_in_folder
     from trustlora.calibration.held_out import HeldOut
     from trustlora.calibration.new_images import list_new_images, read_new_images
     from trustlora.calibration.runner import Runner
@@ -53,7 +53,8 @@ def calibrate(
     from trustlora.model.manifest import read_manifest
     from trustlora.model.network import pick_device
     from trustlora.serving.adapters import active_adapters
-    from trustlora.serving.check import outlook
+    from trustlora.serving.check import outlook, policies_in
+    from trustlora.serving.plan import Planner
     from trustlora.store.adapters import AdapterStore
     from trustlora.store.calibrations import CalibrationStore
     from trustlora.store.database import open_database
@@ -66,7 +67,8 @@ def calibrate(
         if tenant is not None:
             path = existing_database(state_dir, database_url)
             database = stack.enter_context(open_database(path, exclusive=False))
-            if not (plan := outlook(loaded, database).plans.get(tenant)):
+            planner = Planner(loaded)
+            if not (policy := policies_in(database, planner).get(tenant)):
                 raise NotFound(f"{path} has no tenant named {tenant!r}. Create it first.")
         views = stack.enter_context(closing(ViewFile.temporary(manifest.preprocessing.view_size)))
         progress = stack.enter_context(progress_bars())
@@ -79,18 +81,19 @@ def calibrate(
         runner = Runner(loaded.network, progress)
         mixes = (standard_mixes if tenant is None else dial_mixes)(alpha_step)
         mixes = mixes if loaded.adapters else BASE_ALONE
-        tables = make_tables(loaded, loaded.adapters, mixes, held_out, runner)
+        tables = runner.tables(loaded, loaded.adapters, mixes, held_out)
         if tenant is None:
             seen = replace(seen, calibrated=reader.fingerprints(known + strangers))
             loaded = replace_in_folder(loaded, tables, None if no_images else held_out, seen)
             say(describe_defaults(loaded))
             say("A running service takes this up when it is started again.")
             return
-        assert plan is not None
+        assert policy is not None
+        adapters = active_adapters(loaded, AdapterStore(database, loaded.digest))
+        plan = planner.plan(policy, adapters)
         is_covered = any(table.mix == plan.mix.id for table in tables.values())
         present = {} if is_covered else {"its present mix": plan.coefficients}
-        adapters = active_adapters(loaded, AdapterStore(database, loaded.digest))
-        others = make_tables(loaded, adapters, present, held_out, runner)
+        others = runner.tables(loaded, adapters, present, held_out)
         give_to_tenant(CalibrationStore(database, loaded.digest), tenant, held_out, tables, others)
         say(f"{tenant}: {describe_outcome(outlook(loaded, database).plans[tenant])}")
 

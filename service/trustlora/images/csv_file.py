@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -23,7 +24,7 @@ _HEADINGS = {
     "split": ("split",),
 }
 _SEPARATORS = ",;\t|"
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 _MOST_TITLE_ROWS = 50
 
 _Columns = dict[str, int]
@@ -32,17 +33,23 @@ _Columns = dict[str, int]
 def read_csv(file: Path, say: Callable[[str], None]) -> list[Entry]:
     """Paths are relative to the file's own folder."""
     try:
-        return list(_entries(file, _text(file), say))
+        return list(_entries(file, _text(file, say), say))
     except csv.Error as error:
         raise InvalidInput(f"{file} is not a CSV file: {error}. Is a quote left open?") from None
 
 
-def _text(file: Path) -> str:
+def _text(file: Path, say: Callable[[str], None]) -> str:
     content = file.read_bytes()
-    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    if text is None or "\0" in str(text):
+    # Valid UTF-8 is never anything else, but the detector can prefer its bytes as Windows-1252.
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := content.decode("utf-8-sig")):
+            return text
+    guess = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+    if guess is None or "\0" in str(guess):
         raise InvalidInput(f"{file} is not a text file. Save it as CSV, in UTF-8.")
-    return str(text)
+    if not guess.bom:
+        say(f"Reading {file} as {guess.encoding}. If its labels look wrong, save it as UTF-8.")
+    return str(guess)
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

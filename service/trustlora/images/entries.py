@@ -28,7 +28,7 @@ class Entry:
 
 def fold(text: str) -> str:
     """The form in which two spellings of one name are equal."""
-    return re.sub(r"\s+", " ", unicodedata.normalize("NFC", text)).strip().casefold()
+    return re.sub(r"\s+", " ", unicodedata.normalize("NFKC", text)).strip().casefold()
 
 
 def usual_spellings(names: Iterable[str]) -> dict[str, str]:

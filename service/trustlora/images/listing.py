@@ -56,6 +56,11 @@ def _from_folder(folder: Path, say: Callable[[str], None]) -> list[Entry]:
     names_splits = len(splits) == len(classes) or len(set(splits.values())) > 1
     with_classes = [n for n in splits if any(map(find_images, subfolders(folder / n)))]
     if not (names_splits and with_classes):
+        for name in with_classes:
+            say(
+                f"Reading {folder / name} as one class, since the folders beside it are not val "
+                "or test. If it is a split, pass that folder itself, or rename the others."
+            )
         return [Entry(path, label) for label, paths in classes.items() for path in paths]
     for name in sorted(classes.keys() - with_classes):
         say(f"Skipped {folder / name}: it is not a split with a folder for each class.")

@@ -37,6 +37,7 @@ class Reader:
         self._entries: list[Entry] = []
         self._thumbnails = bytearray()
         self._group_leaders: dict[str, int] = {}
+        self._group_of = np.zeros(0, np.int64)
         self._links: list[tuple[int, int]] = []
 
     def read(
@@ -44,7 +45,7 @@ class Reader:
     ) -> dict[str, Examples]:
         """The earlier part keeps an image that two have. Labels not in `labels` are unknown."""
         indices = {name: self._read_part(name, entries) for name, entries in parts.items()}
-        groups = self._groups()
+        groups = self._group_of = self._groups()
         numbers = np.array([labels.get(entry.label, UNKNOWN) for entry in self._entries], np.int64)
         return {n: Examples(self._file, i, numbers[i], groups[i]) for n, i in indices.items()}
 
@@ -52,9 +53,21 @@ class Reader:
         return self._entries[index].path
 
     def fingerprints(self, examples: Examples) -> NDArray[np.int64]:
-        """Of those that were read from files, which leaves out synthetic ones."""
-        known = np.fromiter(self._index_of, np.int64)
-        return known[examples.indices[examples.indices < len(known)]]
+        """Of every image and every group name that these are tied to."""
+        values, groups = self._all_fingerprints()
+        return values[np.isin(groups, examples.groups)]
+
+    def without(self, examples: Examples, fingerprints: NDArray[np.int64]) -> Examples:
+        values, groups = self._all_fingerprints()
+        return examples.take(~np.isin(examples.groups, groups[np.isin(values, fingerprints)]))
+
+    def _all_fingerprints(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        named = {
+            fingerprint(np.frombuffer(name.encode(), np.uint8)): index
+            for name, index in self._group_leaders.items()
+        }
+        index_of = self._index_of | named
+        return np.fromiter(index_of, np.int64), self._group_of[list(index_of.values())]
 
     def _read_part(self, name: str, entries: Sequence[Entry]) -> NDArray[np.int64]:
         first, copies = len(self._entries), 0

@@ -64,6 +64,17 @@ class Backbone(nn.Module):
             return _timm_preprocessing(self.module)
         return transformers_preprocessing(self.source)
 
+    def publishers_transform(self, image: Image.Image) -> Tensor:
+        """A batch of one, by the library's own code."""
+        if self._is_timm:
+            from timm.data import create_transform, resolve_data_config
+
+            return create_transform(**resolve_data_config(model=self.module))(image)[None]
+        from transformers import AutoImageProcessor
+
+        processor = AutoImageProcessor.from_pretrained(self.source.folder)
+        return processor(image, return_tensors="pt")["pixel_values"]
+
 
 _Loaded = tuple[nn.Module, Callable[[Any], Tensor]]
 
@@ -162,6 +173,7 @@ def transformers_preprocessing(source: Source) -> Preprocessing:
         resize = int(size / config["crop_pct"]) if keep_aspect else size
     elif config.get("do_center_crop"):
         size = config["crop_size"]["height"]
+    normalises = config.get("do_normalize")
     return Preprocessing.model_validate(
         {
             "resize": resize,
@@ -169,7 +181,7 @@ def transformers_preprocessing(source: Source) -> Preprocessing:
             "input_size": size,
             "keep_aspect": keep_aspect,
             "interpolation": Image.Resampling(config["resample"]).name.lower(),
-            "mean": config["image_mean"],
-            "std": config["image_std"],
+            "mean": config["image_mean"] if normalises else (0, 0, 0),
+            "std": config["image_std"] if normalises else (1, 1, 1),
         }
     )

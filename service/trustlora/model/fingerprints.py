@@ -1,4 +1,4 @@
-"""Which images a model has seen, so that none is later passed off as new evidence."""
+"""Which images and groups a model has seen, so that none is later passed off as new evidence."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path

@@ -47,7 +47,7 @@ class TrafficShares(_Section):
         """`labels` must hold every name in `classes`."""
         named = self.classes or {}
         total = sum(named.values())
-        scale = 1 / total if total >= 1 - ROUNDING else 1
+        scale = 1 / total if total > 1 or (total and len(named) == len(labels)) else 1
         classes = sorted((labels.index(name), share * scale) for name, share in named.items())
         return Traffic(self.corrupted, self.unknown, tuple(classes))
 

@@ -7,6 +7,7 @@ from trustlora.model.folder import Model
 from trustlora.serving.adapters import active_adapters
 from trustlora.serving.calibrations import Calibrations
 from trustlora.serving.plan import Plan, Planner
+from trustlora.serving.policy import Policy
 from trustlora.serving.tenants import DEFAULT_TENANT, chosen_policies
 from trustlora.store.adapters import AdapterStore
 from trustlora.store.calibrations import CalibrationStore
@@ -36,11 +37,15 @@ def left_behind(model: Model, database: Database) -> list[str]:
     ]
 
 
+def policies_in(database: Database, planner: Planner) -> dict[str, Policy]:
+    stored = chosen_policies(TenantStore(database), planner.defaults)
+    return {DEFAULT_TENANT: planner.defaults} | {name: p for name, (_, p) in stored.items()}
+
+
 def outlook(model: Model, database: Database) -> Outlook:
     planner = Planner(model)
     adapters = active_adapters(model, AdapterStore(database, model.digest))
-    stored = chosen_policies(TenantStore(database), planner.defaults)
-    policies = {DEFAULT_TENANT: planner.defaults} | {name: p for name, (_, p) in stored.items()}
+    policies = policies_in(database, planner)
     with closing(Calibrations(model, CalibrationStore(database, model.digest))) as calibrations:
         plans = {
             name: planner.plan(policies[name], adapters, calibrations.of(name))

@@ -96,6 +96,10 @@ class Planner:
             raise Uncertifiable(plan.why_nothing_is_accepted())
         return plan
 
+    def release_tables(self) -> None:
+        """Lets go of the tables that only the cache of thresholds still holds."""
+        self._decider.cache_clear()
+
     def _nearest_table(
         self, source: Calibration, chosen: Mapping[str, float], adapters: Mapping[str, Adapter]
     ) -> Table:

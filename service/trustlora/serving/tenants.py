@@ -152,7 +152,7 @@ class Tenants:
 
         with self.writing:
             self.adapters = adapters
-            self.replan(is_touched)
+            self._replan(is_touched)
             for tenant in self.all():
                 self._tenants[tenant.name] = replace(tenant, adapters=adapters)
 
@@ -171,7 +171,11 @@ class Tenants:
             return self.get(name)
 
     def replan(self, is_affected: Callable[[Tenant], bool]) -> None:
-        """After a change to what lies under policies. Their revisions stay."""
+        """After tables have come or gone. Revisions stay."""
+        self._planner.release_tables()
+        self._replan(is_affected)
+
+    def _replan(self, is_affected: Callable[[Tenant], bool]) -> None:
         with self.writing:
             for tenant in filter(is_affected, self.all()):
                 plan = self._plan(tenant.name, tenant.plan.policy)

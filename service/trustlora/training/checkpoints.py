@@ -35,7 +35,7 @@ class Checkpoints:
         if changed := [key for key in recipe if earlier.get(key) != recipe[key]]:
             raise Conflict(
                 f"{self.folder} holds an unfinished run with other {', '.join(changed)}. "
-                "Repeat that command to finish it, or delete the folder to start again."
+                "Repeat that command, with the release that began it, or delete the folder."
             )
         return True
 

@@ -4,21 +4,17 @@ import os
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from rich.progress import Progress
 
-from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.runner import Runner
-from trustlora.calibration.saving import remove_calibration, save_calibration
-from trustlora.calibration.tables import BASE_ALONE, make_table, standard_mixes
-from trustlora.decision.table import Table
+from trustlora.calibration.saving import remove_abandoned, remove_calibration, save_calibration
+from trustlora.calibration.tables import BASE_ALONE, standard_mixes
 from trustlora.errors import Conflict, InvalidInput, InvalidModel
 from trustlora.images.reader import Reader, examples_digest
 from trustlora.images.views import ViewFile
 from trustlora.lora.adapter import Adapter
-from trustlora.lora.mix import Mix
 from trustlora.model.fingerprints import Fingerprints
 from trustlora.model.folder import Model, base_digest, save_weights
 from trustlora.model.manifest import (
@@ -65,10 +61,11 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
         digest = base_digest(start.reference.sha256, task_delta, network.head, preprocessing)
         manifest = _manifest(options, inputs, start, splits, list(adapters))
         model = Model(options.out, manifest, network, digest, adapters, {})
-        tables = _calibrate(model, mixes, splits.held_out, options, Runner(network, progress))
+        runner = Runner(network, progress, checkpoints.outputs)
+        tables = runner.tables(model, adapters, mixes, splits.held_out, options.table_share)
 
         fingerprints = Fingerprints(
-            trained=reader.fingerprints(splits.training + splits.outliers),
+            trained=reader.fingerprints(splits.tainted),
             calibrated=reader.fingerprints(splits.held_out.known + splits.held_out.unknown),
         )
         _clear(options.out)
@@ -99,25 +96,8 @@ def _clear(out: Path) -> None:
         (out / name).unlink(missing_ok=True)
     for manifest in earlier:
         remove_calibration(out, manifest)
+    remove_abandoned(out)
     out.mkdir(parents=True, exist_ok=True)
-
-
-def _calibrate(
-    model: Model,
-    mixes: dict[str, dict[str, float]],
-    held_out: HeldOut,
-    options: FitOptions,
-    runner: Runner,
-) -> dict[str, Table]:
-    tables: dict[str, Table] = {}
-    for name, chosen in mixes.items():
-        # The first mix is the default α, which most tenants stay on.
-        images = held_out.first(options.table_share) if tables else held_out
-        mix = Mix.of(model.digest, model.adapters, chosen)
-        run = partial(runner.run, f"Calibrating {name}", mix, images.views(), len(images))
-        outputs = Checkpoints(options.out).outputs(f"{mix.id}-{len(images)}", run)
-        tables[name] = make_table(mix, chosen, images, outputs, options.defaults.traffic.mixture())
-    return tables
 
 
 def _manifest(

@@ -41,6 +41,12 @@ def list_inputs(options: FitOptions, say: Callable[[str], None]) -> Inputs:
     classes = [name for name in names if name not in held]
     unknown_classes = sorted(match_labels(set(everywhere) - set(classes), held))
 
+    # --calibration may name DATA's own `val` or `test`.
+    declared = {entry.path.absolute() for entry in calibration}
+    entries = [
+        e for e in entries if e.split in ("train", None) or e.path.absolute() not in declared
+    ]
+
     def split(*wanted: str | None) -> list[Entry]:
         return [entry for entry in entries if entry.split in wanted]
 

@@ -19,6 +19,11 @@ from trustlora.training.start import Start
 _OUTLIERS_HELD_OUT = 0.2
 _MOST_SYNTHETIC = 10_000
 
+_PARTS = (
+    *("test images", "images", "validation images", "calibration images"),
+    *("outliers", "unknown-class images"),
+)
+
 Say = Callable[[str], None]
 
 
@@ -30,6 +35,8 @@ class Splits:
     synthetic_outliers: bool
     held_out: HeldOut
     test: Examples
+    tainted: Examples
+    """What the network has or may have trained on, and images too like those to be evidence."""
 
 
 def make_splits(
@@ -37,24 +44,14 @@ def make_splits(
 ) -> Splits:
     is_classifier = start.reference.is_classifier
     trains = not (is_classifier and options.no_adapters)
-    # With nothing to train, one folder may well be given as both.
-    only_calibrates = not trains and options.calibration == options.data
-    test, data, validation, declared, outliers, unknown = reader.read(
-        {
-            "test images": inputs.test,
-            "images": [] if only_calibrates else inputs.data,
-            "validation images": [] if only_calibrates else inputs.validation,
-            "calibration images": inputs.calibration,
-            "outliers": inputs.outliers,
-            "unknown-class images": inputs.unknown,
-        },
-        _label_numbers(inputs, start.labels, options),
-    ).values()
+    parts = _read(inputs, start, reader, options)
+    test, data, validation, declared, outliers, unknown = (parts[name] for name in _PARTS)
     for examples, folder in ((outliers, options.outliers), (unknown, options.unknown)):
         if folder and not len(examples):
             raise InvalidInput(f"Every image in {folder} is unreadable or a copy of another input.")
 
-    data = _apart(data, test, "training", "test", say)
+    if not is_classifier:
+        data = _apart(data, test, "training", "test", say)
     labelled = data + validation + declared
     unknown += labelled.take(labelled.labels == UNKNOWN)
     data, validation, declared = (e.take(e.labels != UNKNOWN) for e in (data, validation, declared))
@@ -71,14 +68,32 @@ def make_splits(
     if trains:
         _check_classes(training, start, options)
 
+    unseen = not is_classifier or options.calibration is not None
+    tainted = training + outliers if unseen else training + outliers + known
     is_real = bool(len(unknown))
     if not is_real and len(outliers):
         outliers, unknown = hold_out(outliers, _OUTLIERS_HELD_OUT, options.seed)
-    unseen = not is_classifier or options.calibration is not None
     held_out = HeldOut.arrange(known, unknown, options.seed, real=is_real, unseen=unseen)
     if is_synthetic := not (options.no_adapters or len(outliers)):
         outliers = synthesise_outliers(training, min(len(training), _MOST_SYNTHETIC), options.seed)
-    return Splits(training, outliers, is_synthetic, held_out, test)
+    return Splits(training, outliers, is_synthetic, held_out, test, tainted)
+
+
+def _read(inputs: Inputs, start: Start, reader: Reader, options: FitOptions) -> dict[str, Examples]:
+    own = [inputs.test, inputs.data, inputs.validation, inputs.calibration]
+    parts = dict(zip(_PARTS, [*own, inputs.outliers, inputs.unknown], strict=True))
+    if start.reference.is_classifier:
+        if any(entry.split for entry in inputs.calibration):
+            raise InvalidInput(
+                f"{options.calibration} has splits. Name the one that the classifier never saw: "
+                "validation images that chose its weights will not do."
+            )
+        # Its training is over, so a copy is dropped from the test images, which are read later.
+        parts["test images"] = parts.pop("test images")
+        is_both = options.calibration and options.calibration.samefile(options.data)
+        if is_both and options.no_adapters:
+            parts["images"] = []
+    return reader.read(parts, _label_numbers(inputs, start.labels, options))
 
 
 def _label_numbers(inputs: Inputs, labels: list[str], options: FitOptions) -> dict[str, int]:

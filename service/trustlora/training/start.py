@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 from trustlora.errors import InvalidInput, some
@@ -19,6 +21,7 @@ from trustlora.training.inputs import Inputs
 from trustlora.training.options import FitOptions
 
 _IMAGE_SIZE = 112
+_ROUNDING = 0.03
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ def start_network(options: FitOptions, inputs: Inputs, say: Callable[[str], None
         head = nn.Linear(_feature_count(backbone, preprocessing), len(inputs.classes))
     else:
         head = backbone.split_off_head()
+        _check_preprocessing(backbone, Network(backbone, head, preprocessing))
         if head.out_features != len(kept):
             raise InvalidInput(
                 f"{source.name} has {head.out_features} outputs, but names {len(kept)} classes."
@@ -76,7 +80,9 @@ def _labels_to_keep(
         return None
     matched = match_labels(classes, own.names)
     strangers = [label for label in classes if label not in matched]
-    is_pretrained = own.look_like_pretraining and len(strangers) >= len(matched)
+    # A few fruit names in common do not make an ImageNet model the user's own classifier.
+    needed = len(classes if options.no_adapters else own.names)
+    is_pretrained = own.look_like_pretraining and 2 * len(matched) <= needed
     # --outliers asks for training, which has always taken any checkpoint as a backbone.
     is_for_training = bool(options.outliers and strangers)
     if options.head == "auto" and (is_pretrained or is_for_training):
@@ -95,6 +101,19 @@ def _labels_to_keep(
         raise InvalidInput(f"{name} has one output. It needs one for each of two classes or more.")
     say(f"Keeping the head and the {len(own.names):,} labels of {name}.")
     return own.names
+
+
+def _check_preprocessing(backbone: Backbone, network: Network) -> None:
+    """A classifier's answers stay its own only if it sees what its publisher's transform gives."""
+    coarse = np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)
+    probe = Image.fromarray(coarse).resize((400, 300), Image.Resampling.BICUBIC)
+    ours = network.normalise(network.preprocessing.view(probe)[None])
+    theirs = backbone.publishers_transform(probe)
+    if ours.shape != theirs.shape or (ours - theirs).abs().mean() > _ROUNDING * theirs.std():
+        raise InvalidInput(
+            f"The preprocessing of {backbone.source.name} is more than a resize, a square crop and "
+            "a normalisation, so its answers would change. Pass --head new to train a new head."
+        )
 
 
 def _feature_count(backbone: Backbone, preprocessing: Preprocessing) -> int:
