@@ -8,14 +8,13 @@ import numpy as np
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.logistic import fit_logistic, log_odds
 from trustlora.decision.signals import (
-    DISTANCE_COLUMN,
-    MSP_COLUMN,
     SIGNAL_COUNT,
     class_shapes,
     msp_log_odds,
     signals,
 )
 from trustlora.decision.traffic import Kind, Traffic
+from trustlora.decision.weaker import usual_range, weaker_signal
 
 ScoreName = Literal["fused", "msp"]
 
@@ -35,15 +34,21 @@ class Scorer:
     means: Floats
     directions: Floats
     right: Floats
-    """Weights on the signals for the log-odds that the label is right: the fused score."""
+    """Weights on the signals for the log-odds that the label is right."""
     unknown: Floats
     """Weights for the log-likelihood ratio of an unknown class against a mix-up of known ones."""
+    usual: Floats
+    weaker: Floats
+    """The weight, in the fused score, of the weaker signal by the `usual` range."""
 
     def __call__(self, name: ScoreName, logits: Floats, features: Floats) -> tuple[Floats, Floats]:
         """Each answer's score, and its evidence for an unknown class."""
         measured = signals(logits, features, self.means, self.directions)
-        scores = log_odds(measured, self.right) if name == "fused" else msp_log_odds(logits)
+        scores = self.fuse(measured) if name == "fused" else msp_log_odds(logits)
         return scores.clip(LOWEST_SCORE, HIGHEST_SCORE), log_odds(measured, self.unknown)
+
+    def fuse(self, measured: Floats) -> Floats:
+        return log_odds(measured, self.right) + self.weaker * weaker_signal(measured, self.usual)
 
 
 def fit_scorer(
@@ -73,8 +78,11 @@ def fit_scorer(
     # A fit on few failures learns only their kind, and then misses an unknown class of another.
     failures = np.count_nonzero(~right & (known | real_unknowns))
     trust = failures / (failures + _FAILURES_FOR_HALF_TRUST)
-    fitted = fit_logistic(measured, right, weights)
-    fused = trust * fitted + (1 - trust) * _even_blend(measured, right, weights)
+    usual = usual_range(measured[known])
+    slope, intercept = fit_logistic(weaker_signal(measured, usual)[:, None], right, weights)
+    weaker = np.array([(1 - trust) * max(slope, _LEAST_SLOPE)])
+    fused = trust * fit_logistic(measured, right, weights)
+    fused[-1] += (1 - trust) * intercept
 
     is_unknown = ~known[~right]
     unknown: Floats = np.zeros_like(fused)
@@ -82,14 +90,5 @@ def fit_scorer(
         # Equal weight on both causes leaves the prior to each tenant's traffic.
         balance = np.where(is_unknown, 1 / is_unknown.sum(), 1 / (~is_unknown).sum())
         unknown = fit_logistic(measured[~right], is_unknown, balance)
-    return Scorer(*shapes(known), fused, unknown), log_odds(measured, fused)
-
-
-def _even_blend(measured: Floats, right: Flags, weights: Floats) -> Floats:
-    """Log-odds from MSP and the distance in equal parts, as each sees what the other misses."""
-    spreads = measured[right if right.sum() > 1 else ...].std(axis=0) + 1e-9
-    direction = np.zeros(SIGNAL_COUNT)
-    direction[MSP_COLUMN] = 1 / spreads[MSP_COLUMN]
-    direction[DISTANCE_COLUMN] = -1 / spreads[DISTANCE_COLUMN]
-    slope, intercept = fit_logistic((measured @ direction)[:, None], right, weights)
-    return np.append(max(slope, _LEAST_SLOPE) * direction, intercept)
+    scorer = Scorer(*shapes(known), fused, unknown, usual, weaker)
+    return scorer, scorer.fuse(measured)

@@ -32,7 +32,9 @@ def serialise_table(table: Table) -> bytes:
 
 def parse_table(content: bytes) -> Table:
     arrays = load(content)
-    arrays.setdefault("fits", ~arrays["certifies"])  # Format 1 had no groups.
+    if "fits" not in arrays:  # Format 1 has no groups, and its score no weaker signal.
+        arrays["fits"] = ~arrays["certifies"]
+        arrays |= {"scorer.usual": np.ones((2, 2)), "scorer.weaker": np.zeros(1)}
     scorer = Scorer(**{field.name: arrays[f"scorer.{field.name}"] for field in fields(Scorer)})
     columns: dict[str, Any] = {name: arrays[name] for name in _COLUMNS}
     return Table(scorer=scorer, **columns, **json.loads(metadata_of(content)["table"]))
