@@ -47,6 +47,11 @@ def measure(classes: dict[str, list[Path]], left_out: str, work: Path) -> dict[s
     }
 
 
+def report_default_policy(data: Path, work: Path) -> None:
+    images = ("--data", work / "kept", "--unknown", data / "steel" / HEADLINE)
+    run("evaluate", work / "model", *images, "--alpha", 0.5, "--html", work / "report.html")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -61,6 +66,8 @@ def main() -> None:
             saved.write_text(json.dumps(measure(classes, left_out, saved.parent)))
         rows.append(json.loads(saved.read_text()))
         print(rows[-1], flush=True)
+        if left_out == HEADLINE:
+            report_default_policy(options.data, saved.parent)
     print(f"Mean rejected: {np.mean([row['rejected_at_90'] for row in rows]):.1%}")
 
 

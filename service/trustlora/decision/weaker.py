@@ -8,7 +8,8 @@ import numpy as np
 from trustlora.decision.arrays import Floats
 from trustlora.decision.signals import DISTANCE_COLUMN, MSP_COLUMN
 
-_SHARPNESS = 2
+# 0 would be their mean. A hard minimum did worse on held-out classes that both signals see faintly.
+_SHARPNESS = 0.5
 
 
 def _pair(measured: Floats) -> Floats:
