@@ -31,13 +31,14 @@ from trustlora.training.stages import Trainer
 EPOCHS = 2
 ADAPTER_EPOCHS = 1
 RANK = 4
+LEARNING_RATE = 7e-4
 # The images that pass through the network for one example: AugMix's three views, and the known
 # image with its outliers. Joint training shares the clean view, and spends that on more steps.
 SEPARATE_COST = 3 + 1 + OUTLIERS_PER_KNOWN
 JOINT_COST = 3 + OUTLIERS_PER_KNOWN
 
 MODELS = ("base", "covariate", "semantic", "merge", "joint")
-VARIANTS = ("synthetic-outliers", "augmix-severity-7", "rank-16")
+VARIANTS = ("synthetic-outliers", "augmix-severity-7", "rank-1", "learning-rate-quarter")
 """The merge with one setting changed. They are run on calibration images only."""
 
 
@@ -99,25 +100,35 @@ class Run:
             case "joint":
                 epochs = ADAPTER_EPOCHS * SEPARATE_COST / JOINT_COST
                 loss = self._joint_loss
-                return [self._trainer.adapter(name, 4, loss, epochs, 2 * RANK)]
+                return [self._trainer.adapter(name, 4, loss, epochs, 2 * RANK, LEARNING_RATE)]
             case "synthetic-outliers":
                 return [covariate(), semantic(name, synthetic=True)]
             case "augmix-severity-7":
                 return [covariate(name, severity=7), semantic()]
-            case "rank-16":
-                return [train(name, rank=16) for train in (covariate, semantic)]
+            case "rank-1":
+                return [train(name, rank=1) for train in (covariate, semantic)]
+            case "learning-rate-quarter":
+                return [train(name, rate=LEARNING_RATE / 4) for train in (covariate, semantic)]
         raise ValueError(name)
 
-    def _covariate(self, variant: str = "", severity: int = 3, rank: int = RANK) -> Adapter:
+    def _covariate(
+        self, variant: str = "", severity: int = 3, rank: int = RANK, rate: float = LEARNING_RATE
+    ) -> Adapter:
         loss = partial(covariate_loss, self._network, augmix=AugMix(severity, all_ops=False))
-        return self._trainer.adapter(f"covariate{variant}", 1, loss, ADAPTER_EPOCHS, rank)
+        return self._trainer.adapter(f"covariate{variant}", 1, loss, ADAPTER_EPOCHS, rank, rate)
 
-    def _semantic(self, variant: str = "", synthetic: bool = False, rank: int = RANK) -> Adapter:
+    def _semantic(
+        self,
+        variant: str = "",
+        synthetic: bool = False,
+        rank: int = RANK,
+        rate: float = LEARNING_RATE,
+    ) -> Adapter:
         outliers, seed = self._reference.outliers, self._trainer.seed
         if synthetic:
             outliers = synthesise_outliers(self._reference.training, len(outliers), seed)
         loss = partial(semantic_loss, self._network, outliers, seed + 3)
-        return self._trainer.adapter(f"semantic{variant}", 2, loss, ADAPTER_EPOCHS, rank)
+        return self._trainer.adapter(f"semantic{variant}", 2, loss, ADAPTER_EPOCHS, rank, rate)
 
     def _joint_loss(self, batch: Batch) -> torch.Tensor:
         network = self._network
