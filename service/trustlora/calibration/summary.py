@@ -19,7 +19,9 @@ def describe_held_out(held_out: HeldOut, labels: list[str], defaults: Defaults) 
     ]
     learnt = np.unique(held_out.known.labels[held_out.known_roles == Role.FITS])
     if unlearnt := [labels[i] for i in np.setdiff1d(np.arange(len(labels)), learnt)]:
-        lines.append(f"Too few of them are of {some(unlearnt)}, so expect more of those to be rejected.")
+        lines.append(
+            f"Too few of them are of {some(unlearnt)}, so expect more of those to be rejected."
+        )
     return "\n".join([*lines, *_certifiable(held_out, defaults)])
 
 
