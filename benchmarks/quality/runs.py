@@ -26,12 +26,10 @@ from trustlora.training.semantic import (
     outlier_views,
     semantic_loss,
 )
-from trustlora.training.stages import Trainer
+from trustlora.training.stages import ADAPTER_LEARNING_RATE, ADAPTER_RANK, Trainer
 
 EPOCHS = 2
 ADAPTER_EPOCHS = 1
-RANK = 4
-LEARNING_RATE = 7e-4
 # The images that pass through the network for one example: AugMix's three views, and the known
 # image with its outliers. Joint training shares the clean view, and spends that on more steps.
 SEPARATE_COST = 3 + 1 + OUTLIERS_PER_KNOWN
@@ -100,7 +98,11 @@ class Run:
             case "joint":
                 epochs = ADAPTER_EPOCHS * SEPARATE_COST / JOINT_COST
                 loss = self._joint_loss
-                return [self._trainer.adapter(name, 4, loss, epochs, 2 * RANK, LEARNING_RATE)]
+                return [
+                    self._trainer.adapter(
+                        name, 4, loss, epochs, 2 * ADAPTER_RANK, ADAPTER_LEARNING_RATE
+                    )
+                ]
             case "synthetic-outliers":
                 return [covariate(), semantic(name, synthetic=True)]
             case "augmix-severity-7":
@@ -108,11 +110,17 @@ class Run:
             case "rank-1":
                 return [train(name, rank=1) for train in (covariate, semantic)]
             case "learning-rate-quarter":
-                return [train(name, rate=LEARNING_RATE / 4) for train in (covariate, semantic)]
+                return [
+                    train(name, rate=ADAPTER_LEARNING_RATE / 4) for train in (covariate, semantic)
+                ]
         raise ValueError(name)
 
     def _covariate(
-        self, variant: str = "", severity: int = 3, rank: int = RANK, rate: float = LEARNING_RATE
+        self,
+        variant: str = "",
+        severity: int = 3,
+        rank: int = ADAPTER_RANK,
+        rate: float = ADAPTER_LEARNING_RATE,
     ) -> Adapter:
         loss = partial(covariate_loss, self._network, augmix=AugMix(severity, all_ops=False))
         return self._trainer.adapter(f"covariate{variant}", 1, loss, ADAPTER_EPOCHS, rank, rate)
@@ -121,8 +129,8 @@ class Run:
         self,
         variant: str = "",
         synthetic: bool = False,
-        rank: int = RANK,
-        rate: float = LEARNING_RATE,
+        rank: int = ADAPTER_RANK,
+        rate: float = ADAPTER_LEARNING_RATE,
     ) -> Adapter:
         outliers, seed = self._reference.outliers, self._trainer.seed
         if synthetic:

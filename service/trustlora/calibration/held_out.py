@@ -20,7 +20,6 @@ from trustlora.images.synthetic import synthesise_outliers
 from trustlora.images.views import Examples
 
 FEWEST_IMAGES = 6
-CERTIFYING_SHARE = 2 / 3
 _SYNTHETIC_PER_KNOWN = 0.25
 _FEWEST_SYNTHETIC = 8
 
@@ -35,6 +34,7 @@ class Role(IntEnum):
 # Known images are what limits a certificate, so two in three go there.
 _KNOWN_TURNS = (Role.FITS, Role.CERTIFIES, Role.CERTIFIES)
 _UNKNOWN_TURNS = (Role.FITS, Role.CERTIFIES)
+CERTIFYING_SHARE = _KNOWN_TURNS.count(Role.CERTIFIES) / len(_KNOWN_TURNS)
 
 
 @dataclass(frozen=True)

@@ -42,14 +42,18 @@ def dial_alphas(tables: Mapping[str, Table]) -> list[float]:
     return sorted(c[SEMANTIC] for c in chosen if c and c == coefficients(c[SEMANTIC]))
 
 
+def all_finite(logits: Floats, features: Floats) -> bool:
+    return bool(np.isfinite(logits).all() and np.isfinite(features).all())
+
+
 def run_in_batches(
-    run: Callable[[list[Pixels]], Outputs], views: Iterable[Pixels], size: int = 16
+    run: Callable[[list[Pixels]], Outputs], views: Iterable[Pixels], size: int
 ) -> Outputs:
     waiting, outputs = iter(views), []
     while batch := list(islice(waiting, size)):
         outputs.append(run(batch))
     logits, features = map(np.concatenate, zip(*outputs, strict=True))
-    if not (np.isfinite(logits).all() and np.isfinite(features).all()):
+    if not all_finite(logits, features):
         raise InvalidInput("The mix overflows the network: its outputs are not finite.")
     return logits, features
 

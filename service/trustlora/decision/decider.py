@@ -32,14 +32,15 @@ class Decider:
     def __init__(self, table: Table, rule: Rule, *, rejects_all: bool = False) -> None:
         self.table = table
         self.rule = rule
-        unlimited = table.everything(replace(rule, accept_labels=None))
-        self.confidence = Confidence.fit(unlimited)
-        sample = table.everything(rule)
+        sample = unlimited = table.everything(replace(rule, accept_labels=None))
+        if rule.accept_labels is not None:
+            sample = table.everything(rule)
+        self._confidence = Confidence.fit(unlimited)
         self.threshold = Threshold(None, "none")
         if not rejects_all:
-            self.threshold = find_threshold(table, rule, sample, self.confidence)
-        self._cut = math.inf if self.threshold.score is None else self.threshold.score
-        coverage, _ = sample.coverage_and_risk(np.array([self._cut]))
+            self.threshold = find_threshold(table, rule, sample, self._confidence)
+        cut = math.inf if self.threshold.score is None else self.threshold.score
+        coverage, _ = sample.coverage_and_risk(np.array([cut]))
         self.expected_coverage = min(float(coverage[0]), 1.0)
         mix_ups = float(sample.weights @ (sample.wrong & (table.kinds != Kind.UNKNOWN)))
         odds = max(rule.traffic.unknown, _LEAST_SHARE) / max(mix_ups, _LEAST_SHARE)
@@ -48,7 +49,7 @@ class Decider:
     def decide(self, logits: Floats, features: Floats) -> list[Verdict]:
         scores, evidence = self.table.scorer(self.rule.score, logits, features)
         labels = logits.argmax(axis=1)
-        columns = labels, scores, self.confidence.of(scores), evidence, self.rule.allows(labels)
+        columns = labels, scores, self._confidence.of(scores), evidence, self.rule.allows(labels)
         return [
             Verdict(int(label), float(score), float(confidence), self._reason(score, unknown, ok))
             for label, score, confidence, unknown, ok in zip(*columns, strict=True)
@@ -57,6 +58,6 @@ class Decider:
     def _reason(self, score: float, unknown_evidence: float, is_allowed: bool) -> Reason | None:
         if self.threshold.score is None:
             return "uncalibrated"
-        if score >= self._cut:
+        if score >= self.threshold.score:
             return None if is_allowed else "label"
         return "unknown" if unknown_evidence + self._unknown_prior > 0 else "uncertain"

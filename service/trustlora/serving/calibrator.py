@@ -107,7 +107,7 @@ class Calibrator:
                 self._look()
             if self._stop.is_set() or _key(plan) not in self._waiting:
                 raise _Abandoned
-            pixels = list(self._model.manifest.preprocessing.batch(views))
+            pixels = list(map(self._model.manifest.preprocessing.enlarge, views))
             futures = self._worker.submit(None, plan.mix, pixels)
             logits, features = zip(*(future.result() for future in futures), strict=True)
             return np.stack(logits), np.stack(features)

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from scipy.special import softmax
 
+from trustlora.calibration.tables import all_finite
 from trustlora.decision.arrays import Floats
 from trustlora.decision.decider import Reason, Verdict
 from trustlora.engine.admission import Admission
@@ -87,7 +88,7 @@ class Predictor:
         """Tries a mix on one image, which also leaves its merged weights in the cache."""
         size = self._preprocessing.input_size
         noise = np.random.default_rng(0).integers(0, 256, (size, size, 3), np.uint8)
-        return _all_finite(*self.worker.submit(_OWN_LANE, mix, [noise])[0].result())
+        return all_finite(*self.worker.submit(_OWN_LANE, mix, [noise])[0].result())
 
     def close(self) -> None:
         self._decoders.shutdown()
@@ -111,7 +112,7 @@ class Predictor:
         self, tenant: str, plan: Plan, outputs: Sequence[tuple[Floats, Floats]], top_k: int
     ) -> list[Answer]:
         logits, features = (np.stack(column) for column in zip(*outputs, strict=True))
-        if not _all_finite(logits, features):
+        if not all_finite(logits, features):
             raise InvalidPolicy(
                 f"The mix {plan.mix.id} overflows the network. Lower the policy's weights, "
                 "or roll the adapter back."
@@ -139,7 +140,3 @@ class Predictor:
             audit=random.random() < plan.policy.audit_rate,
             top=[Candidate(self._labels[i], float(probabilities[i])) for i in likeliest],
         )
-
-
-def _all_finite(logits: Floats, features: Floats) -> bool:
-    return bool(np.isfinite(logits).all() and np.isfinite(features).all())

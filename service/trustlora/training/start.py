@@ -55,8 +55,8 @@ def start_network(options: FitOptions, inputs: Inputs, say: Callable[[str], None
             raise InvalidInput(
                 f"{source.name} has {head.out_features} outputs, but names {len(kept)} classes."
             )
-        if options.image_size not in (None, preprocessing.input_size):
-            preprocessing = preprocessing.at_size(options.image_size or _IMAGE_SIZE)
+        if options.image_size and options.image_size != preprocessing.input_size:
+            preprocessing = preprocessing.at_size(options.image_size)
             _feature_count(backbone, preprocessing)
     reference = BackboneReference(
         name=source.name,
