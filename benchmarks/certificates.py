@@ -72,10 +72,10 @@ def starter(alpha_step: float | None = None) -> Population:
         for name, chosen in list(mixes.items())[: None if alpha_step else 1]
     }
     known, _, unknown = np.min([np.bincount(table.kinds) for table in tables.values()], axis=0)
-    return {a: _subset(t, np.arange(known), np.arange(unknown)) for a, t in tables.items()}
+    return {a: subset(t, np.arange(known), np.arange(unknown)) for a, t in tables.items()}
 
 
-def _subset(table: Table, known: np.ndarray, unknown: np.ndarray, seed: int = 0) -> Table:
+def subset(table: Table, known: np.ndarray, unknown: np.ndarray, seed: int = 0) -> Table:
     """The roles are dealt as calibration deals them."""
     total = np.count_nonzero(table.kinds == Kind.CLEAN)
     rows = np.concatenate([known, total + known, 2 * total + unknown])
@@ -95,7 +95,7 @@ def run_trials(
     for _ in range(trials):
         rows = random.integers(sizes[0], size=known), random.integers(sizes[2], size=unknown)
         seed = int(random.integers(2**32))
-        tables = {alpha: _subset(table, *rows, seed) for alpha, table in population.items()}
+        tables = {alpha: subset(table, *rows, seed) for alpha, table in population.items()}
         alpha = best_point(tuning_curve(tables, rule), rule, 0.5).alpha if len(tables) > 1 else 0.5
         found = certify_risk(tables[alpha].guide(rule), tables[alpha].certifying(rule), rule.value)
         thresholds[alpha] += [] if found is None else [found]

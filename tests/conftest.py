@@ -88,3 +88,19 @@ def uploads(tmp_path_factory, transformer):
 def client(model_folder, tmp_path):
     with serving(model_folder, tmp_path / "state") as client:
         yield client
+
+
+def pytest_addoption(parser):
+    text = "Fail, instead of skipping, the tests that need Chromium or Prometheus and lack it."
+    parser.addoption("--require-programs", action="store_true", help=text)
+
+
+@pytest.fixture(scope="session")
+def program(request):
+    def find(name):
+        if not (path := shutil.which(name)):
+            stop = pytest.fail if request.config.getoption("--require-programs") else pytest.skip
+            stop(f"{name} is not installed.")
+        return path
+
+    return find

@@ -45,6 +45,9 @@ def test_its_model_and_database_give_the_same_replies(release):
         images = list(map(base64.b64decode, recorded["images"]))
         for tenant, reply in recorded["predict"].items():
             assert_contains(client.predict(*images, tenant=tenant), reply)
+        if feedback := recorded.get("feedback"):
+            given = client.post("/v1/feedback", json={"items": feedback["items"]})
+            assert_contains(given.json(), feedback["reply"])
 
 
 def test_checking_it_migrates_nothing_and_calibrating_it_keeps_its_uploads(release, dataset):

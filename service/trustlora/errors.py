@@ -35,6 +35,26 @@ class Uncertifiable(InvalidPolicy):
     code = "uncertifiable"
 
 
+class TooFewLabels(InvalidInput):
+    code = "too_few_labels"
+
+
+class InvalidId(InvalidInput):
+    code = "invalid_id"
+
+
+class ForeignId(InvalidId):
+    code = "foreign_id"
+
+
+class StaleId(InvalidId):
+    code = "stale_id"
+
+
+class UnknownLabel(InvalidInput):
+    code = "unknown_label"
+
+
 class TooLarge(TrustLoraError):
     code = "too_large"
 

@@ -42,6 +42,7 @@ class Settings(BaseSettings):
 
     max_batch_size: PositiveInt = 32
     queue_size: PositiveInt = 512
+    trust_queue_size: PositiveInt = 128
     cache_bytes: PositiveInt = 1024 * MIB
 
     max_image_bytes: PositiveInt = 32 * MIB

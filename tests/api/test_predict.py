@@ -41,9 +41,11 @@ def test_the_reply_has_the_documented_shape(client):
     mix = client.get("/v1/tenants/default").json()["mix"]
     assert reply == {
         "tenant": "default", "revision": 1, "alpha": 0.5, "mix": mix, "calibration": "certified",
+        "drift": False,
     }  # fmt: skip
     assert set(result) == {
         "id", "label", "decision", "reason", "confidence", "score", "threshold", "audit", "top",
+        "trust",
     }  # fmt: skip
     probabilities = [candidate["probability"] for candidate in result["top"]]
     assert probabilities == sorted(probabilities, reverse=True)

@@ -62,7 +62,7 @@ def test_callers_cannot_add_series_and_a_deleted_tenant_leaves_none(client):
 
 
 def test_the_docs_need_no_other_host_and_their_examples_work(client):
-    page = client.get("/", follow_redirects=True).text
+    page = client.get("/docs").text
     for link in re.findall(r'(?:src|href)="([^"]+)"', page):
         assert link.startswith("/")
         assert client.get(link).status_code == 200

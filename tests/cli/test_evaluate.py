@@ -105,3 +105,18 @@ def test_mistakes_are_refused_before_the_work(model_folder, dataset, fresh, tmp_
         finished = run_cli("evaluate", model_folder, *options)
         assert (finished.code, cause in finished.err) == (1, True), finished.err
         assert "Evaluating" not in finished.err
+
+
+def test_trust_is_compared_with_the_other_scores_on_the_same_answers(evaluate, fresh):
+    options = ("--unknown", fresh / "unknown", "--alpha", 0.5, "--copies", 1)
+    finished, report, page = evaluate(*options, "--trust")
+    rankings = report["rankings"]
+    assert (rankings["images"], list(rankings["scores"])) == (150, ["msp", "fused", "trust"])
+    areas = {name: own["measures"]["aurc"]["value"] for name, own in rankings["scores"].items()}
+    assert areas["fused"] == pytest.approx(report["results"][0]["overall"]["aurc"]["value"], 1e-3)
+    assert len(set(areas.values())) == 3
+    assert f"{areas['trust']:.1f}" in finished.out
+    assert "ms an image" in finished.out
+    assert f"{areas['trust']:.1f}" in page.text
+    assert evaluate(*options, "--trust", "--trust-images", 12)[1]["rankings"]["images"] == 12
+    assert evaluate(*options)[1]["rankings"] is None

@@ -8,6 +8,7 @@ from scipy.stats import hmean
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_auc_score, roc_curve
 
+from trustlora.decision.reliability import ece
 from trustlora.evaluation import metrics
 
 
@@ -83,7 +84,7 @@ def test_ece_matches_scikit_learns_calibration_curve():
     real, stated = calibration_curve(right, confidence, n_bins=15)
     counts = np.histogram(confidence, 15, (0, 1))[0]
     oracle = np.average(np.abs(real - stated), weights=counts[counts > 0])
-    assert metrics.ece(confidence, ~right) == pytest.approx(oracle)
+    assert ece(confidence, ~right) == pytest.approx(oracle)
 
 
 def test_f_auc_is_scipys_harmonic_mean():
@@ -94,7 +95,8 @@ def test_f_auc_is_scipys_harmonic_mean():
 @given(answers)
 def test_a_matrix_of_weights_gives_each_rows_own_value(name, rows):
     scores, flags, weights = columns(rows)
-    metric, matrix = getattr(metrics, name), np.stack([weights, weights[::-1], weights * flags])
+    metric = ece if name == "ece" else getattr(metrics, name)
+    matrix = np.stack([weights, weights[::-1], weights * flags])
     alone = [metric(scores / 6, flags, row) for row in matrix]
     np.testing.assert_allclose(metric(scores / 6, flags, matrix), alone, atol=1e-9)
 

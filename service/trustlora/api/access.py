@@ -11,7 +11,8 @@ from trustlora.errors import Forbidden, TrustLoraError, Unauthorized
 from trustlora.settings import Settings, is_loopback
 
 DOCS_ASSETS = "/docs/assets"
-_OPEN_PATHS = {"/", "/healthz", "/readyz", "/docs", "/openapi.json"}
+_OPEN_PATHS = {"/", "/healthz", "/readyz", "/docs", "/openapi.json", "/dashboard"}
+_OPEN_FOLDERS = (f"{DOCS_ASSETS}/", "/dashboard/")
 
 
 class Access:
@@ -31,7 +32,7 @@ class Access:
     def _check(self, path: str, headers: Headers) -> None:
         if self._key is None:
             _check_local(headers)
-        elif path not in _OPEN_PATHS and not path.startswith(f"{DOCS_ASSETS}/"):
+        elif path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
             scheme, _, given = headers.get("authorization", "").partition(" ")
             expected = self._key.get_secret_value().encode()
             matches = secrets.compare_digest(given.strip().encode("latin-1"), expected)

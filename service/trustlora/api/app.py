@@ -7,7 +7,7 @@ from fastapi_offline import FastAPIOffline
 from trustlora import __version__
 from trustlora.api.access import DOCS_ASSETS, Access
 from trustlora.api.errors import install_error_handlers
-from trustlora.api.routes import adapters, predict, status, tenants
+from trustlora.api.routes import adapters, dashboard, monitoring, predict, status, tenants
 from trustlora.api.schemas import Failure
 from trustlora.api.timing import Timing
 from trustlora.serving.service import Service
@@ -27,7 +27,7 @@ def create_app(service: Service) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
     )
     app.state.service = service
-    for routes in (predict, tenants, adapters, status):
+    for routes in (predict, tenants, monitoring, adapters, status, dashboard):
         app.include_router(routes.router)
     install_error_handlers(app)
     app.add_middleware(Access, settings=service.settings)

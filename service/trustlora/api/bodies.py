@@ -73,9 +73,9 @@ async def read_adapter_files(request: Request, settings: Settings) -> tuple[byte
     return files["config"][0], files["weights"][0]
 
 
-async def read_object(request: Request) -> dict[str, Any]:
+async def read_object(request: Request, most_bytes: int = _MAX_POLICY_BYTES) -> dict[str, Any]:
     """A JSON object under any Content-Type, so that a plain `curl -d` works. No body is {}."""
-    body = await _read(request, _MAX_POLICY_BYTES, None)
+    body = await _read(request, most_bytes, None)
     try:
         fields = json.loads(body) if body.strip() else {}
     except RecursionError:
@@ -83,7 +83,7 @@ async def read_object(request: Request) -> dict[str, Any]:
     except ValueError as error:
         raise InvalidInput(f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
-        raise InvalidInput('The body must be a JSON object, such as {"alpha": 0.25}.')
+        raise InvalidInput("The body must be a JSON object: {...}. See /docs for its fields.")
     return fields
 
 

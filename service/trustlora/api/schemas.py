@@ -1,16 +1,18 @@
 """The shapes of replies."""
 
 from datetime import datetime
+from typing import Literal
 
+from fastapi import Response
 from pydantic import BaseModel, Field
 
 from trustlora.decision.thresholds import Standing
 from trustlora.decision.tune import Point
 from trustlora.errors import TrustLoraError
 from trustlora.serving.adapters import AdapterInfo
+from trustlora.serving.answers import Answer
 from trustlora.serving.calibrations import Owner
 from trustlora.serving.policy import Policy
-from trustlora.serving.predictor import Answer
 from trustlora.serving.tenants import Tenant
 
 
@@ -33,6 +35,7 @@ class Prediction(BaseModel):
     alpha: float
     mix: str = Field(description="Identifies the exact weights that answered.")
     calibration: Standing
+    drift: bool = Field(description="True while the tenant's drift alarm is up.")
     results: list[Answer | Failure] = Field(description="One per image, in order.")
 
 
@@ -43,7 +46,7 @@ class TenantReply(Policy):
     coefficients_in_use: dict[str, float]
     calibration: Standing
     expected_coverage: float
-    calibrated_on: Owner = Field(description="Whose calibration images set the threshold.")
+    calibrated_on: Literal[Owner, "feedback"] = Field(description="What set the threshold.")
     calibrating: bool = Field(description="True while its mix's exact table is being made.")
 
     @classmethod
@@ -57,9 +60,14 @@ class TenantReply(Policy):
             coefficients_in_use=plan.coefficients,
             calibration=plan.calibration,
             expected_coverage=round(plan.expected_coverage, 4),
-            calibrated_on=plan.source.owner,
+            calibrated_on="feedback" if plan.decider.audited else plan.source.owner,
             calibrating=plan.awaits_table,
         )
+
+
+def tenant_reply(tenant: Tenant, response: Response) -> TenantReply:
+    response.headers["ETag"] = f'"{tenant.revision}"'
+    return TenantReply.of(tenant)
 
 
 class TenantList(BaseModel):

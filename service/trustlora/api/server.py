@@ -1,5 +1,6 @@
 """Runs the application on uvicorn."""
 
+import signal
 import socket
 
 import uvicorn
@@ -29,3 +30,25 @@ def address(listener: socket.socket) -> str:
 def create_server(service: Service) -> uvicorn.Server:
     config = uvicorn.Config(create_app(service), log_level="warning", access_log=False, ws="none")
     return uvicorn.Server(config)
+
+
+class Running:
+    """A command's server. From its creation on, SIGINT and SIGTERM stop it gracefully."""
+
+    def __init__(self, service: Service, listener: socket.socket) -> None:
+        self.service = service
+        self.address = address(listener)
+        self._listener = listener
+        self._server = create_server(service)
+        # uvicorn raises a stop signal again once it has drained, which would skip our clean-up.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, self._server.handle_exit)
+
+    def serve(self) -> None:
+        try:
+            self._server.run([self._listener])
+        finally:
+            self._listener.close()
+
+    def stop(self) -> None:
+        self._server.should_exit = True

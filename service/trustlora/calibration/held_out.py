@@ -72,7 +72,15 @@ class HeldOut:
 
     def first(self, share: float) -> Self:
         """Fewer images, each with the role and the corrupted copy that it has here."""
-        known, unknown = (np.arange(math.ceil(share * len(p))) for p in (self.known, self.unknown))
+        return self._at_most(*(math.ceil(share * len(part)) for part in (self.known, self.unknown)))
+
+    def for_trust(self) -> Self:
+        """Few, since each costs many passes. They place a score to about five points in 100."""
+        return self._at_most(64, 32)
+
+    def _at_most(self, known_count: int, unknown_count: int) -> Self:
+        known = np.arange(min(known_count, len(self.known)))
+        unknown = np.arange(min(unknown_count, len(self.unknown)))
         return replace(
             self,
             known=self.known.take(known),

@@ -1,13 +1,16 @@
 """Runs a command's images through a model, with a progress bar."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from rich.progress import Progress
 
 from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.tables import Outputs, make_table, run_in_batches
 from trustlora.decision.table import Table
+from trustlora.decision.trust import TRUST, TrustReference
 from trustlora.engine.torch_backend import TorchBackend
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import Adapter
@@ -40,6 +43,17 @@ class Runner:
         # Small images need a larger batch to make reading the weights worthwhile.
         return run_in_batches(run_batch, views, 16 if self._preprocessing.input_size > 80 else 64)
 
+    def trust(self, description: str, mix: Mix, views: Iterable[Pixels], count: int) -> Outputs:
+        """Scores, and the steps that each took."""
+        bar = self._progress.add_task(description, total=count)
+
+        def run_batch(batch: list[Pixels]) -> Outputs:
+            scores, steps = self._backend.trust(mix, self._preprocessing.batch(batch))
+            self._progress.advance(bar, len(batch))
+            return scores, steps.astype(np.float64)
+
+        return run_in_batches(run_batch, views, 16)
+
     def tables(
         self,
         model: Model,
@@ -47,8 +61,13 @@ class Runner:
         mixes: Mapping[str, dict[str, float]],
         held_out: HeldOut,
         later_share: float = 1,
+        *,
+        keeps_images: bool = True,
     ) -> dict[str, Table]:
-        """The first mix, which most tenants stay on, always gets all the images."""
+        """The first mix, which most tenants stay on, always gets all the images.
+
+        It also gets a TRUST reference. So do the others, where no images are kept to make one from.
+        """
         tables: dict[str, Table] = {}
         traffic = model.manifest.defaults.traffic.mixture()
         for name, chosen in mixes.items():
@@ -57,4 +76,9 @@ class Runner:
             run = partial(self.run, f"Calibrating {name}", mix, images.views(), len(images))
             outputs = self._remember(f"{mix.id}-{len(images)}", run)
             tables[name] = make_table(mix, chosen, images, outputs, traffic)
+            if len(tables) == 1 or not keeps_images:
+                few = held_out.for_trust()
+                run = partial(self.trust, f"TRUST at {name}", mix, few.views(), len(few))
+                scores, _ = self._remember(f"{mix.id}-trust", run)
+                tables[name] = replace(tables[name], trust=TrustReference(TRUST, scores, few.kinds))
         return tables

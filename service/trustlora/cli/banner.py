@@ -1,10 +1,10 @@
 """What a newcomer reads when the service starts."""
 
 import shlex
-from importlib.metadata import distribution
 
 from trustlora.cli.output import printable
 from trustlora.errors import some
+from trustlora.images.samples import CAT, shipped_photo
 from trustlora.model.folder import Model
 from trustlora.serving.plan import Plan, Planner
 from trustlora.serving.service import Service
@@ -15,11 +15,12 @@ _MOST_LABELS = 20
 
 def banner(service: Service, address: str) -> str:
     manifest = service.model.manifest
-    photo = distribution("scikit-image").locate_file("skimage/data/chelsea.png")
+    photo = shipped_photo(CAT)
     key = ' -H "Authorization: Bearer $TRUSTLORA_ADMIN_KEY"' if service.settings.admin_key else ""
     lines = [
         "",
-        f"trustlora is serving at {address} (API reference: {address}/docs)",
+        f"trustlora is serving at {address}",
+        f"  Pages    {address}/dashboard, and the API reference at {address}/docs",
         f"  Model    {manifest.backbone.name} on {service.model.network.device.type}",
         f"  Classes  {some(manifest.labels, _MOST_LABELS)}",
         f"  Images   seen at {manifest.preprocessing.view_size} px, whatever size you send",
@@ -50,7 +51,7 @@ def describe_outcome(plan: Plan) -> str:
     """With the cause, where the plan falls short."""
     text = f"{describe_plan(plan)}."
     if plan.threshold is None:
-        text += f" {plan.why_nothing_is_accepted()}"
+        text += f" {plan.why_nothing_is_accepted}"
     return text + " Its exact table will follow in the background." * plan.awaits_table
 
 

@@ -81,7 +81,7 @@ def calibrate(
         runner = Runner(loaded.network, progress)
         mixes = (standard_mixes if tenant is None else dial_mixes)(alpha_step)
         mixes = mixes if loaded.adapters else BASE_ALONE
-        tables = runner.tables(loaded, loaded.adapters, mixes, held_out)
+        tables = runner.tables(loaded, loaded.adapters, mixes, held_out, keeps_images=not no_images)
         if tenant is None:
             seen = replace(seen, calibrated=reader.fingerprints(known + strangers))
             loaded = replace_in_folder(loaded, tables, None if no_images else held_out, seen)

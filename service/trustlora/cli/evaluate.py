@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -45,6 +46,10 @@ def evaluate(
         Literal["fixed", "paper"], option("mixture", "How unknown images are mixed in.")
     ] = "fixed",
     resamples: Annotated[int, option("resamples", "For intervals.", min=20, max=10_000)] = 200,
+    trust: Annotated[bool, option("trust", "Compare TRUST with MSP and the fused score.")] = False,
+    trust_images: Annotated[
+        int, option("trust-images", "For --trust, which is slow.", min=10)
+    ] = 500,
     json_file: Annotated[Path | None, option("json", "Write every figure here.")] = None,
     html_file: Annotated[Path | None, option("html", "Write a report here.")] = None,
     seed: Seed = 0,
@@ -55,6 +60,7 @@ def evaluate(
 
     from trustlora.calibration.new_images import list_new_images, read_new_images
     from trustlora.calibration.runner import Runner
+    from trustlora.evaluation.rankings import compare_rankings
     from trustlora.evaluation.report import render_report
     from trustlora.evaluation.results import Method, measure_policy
     from trustlora.evaluation.summary import Evaluation, as_json
@@ -88,7 +94,16 @@ def evaluate(
                 results.append(
                     measure_policy(at, plan.calibration, decider, answers, manifest.labels, method)
                 )
-        evaluation = Evaluation(str(model), loaded.digest, manifest.labels, method, results)
+            rankings, mix, scorer = None, plans[0].mix, plans[0].decider.table.scorer
+            if trust:
+                runs = (
+                    partial(runner.run, "MSP and fused", mix),
+                    partial(runner.trust, "TRUST", mix),
+                )
+                rankings = compare_rankings(results[0].answers, scorer, *runs, trust_images, method)
+        evaluation = Evaluation(
+            str(model), loaded.digest, manifest.labels, method, results, rankings
+        )
         _print(evaluation)
         if json_file:
             json_file.write_text(json.dumps(as_json(evaluation), indent=1, allow_nan=False) + "\n")
@@ -125,6 +140,7 @@ def _plans(model: "Model", changes: dict[str, Any], alphas: list[float] | None) 
 
 def _print(evaluation: "Evaluation") -> None:
     from trustlora.evaluation.columns import COLUMNS
+    from trustlora.evaluation.rankings import RANKING_COLUMNS
     from trustlora.evaluation.summary import explanation, headline
 
     print(printable("\n".join([headline(evaluation.main), *explanation(evaluation), ""])))
@@ -132,3 +148,9 @@ def _print(evaluation: "Evaluation") -> None:
     rows = [["calibration", *(result.calibration for result in results)]]
     rows += [[c.title, *(c.value(result.traffic) for result in results)] for c in COLUMNS]
     print_table(["On that traffic", *(f"α = {result.alpha:g}" for result in results)], rows)
+    if rankings := evaluation.rankings:
+        scores = rankings.scores.values()
+        rows = [[c.title, *(c.value(score.measures) for score in scores)] for c in RANKING_COLUMNS]
+        rows.append(["ms an image", *(f"{1000 * score.seconds_per_image:.1f}" for score in scores)])
+        print()
+        print_table([f"Scores, on {rankings.images:,} images", *rankings.scores], rows)

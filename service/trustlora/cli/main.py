@@ -9,6 +9,7 @@ import typer
 from trustlora import __version__
 from trustlora.cli.calibrate import calibrate
 from trustlora.cli.check import check
+from trustlora.cli.demo import demo
 from trustlora.cli.evaluate import evaluate
 from trustlora.cli.fit import fit
 from trustlora.cli.output import say
@@ -17,7 +18,7 @@ from trustlora.cli.serve import serve
 from trustlora.errors import TrustLoraError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, predict, fit, calibrate, evaluate, check):
+for command in (serve, demo, predict, fit, calibrate, evaluate, check):
     app.command()(command)
 
 

@@ -1,12 +1,16 @@
 """`trustlora serve`."""
 
-import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from trustlora.cli.options import build, option
 from trustlora.cli.output import say
 from trustlora.settings import Backend, Device, Settings
+
+if TYPE_CHECKING:
+    from trustlora.api.server import Running
 
 
 def _setting(name: str, text: str) -> Any:
@@ -30,6 +34,9 @@ def serve(
     backend: Annotated[Backend | None, _setting("backend", "What runs the network.")] = None,
     max_batch_size: Annotated[int | None, _setting("max-batch-size", "Images a batch.")] = None,
     queue_size: Annotated[int | None, _setting("queue-size", "Images waiting, before 429.")] = None,
+    trust_queue_size: Annotated[
+        int | None, _setting("trust-queue-size", "The same, for TRUST.")
+    ] = None,
     cache_bytes: Annotated[int | None, _setting("cache-bytes", "For merged weights.")] = None,
     max_image_bytes: Annotated[int | None, _setting("max-image-bytes", "Per image.")] = None,
     max_image_pixels: Annotated[int | None, _setting("max-image-pixels", "Per image.")] = None,
@@ -43,16 +50,19 @@ def serve(
     """Serve a model over HTTP."""
     given = dict(locals())
     settings = build(Settings, {name: value for name, value in given.items() if value is not None})
+    with listening(settings) as running:
+        from trustlora.cli.banner import banner
+
+        print(banner(running.service, running.address), flush=True)
+        running.serve()
+
+
+@contextmanager
+def listening(settings: Settings) -> Iterator["Running"]:
     say(f"Loading {settings.model} ...")
 
-    from trustlora.api.server import address, bind, create_server
-    from trustlora.cli.banner import banner
+    from trustlora.api.server import Running, bind
     from trustlora.serving.service import open_service
 
     with bind(settings.host, settings.port) as listener, open_service(settings) as service:
-        server = create_server(service)
-        # uvicorn raises a stop signal again once it has drained, which would skip our clean-up.
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, server.handle_exit)
-        print(banner(service, address(listener)), flush=True)
-        server.run([listener])
+        yield Running(service, listener)

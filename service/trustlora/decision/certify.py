@@ -16,6 +16,8 @@ from trustlora.decision.scores import LOWEST_SCORE
 
 FAILURE_CHANCE = 0.05
 _SEQUENCE_LENGTH = 400
+_START_SHARES = np.array([0.15, 0.4, 0.6, 0.8])
+STARTS = len(_START_SHARES)
 
 
 def certify_risk(guide: Sample, sample: Sample, max_risk: float) -> float | None:
@@ -33,17 +35,41 @@ def certify_risk(guide: Sample, sample: Sample, max_risk: float) -> float | None
     return float(thresholds[start + run - 1]) if run else None
 
 
-def certify_coverage(sample: Sample, coverage: float) -> float:
+def certify_shifted_risk(
+    usual: Sample, sample: Sample, max_risk: float, chance: float
+) -> float | None:
+    """As `certify_risk`, where `sample` is of other traffic and nothing says where to start.
+
+    Several sequences start at fixed places among the `usual` scores and divide `chance`. One that
+    reaches the next start hands its part on (Wiens' fallback procedure).
+    """
+    thresholds = np.append(usual.cuts(_SEQUENCE_LENGTH), LOWEST_SCORE)
+    coverage, _ = usual.coverage_and_risk(thresholds)
+    starts = np.searchsorted(coverage, _START_SHARES * coverage[-1])
+    accepted, errors = sample.tally(thresholds)
+    p_values = binom.cdf(errors, accepted, max_risk)
+    stakes = np.bincount(starts, minlength=len(thresholds)) * chance / STARTS
+    proved, level = None, 0.0
+    for threshold, p_value, stake in zip(thresholds, p_values, stakes, strict=True):
+        level += stake
+        if level and p_value <= level:
+            proved = float(threshold)
+        else:
+            level = 0.0
+    return proved
+
+
+def certify_coverage(sample: Sample, coverage: float, chance: float = FAILURE_CHANCE) -> float:
     """The strictest threshold proved to accept at least `coverage`: an order statistic."""
-    accepted = int(binom.ppf(1 - FAILURE_CHANCE, len(sample), coverage)) + 1
+    accepted = int(binom.ppf(1 - chance, len(sample), coverage)) + 1
     if accepted > len(sample):
         return LOWEST_SCORE
     return max(float(np.sort(sample.scores)[-accepted]), LOWEST_SCORE)
 
 
-def fewest_accepted(max_risk: float) -> int:
+def fewest_accepted(max_risk: float, chance: float = FAILURE_CHANCE) -> int:
     """How many accepted images certify `max_risk` when none of them is wrong."""
-    return math.ceil(math.log(FAILURE_CHANCE) / math.log1p(-max_risk))
+    return math.ceil(math.log(chance) / math.log1p(-max_risk))
 
 
 def risk_floor(accepted: int) -> float:
@@ -59,11 +85,13 @@ def smallest_certifiable_risk(guide: Sample, sample: Sample, above: float) -> fl
     return None
 
 
-def images_to_certify(evidence: Sample, max_risk: float) -> int | None:
+def images_to_certify(
+    evidence: Sample, max_risk: float, chance: float = FAILURE_CHANCE
+) -> int | None:
     """About how large a sample would certify `max_risk`. None if no threshold seems to reach it."""
     coverage, risk = evidence.coverage_and_risk(evidence.cuts(100))
     sizes = np.geomspace(10, 1e9, 200)
     accepted = np.floor(np.outer(sizes, coverage))
-    passed = binom.cdf(np.ceil(accepted * risk), accepted, max_risk) <= FAILURE_CHANCE
+    passed = binom.cdf(np.ceil(accepted * risk), accepted, max_risk) <= chance
     enough = sizes[passed.any(axis=1)]
     return math.ceil(enough[0]) if len(enough) else None

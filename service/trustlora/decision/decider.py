@@ -7,13 +7,14 @@ from typing import Literal
 import numpy as np
 
 from trustlora.decision.arrays import Floats
+from trustlora.decision.audited import Audited
 from trustlora.decision.confidence import Confidence
 from trustlora.decision.rule import Rule
 from trustlora.decision.table import Table
 from trustlora.decision.thresholds import Threshold, find_threshold
 from trustlora.decision.traffic import Kind
 
-Reason = Literal["uncertain", "unknown", "label", "uncalibrated"]
+Reason = Literal["uncertain", "unknown", "label", "drift", "uncalibrated"]
 
 # A tenant that expects no unknowns should still be told of a glaring one.
 _LEAST_SHARE = 0.001
@@ -29,20 +30,26 @@ class Verdict:
 
 
 class Decider:
-    def __init__(self, table: Table, rule: Rule, *, rejects_all: bool = False) -> None:
+    def __init__(
+        self, table: Table, rule: Rule, audited: Audited | None = None, *, rejects_all: bool = False
+    ) -> None:
+        """With `audited` labels the table gives the score, and they give the threshold."""
         self.table = table
         self.rule = rule
-        sample = unlimited = table.everything(replace(rule, accept_labels=None))
+        self.audited = audited
+        any_label = replace(rule, accept_labels=None)
+        usual = table.everything(any_label)
+        sample = unlimited = audited.sample(any_label) if audited else usual
         if rule.accept_labels is not None:
-            sample = table.everything(rule)
+            sample = audited.sample(rule) if audited else table.everything(rule)
         self._confidence = Confidence.fit(unlimited)
         self.threshold = Threshold(None, "none")
         if not rejects_all:
-            self.threshold = find_threshold(table, rule, sample, self._confidence)
+            self.threshold = find_threshold(table, rule, sample, self._confidence, audited)
         cut = math.inf if self.threshold.score is None else self.threshold.score
         coverage, _ = sample.coverage_and_risk(np.array([cut]))
         self.expected_coverage = min(float(coverage[0]), 1.0)
-        mix_ups = float(sample.weights @ (sample.wrong & (table.kinds != Kind.UNKNOWN)))
+        mix_ups = float(usual.weights @ (usual.wrong & (table.kinds != Kind.UNKNOWN)))
         odds = max(rule.traffic.unknown, _LEAST_SHARE) / max(mix_ups, _LEAST_SHARE)
         self._unknown_prior = math.log(odds)
 

@@ -1,6 +1,8 @@
 """The scores that rank answers. Higher always means more reliable."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import astuple, dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -40,6 +42,11 @@ class Scorer:
     usual: Floats
     weaker: Floats
     """The weight, in the fused score, of the weaker signal by the `usual` range."""
+
+    @cached_property
+    def digest(self) -> str:
+        """Stored labels are matched by this, so its definition is fixed."""
+        return hashlib.sha256(b"".join(array.tobytes() for array in astuple(self))).hexdigest()
 
     def __call__(self, name: ScoreName, logits: Floats, features: Floats) -> tuple[Floats, Floats]:
         """Each answer's score, and its evidence for an unknown class."""

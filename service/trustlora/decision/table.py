@@ -9,6 +9,7 @@ from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
 from trustlora.decision.scores import Scorer
 from trustlora.decision.traffic import Kind
+from trustlora.decision.trust import TrustReference
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Table:
     certifies, so they are no new evidence and must not be looked at beforehand."""
     unseen: bool = True
     """False if the network may have been trained on these images."""
+    trust: TrustReference | None = None
 
     @property
     def wrong(self) -> Flags:

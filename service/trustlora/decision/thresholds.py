@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from trustlora.decision import certify
+from trustlora.decision.audited import Audited
 from trustlora.decision.confidence import Confidence
 from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
@@ -24,22 +25,27 @@ class Threshold:
 
 
 def find_threshold(
-    table: Table, rule: Rule, everything: Sample, confidence: Confidence
+    table: Table, rule: Rule, everything: Sample, confidence: Confidence, audited: Audited | None
 ) -> Threshold:
+    """`everything` is the `audited` labels where there are some, and otherwise the table."""
     if rule.name == "threshold":
         return Threshold(confidence.score_at(rule.value), "none")
-    sample = table.certifying(rule)
-    is_evidence = why_no_evidence(table, rule) is None
+    sample = everything if audited else table.certifying(rule)
+    chance = audited.failure_chance if audited else certify.FAILURE_CHANCE
+    is_evidence = audited is not None or why_no_evidence(table, rule) is None
 
     if rule.name == "coverage":
-        score = certify.certify_coverage(sample, rule.value)
+        score = certify.certify_coverage(sample, rule.value, chance)
         is_everything = rule.value == 1 and rule.accept_labels is None
         if is_everything or (is_evidence and score > LOWEST_SCORE):
             return Threshold(score, "certified")
         guess = estimate_coverage(everything, rule.value)
         return Threshold(guess, "none" if guess is None else "estimated")
 
-    proved = certify.certify_risk(table.guide(rule), sample, rule.value)
+    if audited:
+        proved = certify.certify_shifted_risk(table.everything(rule), sample, rule.value, chance)
+    else:
+        proved = certify.certify_risk(table.guide(rule), sample, rule.value)
     if proved is not None and is_evidence:
         return Threshold(proved, "certified")
     if rule.allow_estimate:
@@ -64,9 +70,9 @@ def why_no_evidence(table: Table, rule: Rule) -> str | None:
     return None
 
 
-def explain_refusal(table: Table, rule: Rule) -> str:
+def explain_refusal(table: Table, rule: Rule, audited: Audited | None = None) -> str:
     """Why a rule has no threshold, and what would get one."""
-    everything = table.everything(rule)
+    everything = audited.sample(rule) if audited else table.everything(rule)
     if rule.name == "coverage":
         most = everything.coverage_and_risk(np.array([LOWEST_SCORE]))[0][0]
         return (
@@ -76,6 +82,8 @@ def explain_refusal(table: Table, rule: Rule) -> str:
     opening = f"max_risk {rule.value:g} cannot be certified for this mix and traffic."
     can_estimate = estimate_risk(everything, rule.value) is not None
     other_way = ", or set allow_estimate to true for a threshold with no bound" * can_estimate
+    if audited:
+        return f"{opening} {_labels_needed(audited, rule)} Raise max_risk{other_way}."
     if cause := why_no_evidence(table, rule):
         return f"{opening} {cause}{other_way}."
     sample = table.certifying(rule)
@@ -91,6 +99,16 @@ def explain_refusal(table: Table, rule: Rule) -> str:
     else:
         sentences.append("More images would not help: no threshold reaches that risk.")
     return " ".join([*sentences, f"Raise max_risk{other_way}."])
+
+
+def _labels_needed(audited: Audited, rule: Rule) -> str:
+    cause = f"The tenant's {len(audited):,} audited labels do not prove it"
+    # Room for the stricter test that the next try gets.
+    chance = audited.failure_chance / certify.STARTS / 5
+    if needed := certify.images_to_certify(audited.sample(rule), rule.value, chance):
+        more = max(needed - len(audited), len(audited) // 2)
+        return f"{cause}: it would take about {float(f'{more:.2g}'):,.0f} more."
+    return f"{cause}, and more would not help: no threshold reaches that risk."
 
 
 def estimate_coverage(sample: Sample, coverage: float) -> float | None:

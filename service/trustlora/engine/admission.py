@@ -12,7 +12,9 @@ _TENANT_SHARE = 0.75
 
 
 class Admission:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, name: str = "queue", option: str = "--queue-size") -> None:
+        self._name = name
+        self._option = option
         self._capacity = capacity
         self._held: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -25,8 +27,8 @@ class Admission:
             over_share = own > 0 and own + images > _TENANT_SHARE * self._capacity
             if over_share or self.total + images > self._capacity:
                 raise Overloaded(
-                    f"The queue is full: {self.total} images are waiting, {own} of them this "
-                    "tenant's. Retry shortly, or raise --queue-size."
+                    f"The {self._name} is full: {self.total} images are waiting, {own} of them "
+                    f"this tenant's. Retry shortly, or raise {self._option}."
                 )
             self._held[tenant] += images
             self.total += images

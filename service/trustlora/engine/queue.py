@@ -5,13 +5,13 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
-from trustlora.decision.arrays import Floats
 from trustlora.errors import Unavailable
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
 
-_TURNS_BEFORE_BACKGROUND = 7
+TURNS_BEFORE_BACKGROUND = 7
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Job:
     """None for background work."""
     mix: Mix
     pixels: Pixels
-    outputs: Future[tuple[Floats, Floats]] = field(default_factory=Future)
+    outputs: Future[Any] = field(default_factory=Future)
 
 
 class FairQueue:
@@ -28,11 +28,11 @@ class FairQueue:
         self._lanes: OrderedDict[str, OrderedDict[str, deque[Job]]] = OrderedDict()
         self._background: deque[Job] = deque()
         self._turns_ahead = 0
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._closed = False
 
     def put(self, jobs: Iterable[Job]) -> None:
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise Unavailable("The service is shutting down.")
             for job in jobs:
@@ -41,19 +41,21 @@ class FairQueue:
                 else:
                     mixes = self._lanes.setdefault(job.tenant, OrderedDict())
                     mixes.setdefault(job.mix.id, deque()).append(job)
-            self._changed.notify()
+
+    @property
+    def has_tenants_waiting(self) -> bool:
+        return bool(self._lanes)
 
     def take(self, most: int) -> list[Job] | None:
-        """The next batch, all of one mix, or None once closed and empty.
+        """The next batch, all of one mix, or None if nothing waits.
 
         It never waits for a batch to fill: jobs gather by themselves while the device is busy.
         """
-        with self._changed:
+        with self._lock:
             batch: list[Job] = []
             while not batch:
-                self._changed.wait_for(lambda: self._lanes or self._background or self._closed)
                 # Background work gets a turn now and then, or a busy service would never finish it.
-                is_due = not self._lanes or self._turns_ahead >= _TURNS_BEFORE_BACKGROUND
+                is_due = not self._lanes or self._turns_ahead >= TURNS_BEFORE_BACKGROUND
                 if self._background and is_due:
                     batch, self._turns_ahead = self._background_turn(most), 0
                 elif self._lanes:
@@ -64,9 +66,8 @@ class FairQueue:
             return batch
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.notify()
 
     def _background_turn(self, most: int) -> list[Job]:
         mix, batch = self._background[0].mix.id, list[Job]()

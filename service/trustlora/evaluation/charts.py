@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from trustlora.decision.curve import Sample
+from trustlora.decision.reliability import ECE_BINS, confidence_bins
 from trustlora.evaluation.measures import Estimate
-from trustlora.evaluation.metrics import ECE_BINS, confidence_bins
 from trustlora.evaluation.results import Result
 from trustlora.evaluation.summary import Evaluation
 

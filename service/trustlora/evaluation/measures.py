@@ -6,6 +6,7 @@ import numpy as np
 from scipy.stats import beta
 
 from trustlora.decision.arrays import Flags, Floats, Integers
+from trustlora.decision.reliability import ece
 from trustlora.decision.traffic import Kind
 from trustlora.evaluation import metrics
 from trustlora.evaluation.trial import Answers
@@ -59,7 +60,7 @@ def _metrics(answers: Answers, rows: Integers, weights: Floats) -> dict[str, Flo
         "auc_cov": auc_cov,
         "auc_sem": auc_sem,
         "f_auc": metrics.harmonic_mean(auc_cov, auc_sem),
-        "ece": metrics.ece(answers.confidence[rows], wrong, weights),
+        "ece": ece(answers.confidence[rows], wrong, weights),
         "coverage": share(accepted, np.ones(len(rows), bool)),
         "risk": share(wrong, accepted),
     }

@@ -10,8 +10,6 @@ import numpy as np
 
 from trustlora.decision.arrays import Flags, Floats, Integers
 
-ECE_BINS = 15
-
 
 def share(part: Floats, whole: Floats) -> Any:
     return np.divide(part, whole, out=np.full(np.shape(part), np.nan), where=whole > 0)[()]
@@ -70,15 +68,3 @@ def fpr95(scores: Floats, positive: Flags, weights: Floats | None = None) -> Any
 
 def harmonic_mean(first: Floats, second: Floats) -> Any:
     return 2 * first * second / np.maximum(first + second, 1e-300)
-
-
-def confidence_bins(confidence: Floats) -> Integers:
-    return np.minimum((confidence * ECE_BINS).astype(int), ECE_BINS - 1)
-
-
-def ece(confidence: Floats, wrong: Flags, weights: Floats | None = None) -> Any:
-    """The mean gap between confidence and accuracy, over equally wide bins of confidence."""
-    weights = _weights(confidence, weights)
-    bins = confidence_bins(confidence).astype(float)
-    _, (gaps,) = _by_score(bins, weights * (confidence - ~wrong))
-    return share(np.abs(gaps).sum(-1), weights.sum(-1))

@@ -12,6 +12,7 @@ from PIL import Image
 
 from trustlora.evaluation import charts
 from trustlora.evaluation.columns import COLUMNS
+from trustlora.evaluation.rankings import RANKING_COLUMNS
 from trustlora.evaluation.summary import Evaluation, explanation, headline
 from trustlora.images.views import UNKNOWN
 
@@ -47,6 +48,7 @@ def render_report(evaluation: Evaluation, path_of: Callable[[int], Path]) -> str
         charts={name: _data_url("svg+xml", svg) for name, svg in drawn.items()},
         mistakes=_worst_mistakes(evaluation, path_of),
         columns=COLUMNS,
+        ranking_columns=RANKING_COLUMNS,
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from trustlora.decision.traffic import Kind
 from trustlora.evaluation.measures import Estimate, Measures
+from trustlora.evaluation.rankings import Rankings
 from trustlora.evaluation.results import Method, Result
 
 
@@ -20,6 +21,7 @@ class Evaluation:
     method: Method
     results: Sequence[Result]
     """The policy's own α first."""
+    rankings: Rankings | None = None
 
     @property
     def main(self) -> Result:
@@ -113,4 +115,5 @@ def as_json(evaluation: Evaluation) -> dict[str, Any]:
         "traffic_measured": evaluation.shares,
         **asdict(evaluation.method),
         "results": [of(result) for result in evaluation.results],
+        "rankings": evaluation.rankings and asdict(evaluation.rankings),
     }

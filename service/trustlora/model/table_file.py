@@ -1,7 +1,7 @@
-"""A calibration table as one safetensors file."""
+"""A calibration table as one safetensors file, which may also hold a TRUST reference."""
 
 import json
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from safetensors.numpy import load, save
 
 from trustlora.decision.scores import Scorer
 from trustlora.decision.table import Table
+from trustlora.decision.trust import TrustReference, TrustSettings
 from trustlora.lora.peft_files import metadata_of
 
 _COLUMNS = {
@@ -27,7 +28,11 @@ def serialise_table(table: Table) -> bytes:
     arrays = {name: getattr(table, name).astype(dtype) for name, dtype in _COLUMNS.items()}
     for field in fields(Scorer):
         arrays[f"scorer.{field.name}"] = np.ascontiguousarray(getattr(table.scorer, field.name))
-    return save(arrays, {"table": json.dumps({name: getattr(table, name) for name in _FACTS})})
+    metadata = {"table": json.dumps({name: getattr(table, name) for name in _FACTS})}
+    if table.trust is not None:
+        trust_arrays, trust_metadata = _reference_parts(table.trust)
+        arrays, metadata = arrays | trust_arrays, metadata | trust_metadata
+    return save(arrays, metadata)
 
 
 def parse_table(content: bytes) -> Table:
@@ -37,4 +42,19 @@ def parse_table(content: bytes) -> Table:
         arrays |= {"scorer.usual": np.ones((2, 2)), "scorer.weaker": np.zeros(1)}
     scorer = Scorer(**{field.name: arrays[f"scorer.{field.name}"] for field in fields(Scorer)})
     columns: dict[str, Any] = {name: arrays[name] for name in _COLUMNS}
-    return Table(scorer=scorer, **columns, **json.loads(metadata_of(content)["table"]))
+    trust = parse_reference(content) if "trust.scores" in arrays else None
+    return Table(scorer=scorer, trust=trust, **columns, **json.loads(metadata_of(content)["table"]))
+
+
+def serialise_reference(reference: TrustReference) -> bytes:
+    return save(*_reference_parts(reference))
+
+
+def parse_reference(content: bytes) -> TrustReference:
+    arrays, settings = load(content), json.loads(metadata_of(content)["trust"])
+    return TrustReference(TrustSettings(**settings), arrays["trust.scores"], arrays["trust.kinds"])
+
+
+def _reference_parts(reference: TrustReference) -> tuple[dict[str, Any], dict[str, str]]:
+    arrays = {"trust.scores": reference.scores, "trust.kinds": reference.kinds.astype(np.int8)}
+    return arrays, {"trust": json.dumps(asdict(reference.settings))}

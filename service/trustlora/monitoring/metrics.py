@@ -1,5 +1,6 @@
 """Prometheus metrics. Labels come from fixed sets or the tenant list, never from a request."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from prometheus_client import (
@@ -14,6 +15,7 @@ from prometheus_client import (
 disable_created_metrics()
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_TENTHS = [step / 10 for step in range(1, 11)]
 _DECISIONS = ("accept", "reject")
 
 
@@ -33,6 +35,9 @@ class Metrics:
         self._uncalibrated = gauge(
             "uncalibrated", "1 while the rule cannot be kept and all is rejected.", ["tenant"]
         )
+        self._percentiles = histogram(
+            "score_percentile", "Scores' places among calibration's.", ["tenant"], buckets=_TENTHS
+        )
         self._tenants: set[str] = set()
 
         self.request_seconds = histogram(
@@ -46,6 +51,9 @@ class Metrics:
         self.batch_seconds = histogram(
             "batch_duration_seconds", "Time on the device, merging included.", buckets=_SECONDS
         )
+        self.trust_images = counter("trust_images", "Images that TRUST has scored.")
+        self.trust_steps = counter("trust_steps", "The steps that those took.")
+        self.trust_queue_images = gauge("trust_queue_images", "Images waiting for a TRUST score.")
         self.cache_hits = counter("cache_hits", "Batches that found their merged weights.")
         self.cache_misses = counter("cache_misses", "Batches that had to merge first.")
         self.cache_evictions = counter("cache_evictions", "Mixes dropped to make room.")
@@ -62,10 +70,14 @@ class Metrics:
         self._uncalibrated.labels(tenant).set(uncalibrated)
         self._tenants.add(tenant)
 
-    def count_prediction(self, tenant: str, decision: str) -> None:
-        # A request that outlives its tenant must not bring the series back.
-        if tenant in self._tenants:
+    def count_predictions(self, tenant: str, decisions: Iterable[str]) -> None:
+        for decision in decisions:
             self._predictions.labels(tenant, decision).inc()
+
+    def observe_percentiles(self, tenant: str, percentiles: Iterable[float]) -> None:
+        # A request that outlives its tenant must not bring the series back.
+        for percentile in percentiles if tenant in self._tenants else ():
+            self._percentiles.labels(tenant).observe(percentile)
 
     def drop_tenant(self, tenant: str) -> None:
         self._tenants.discard(tenant)
@@ -73,3 +85,4 @@ class Metrics:
             self._predictions.remove(tenant, decision)
         for gauge in (self._expected_rejection, self._certified, self._uncalibrated):
             gauge.remove(tenant)
+        self._percentiles.remove(tenant)

@@ -12,6 +12,7 @@ import numpy as np
 
 from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.held_out_file import open_held_out, parse_index
+from trustlora.decision.audited import Audited
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidModel, Unavailable
 from trustlora.images.views import ViewFile
@@ -24,7 +25,7 @@ Owner = Literal["model", "tenant"]
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Images:
     """What it takes to make more tables, and where they go."""
 
@@ -74,7 +75,7 @@ class Calibration:
 
 
 class Calibrations:
-    def __init__(self, model: Model, store: CalibrationStore) -> None:
+    def __init__(self, model: Model, store: CalibrationStore, audited: dict[str, Audited]) -> None:
         self._store = store
         self._view_size = model.manifest.preprocessing.view_size
         self._held_out, images = None, None
@@ -85,7 +86,10 @@ class Calibrations:
             images = Images(kept.digest, lambda: nullcontext(held_out), store)
         self.of_model = Calibration("model", model.tables, images)
         self._of_tenants: dict[str, Calibration] = {}
+        self.audited: dict[str, Audited] = {}
+        """By tenant: the labels of its last recalibration."""
         self.refresh()
+        self.audited.update(audited)
 
     def of(self, tenant: str) -> Calibration:
         return self._of_tenants.get(tenant, self.of_model)
@@ -99,6 +103,8 @@ class Calibrations:
             name: self._load(name, images) if name in changed else self._of_tenants[name]
             for name, images in stored.items()
         }
+        for name in changed:
+            self.audited.pop(name, None)
         return changed
 
     def take_from(self, tenant: str) -> None:
@@ -107,6 +113,7 @@ class Calibrations:
 
     def forget(self, tenant: str) -> None:
         self._of_tenants.pop(tenant, None)
+        self.audited.pop(tenant, None)
 
     def close(self) -> None:
         if self._held_out:

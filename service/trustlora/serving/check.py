@@ -12,6 +12,7 @@ from trustlora.serving.tenants import DEFAULT_TENANT, chosen_policies
 from trustlora.store.adapters import AdapterStore
 from trustlora.store.calibrations import CalibrationStore
 from trustlora.store.database import Database
+from trustlora.store.recalibrations import RecalibrationStore
 from trustlora.store.tenants import TenantStore
 
 
@@ -46,9 +47,10 @@ def outlook(model: Model, database: Database) -> Outlook:
     planner = Planner(model)
     adapters = active_adapters(model, AdapterStore(database, model.digest))
     policies = policies_in(database, planner)
-    with closing(Calibrations(model, CalibrationStore(database, model.digest))) as calibrations:
+    store, audited = CalibrationStore(database, model.digest), RecalibrationStore(database).all()
+    with closing(Calibrations(model, store, audited)) as calibrations:
         plans = {
-            name: planner.plan(policies[name], adapters, calibrations.of(name))
+            name: planner.plan(policies[name], adapters, calibrations.of(name), audited.get(name))
             for name in sorted(policies)
         }
     return Outlook(plans, left_behind(model, database))

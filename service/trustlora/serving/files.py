@@ -8,7 +8,7 @@ from typing import Any
 from trustlora.errors import TrustLoraError
 from trustlora.images.folders import read_file
 from trustlora.serving.plan import Plan
-from trustlora.serving.predictor import Answer, Predictor
+from trustlora.serving.predictor import Finding, Predictor
 from trustlora.serving.tenants import DEFAULT_TENANT
 from trustlora.settings import Settings
 
@@ -24,7 +24,8 @@ async def predict_files(
     step = min(settings.max_batch_size, settings.queue_size)
     for start in range(0, len(files), step):
         images = [_read(path) for path in files[start : start + step]]
-        results += map(_fields, await predictor.predict(DEFAULT_TENANT, plan, images, top_k=1))
+        outcomes = await predictor.predict(DEFAULT_TENANT, plan, images, top_k=1)
+        results += [_fields(outcome, plan) for outcome in outcomes]
         advance(len(images))
     return results
 
@@ -36,8 +37,17 @@ def _read(path: Path) -> bytes | TrustLoraError:
         return error
 
 
-def _fields(result: Answer | TrustLoraError) -> dict[str, Any]:
+def _fields(result: Finding | TrustLoraError, plan: Plan) -> dict[str, Any]:
+    """Ids, audit marks and drift belong to a running service."""
     if isinstance(result, TrustLoraError):
         return {"error": {"code": result.code, "message": str(result)}}
-    # Ids and audit marks belong to a running service.
-    return {key: value for key, value in asdict(result).items() if key not in ("id", "audit")}
+    verdict = result.verdict
+    return {
+        "label": result.top[0].label,
+        "decision": "reject" if verdict.reason else "accept",
+        "reason": verdict.reason,
+        "confidence": verdict.confidence,
+        "score": verdict.score,
+        "threshold": plan.threshold,
+        "top": [asdict(candidate) for candidate in result.top],
+    }

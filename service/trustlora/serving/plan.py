@@ -1,12 +1,16 @@
 """From a policy to what a request needs: its mix, its threshold, and where that stands."""
 
+import hashlib
+import json
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import astuple, dataclass
+from functools import cached_property, lru_cache
 
+from trustlora.decision.audited import Audited
 from trustlora.decision.decider import Decider
+from trustlora.decision.rule import Rule
 from trustlora.decision.table import Table
 from trustlora.decision.thresholds import Standing, explain_refusal
 from trustlora.errors import InvalidPolicy, Uncertifiable, some
@@ -15,6 +19,19 @@ from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
 from trustlora.model.folder import Model
 from trustlora.serving.calibrations import Calibration
 from trustlora.serving.policy import Policy
+
+
+def short_digest(*parts: object) -> str:
+    """Ids and stored labels hold these, so what goes into each is fixed."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
+
+
+def _scale(mix: Mix, table: Table, rule: Rule) -> str:
+    return short_digest(mix.id, table.scorer.digest if rule.score == "fused" else rule.score)
+
+
+def _basis(mix: Mix, table: Table, rule: Rule) -> str:
+    return short_digest(_scale(mix, table, rule), astuple(rule.traffic))
 
 
 @dataclass(frozen=True)
@@ -29,6 +46,23 @@ class Plan:
     calibration: Standing
     obstacle: str | None
     """What the policy names that the model lacks."""
+
+    @cached_property
+    def scale(self) -> str:
+        """Scores are comparable exactly where this is equal."""
+        return _scale(self.mix, self.decider.table, self.decider.rule)
+
+    @cached_property
+    def basis(self) -> str:
+        """The scale, and the traffic that the policy states."""
+        return _basis(self.mix, self.decider.table, self.decider.rule)
+
+    @cached_property
+    def promise(self) -> str:
+        """Which answers are accepted, and under what budget. An audit is of one promise."""
+        threshold = self.threshold and round(self.threshold, 4)
+        labels = self.decider.rule.accept_labels
+        return short_digest(self.scale, threshold, labels, self.policy.max_risk)
 
     @property
     def threshold(self) -> float | None:
@@ -47,8 +81,10 @@ class Plan:
     def awaits_table(self) -> bool:
         return not (self.is_exact or self.obstacle) and self.source.can_make(self.mix.id)
 
+    @cached_property
     def why_nothing_is_accepted(self) -> str:
-        return self.obstacle or explain_refusal(self.decider.table, self.decider.rule)
+        decider = self.decider
+        return self.obstacle or explain_refusal(decider.table, decider.rule, decider.audited)
 
 
 class Planner:
@@ -63,9 +99,16 @@ class Planner:
             self.defaults = self.defaults.model_copy(update={"allow_estimate": True})
 
     def plan(
-        self, policy: Policy, adapters: Mapping[str, Adapter], source: Calibration | None = None
+        self,
+        policy: Policy,
+        adapters: Mapping[str, Adapter],
+        source: Calibration | None = None,
+        audited: Audited | None = None,
     ) -> Plan:
-        """Always succeeds. A policy that cannot be kept gets a plan that rejects everything."""
+        """Always succeeds. A policy that cannot be kept gets a plan that rejects everything.
+
+        `audited` labels set the threshold if they were gathered under this mix, score and traffic.
+        """
         source, labels = source or self._own_tables, self._model.manifest.labels
         obstacle = _missing_adapter(policy, adapters) or policy.misfit(labels)
         rule = (policy.without_labels() if obstacle else policy).rule(labels)
@@ -73,19 +116,25 @@ class Planner:
         mix = Mix.of(self._model.digest, adapters, chosen)
         exact = source.table(mix.id)
         table = exact or self._nearest_table(source, chosen, adapters)
-        decider = self._decider(table, rule, rejects_all=obstacle is not None)
-        standing = decider.threshold.standing
-        if not (exact or self._is_on_the_dial(mix)):
+        if audited and audited.basis != _basis(mix, table, rule):
+            audited = None
+        decider = self._decider(table, rule, audited, rejects_all=obstacle is not None)
+        standing, is_borrowed = decider.threshold.standing, not (exact or audited)
+        if is_borrowed and not self._is_on_the_dial(mix):
             standing = "none"
-        elif not exact and standing == "certified":
+        elif is_borrowed and standing == "certified":
             standing = "estimated"
         return Plan(policy, chosen, mix, source, decider, standing, obstacle)
 
     def checked_plan(
-        self, policy: Policy, adapters: Mapping[str, Adapter], source: Calibration | None = None
+        self,
+        policy: Policy,
+        adapters: Mapping[str, Adapter],
+        source: Calibration | None = None,
+        audited: Audited | None = None,
     ) -> Plan:
         """For a policy that is being asked for now, so that the asker hears of a problem."""
-        plan = self.plan(policy, adapters, source)
+        plan = self.plan(policy, adapters, source, audited)
         if plan.obstacle:
             raise InvalidPolicy(plan.obstacle)
         if idle := sorted(set(policy.negate) - policy.coefficients.keys()):
@@ -93,7 +142,7 @@ class Planner:
                 f"{idle[0]} is negated but has no coefficient. Add it to `weights`."
             )
         if plan.threshold is None:
-            raise Uncertifiable(plan.why_nothing_is_accepted())
+            raise Uncertifiable(plan.why_nothing_is_accepted)
         return plan
 
     def release_tables(self) -> None:

@@ -1,7 +1,7 @@
 """What a tenant asks for: a mix, and one rule."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -58,6 +58,10 @@ class Policy(BaseModel):
     audit_rate: _Number = Field(
         0.01, ge=0, le=1, description="The share of answers marked at random for a person to check."
     )
+    on_drift: Literal["flag", "reject"] = Field(
+        "flag", description="`reject` sends everything to people while the drift alarm is up."
+    )
+    trust: bool = Field(False, strict=True, description="Add a TRUST score to every answer.")
 
     @model_validator(mode="after")
     def _one_rule(self) -> Self:

@@ -2,12 +2,9 @@
 
 import asyncio
 import os
-import random
-import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,11 +12,12 @@ from scipy.special import softmax
 
 from trustlora.calibration.tables import all_finite
 from trustlora.decision.arrays import Floats
-from trustlora.decision.decider import Reason, Verdict
+from trustlora.decision.decider import Verdict
 from trustlora.engine.admission import Admission
 from trustlora.engine.torch_backend import TorchBackend
 from trustlora.engine.worker import Worker
 from trustlora.errors import InvalidPolicy, TooLarge, TrustLoraError
+from trustlora.images.copies import fingerprint
 from trustlora.images.decode import decode
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
@@ -40,16 +38,16 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Answer:
-    id: str
-    label: str
-    decision: Literal["accept", "reject"]
-    reason: Reason | None
-    confidence: float
-    score: float
-    threshold: float | None
-    audit: bool
+class Finding:
+    """What the network and a plan make of one image."""
+
+    verdict: Verdict
     top: list[Candidate]
+    pixels: Pixels
+    fingerprint: int
+
+
+_Prepared = tuple[Pixels, int]
 
 
 class Predictor:
@@ -57,7 +55,6 @@ class Predictor:
         self._labels = model.manifest.labels
         self._preprocessing = model.manifest.preprocessing
         self._settings = settings
-        self._metrics = metrics
         self._admission = Admission(settings.queue_size)
         metrics.queue_images.set_function(lambda: self._admission.total)
         self._decoders = ThreadPoolExecutor(_DECODERS, "trustlora-decoder")
@@ -67,22 +64,25 @@ class Predictor:
 
     async def predict(
         self, tenant: str, plan: Plan, images: Sequence[bytes | TrustLoraError], top_k: int
-    ) -> list[Answer | TrustLoraError]:
-        """An answer or an error in each image's place. An error that comes in passes through."""
+    ) -> list[Finding | TrustLoraError]:
+        """A finding or an error in each image's place. An error that comes in passes through."""
         # A tenant has only so many images in the pool at once, so others never wait behind a flood.
         turns = self._turns.setdefault(tenant, asyncio.Semaphore(2 * _DECODERS))
 
-        async def prepare(image: bytes | TrustLoraError) -> Pixels | TrustLoraError:
+        async def prepare(image: bytes | TrustLoraError) -> _Prepared | TrustLoraError:
             async with turns:
                 return await asyncio.wrap_future(self._decoders.submit(self._prepare, image))
 
         with self._admission.hold(tenant, len(images)):
             prepared = await asyncio.gather(*map(prepare, images))
-            sound = [pixels for pixels in prepared if not isinstance(pixels, TrustLoraError)]
-            futures = self.worker.submit(tenant, plan.mix, sound)
+            sound = [item for item in prepared if not isinstance(item, TrustLoraError)]
+            futures = self.worker.submit(tenant, plan.mix, [pixels for pixels, _ in sound])
             outputs = await asyncio.gather(*map(asyncio.wrap_future, futures))
-        answers = iter(self._answer(tenant, plan, outputs, top_k) if outputs else ())
-        return [item if isinstance(item, TrustLoraError) else next(answers) for item in prepared]
+        decided = self._decide(plan, outputs, top_k)
+        return [
+            item if isinstance(item, TrustLoraError) else Finding(*next(decided), *item)
+            for item in prepared
+        ]
 
     def runs_finitely(self, mix: Mix) -> bool:
         """Tries a mix on one image, which also leaves its merged weights in the cache."""
@@ -94,7 +94,7 @@ class Predictor:
         self._decoders.shutdown()
         self.worker.close()
 
-    def _prepare(self, image: bytes | TrustLoraError) -> Pixels | TrustLoraError:
+    def _prepare(self, image: bytes | TrustLoraError) -> _Prepared | TrustLoraError:
         if isinstance(image, TrustLoraError):
             return image
         if len(image) > (limit := self._settings.max_image_bytes):
@@ -106,37 +106,19 @@ class Predictor:
             picture = decode(image, self._settings.max_image_pixels)
         except TrustLoraError as error:
             return error
-        return self._preprocessing.enlarge(self._preprocessing.view(picture))
+        view = self._preprocessing.view(picture)
+        return self._preprocessing.enlarge(view), fingerprint(view)
 
-    def _answer(
-        self, tenant: str, plan: Plan, outputs: Sequence[tuple[Floats, Floats]], top_k: int
-    ) -> list[Answer]:
+    def _decide(
+        self, plan: Plan, outputs: Sequence[tuple[Floats, Floats]], top_k: int
+    ) -> Iterator[tuple[Verdict, list[Candidate]]]:
         logits, features = (np.stack(column) for column in zip(*outputs, strict=True))
         if not all_finite(logits, features):
             raise InvalidPolicy(
                 f"The mix {plan.mix.id} overflows the network. Lower the policy's weights, "
                 "or roll the adapter back."
             )
-        verdicts = plan.decider.decide(logits, features)
         probabilities = softmax(logits.astype(np.float64), axis=1)
-        answers = [
-            self._describe(plan, verdict, row, top_k)
-            for verdict, row in zip(verdicts, probabilities, strict=True)
-        ]
-        for answer in answers:
-            self._metrics.count_prediction(tenant, answer.decision)
-        return answers
-
-    def _describe(self, plan: Plan, verdict: Verdict, probabilities: Floats, top_k: int) -> Answer:
-        likeliest = np.argsort(-probabilities, kind="stable")[:top_k]
-        return Answer(
-            id=secrets.token_urlsafe(12),
-            label=self._labels[verdict.label],
-            decision="reject" if verdict.reason else "accept",
-            reason=verdict.reason,
-            confidence=verdict.confidence,
-            score=verdict.score,
-            threshold=plan.threshold,
-            audit=random.random() < plan.policy.audit_rate,
-            top=[Candidate(self._labels[i], float(probabilities[i])) for i in likeliest],
-        )
+        for verdict, row in zip(plan.decider.decide(logits, features), probabilities, strict=True):
+            likeliest = np.argsort(-row, kind="stable")[:top_k]
+            yield verdict, [Candidate(self._labels[i], float(row[i])) for i in likeliest]

@@ -8,19 +8,33 @@ from pathlib import Path
 
 from trustlora.model.folder import Model, load_model
 from trustlora.model.network import pick_device
+from trustlora.monitoring.activity import ActivityLog
 from trustlora.monitoring.metrics import Metrics
 from trustlora.serving.adapters import Adapters, active_adapters
+from trustlora.serving.answers import Answerer
+from trustlora.serving.audits import Audits
 from trustlora.serving.calibrations import Calibrations
 from trustlora.serving.calibrator import Calibrator
 from trustlora.serving.check import left_behind
+from trustlora.serving.explain import Explainer
+from trustlora.serving.feedback import Feedback
+from trustlora.serving.monitors import Monitors
 from trustlora.serving.plan import Planner
 from trustlora.serving.predictor import Predictor
+from trustlora.serving.recalibration import Recalibrator
+from trustlora.serving.receipts import Notary
+from trustlora.serving.stats import Stats
 from trustlora.serving.tenants import DEFAULT_TENANT, Tenants
+from trustlora.serving.trust import TrustScorer
 from trustlora.serving.tuning import Tuner
 from trustlora.settings import Settings
+from trustlora.store.activity import ActivityStore
 from trustlora.store.adapters import AdapterStore
 from trustlora.store.calibrations import CalibrationStore
 from trustlora.store.database import database_path, open_database
+from trustlora.store.feedback import FeedbackStore
+from trustlora.store.recalibrations import RecalibrationStore
+from trustlora.store.secrets import shared_secret
 from trustlora.store.tenants import TenantStore
 
 _log = logging.getLogger(__name__)
@@ -36,6 +50,11 @@ class Service:
     tenants: Tenants
     adapters: Adapters
     tuner: Tuner
+    answerer: Answerer
+    explainer: Explainer
+    feedback: Feedback
+    recalibrator: Recalibrator
+    stats: Stats
 
 
 @contextmanager
@@ -48,17 +67,31 @@ def open_service(settings: Settings) -> Iterator[Service]:
             _log.warning("%s", notice)
         metrics, planner = Metrics(), Planner(model)
         uploads = AdapterStore(database, model.digest)
-        calibrations = Calibrations(model, CalibrationStore(database, model.digest))
+        labels, recalibrations = FeedbackStore(database), RecalibrationStore(database)
+        tables = CalibrationStore(database, model.digest)
+        calibrations = Calibrations(model, tables, recalibrations.all())
         stack.enter_context(closing(calibrations))
+        monitors = Monitors(metrics, ActivityLog(ActivityStore(database)), Audits(labels))
+        stack.enter_context(closing(monitors))
         active = active_adapters(model, uploads)
         tenants = Tenants(
-            TenantStore(database), planner, active, calibrations, metrics, settings.max_tenants
+            TenantStore(database), planner, active, calibrations, monitors, settings.max_tenants
         )
         predictor = stack.enter_context(closing(Predictor(model, settings, metrics)))
         # So that the first caller does not pay for the merge and torch's lazy set-up.
         predictor.runs_finitely(tenants.get(DEFAULT_TENANT).plan.mix)
         calibrator = Calibrator(model, tenants, predictor.worker, metrics)
         stack.enter_context(closing(calibrator))
-        adapters = Adapters(model, uploads, tenants, predictor)
-        tuner = Tuner(planner, tenants, calibrator)
-        yield Service(settings, model, path, metrics, predictor, tenants, adapters, tuner)
+        trust = TrustScorer(predictor.worker, model.manifest.preprocessing, settings, metrics)
+        stack.enter_context(closing(trust))
+        notary = Notary(shared_secret(database, "prediction ids"), model.digest)
+        yield Service(
+            *(settings, model, path, metrics, predictor, tenants),
+            Adapters(model, uploads, tenants, predictor),
+            Tuner(planner, tenants, calibrator),
+            Answerer(predictor, trust, monitors, notary),
+            Explainer(predictor, tenants, monitors),
+            Feedback(model.manifest.labels, notary, labels, tenants, monitors.audits),
+            Recalibrator(recalibrations, planner, tenants, monitors),
+            Stats(tenants, monitors),
+        )

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
+from sqlalchemy import Connection
 
 from trustlora.errors import Conflict, InvalidPolicy, NotFound, StaleRevision, describe
 from trustlora.lora.adapter import Adapter
-from trustlora.monitoring.metrics import Metrics
 from trustlora.serving.calibrations import Calibrations
+from trustlora.serving.monitors import Monitors
 from trustlora.serving.plan import Plan, Planner
 from trustlora.serving.policy import Policy, amend
 from trustlora.store.tenants import Revision, TenantStore
@@ -29,6 +30,8 @@ class Tenant:
     plan: Plan
     adapters: Mapping[str, Adapter]
     """The adapter versions behind `plan`."""
+    first_revision: int
+    """Lower ones were an earlier tenant's, of the same name."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Tenants:
         planner: Planner,
         adapters: Mapping[str, Adapter],
         calibrations: Calibrations,
-        metrics: Metrics,
+        monitors: Monitors,
         limit: int,
     ) -> None:
         self.writing = threading.RLock()
@@ -79,16 +82,16 @@ class Tenants:
         self._store = store
         self._planner = planner
         self._calibrations = calibrations
-        self._metrics = metrics
+        self._monitors = monitors
         self._limit = limit
         self._tenants: dict[str, Tenant] = {}
+        deletions = store.deletions()
         for name, (revision, policy) in chosen_policies(store, planner.defaults).items():
-            self._publish(name, revision, self._plan(name, policy))
+            self._publish(name, revision, self._plan(name, policy), deletions.get(name, 0) + 1)
         if DEFAULT_TENANT not in self._tenants:
-            action = "reset" if store.history(DEFAULT_TENANT) else "create"
-            self._save(
-                DEFAULT_TENANT, self._plan(DEFAULT_TENANT, planner.defaults), action, Writer()
-            )
+            action = "reset" if store.history(DEFAULT_TENANT, most=1) else "create"
+            revision = store.append(DEFAULT_TENANT, planner.defaults.model_dump(), action, None)
+            self._publish(DEFAULT_TENANT, revision, self._plan(DEFAULT_TENANT, planner.defaults), 1)
 
     def all(self) -> list[Tenant]:
         return sorted(self._tenants.copy().values(), key=lambda tenant: tenant.name)
@@ -98,21 +101,25 @@ class Tenants:
             raise NotFound(f"There is no tenant named {name[:80]!r}. Create it first.")
         return tenant
 
-    def history(self, name: str) -> list[Revision]:
-        return self._store.history(self.get(name).name)
+    def history(self, name: str, most: int | None = None) -> list[Revision]:
+        return self._store.history(self.get(name).name, most)
 
     def plan_at(self, tenant: Tenant, alpha: float) -> Plan:
-        policy = amend(tenant.plan.policy, {"alpha": alpha}, self._planner.defaults)
-        if tenant.plan.threshold is None:
-            return self._planner.plan(policy, tenant.adapters, tenant.plan.source)
-        return self._planner.checked_plan(policy, tenant.adapters, tenant.plan.source)
+        return self.plan_with(tenant, {"alpha": alpha}, checked=tenant.plan.threshold is not None)
+
+    def plan_with(self, tenant: Tenant, changes: Mapping[str, Any], *, checked: bool) -> Plan:
+        """What `patch` would give it. Nothing is stored."""
+        policy = amend(tenant.plan.policy, changes, self._planner.defaults)
+        plan = self._planner.checked_plan if checked else self._planner.plan
+        audited = self._calibrations.audited.get(tenant.name)
+        return plan(policy, tenant.adapters, tenant.plan.source, audited)
 
     def put(self, name: str, fields: Mapping[str, Any], writer: Writer) -> tuple[Tenant, bool]:
         """The tenant, and whether it is new."""
         defaults = self._planner.defaults
         with self.writing:
             is_new = name not in self._tenants
-            self._check_revision(name, writer)
+            self.check_revision(name, writer)
             if is_new and len(self._tenants) >= self._limit:
                 raise Conflict(
                     f"There are {self._limit:,} tenants. Delete one, or raise --max-tenants."
@@ -137,13 +144,24 @@ class Tenants:
     def delete(self, name: str, writer: Writer) -> None:
         with self.writing:
             self.get(name)
-            self._check_revision(name, writer)
+            self.check_revision(name, writer)
             if name == DEFAULT_TENANT:
                 raise Conflict("The tenant `default` always exists. An empty PUT resets it.")
-            self._store.append(name, None, "delete", writer.key)
-            del self._tenants[name]
+            with self._monitors.dropping(name):
+                self._store.append(name, None, "delete", writer.key)
+                del self._tenants[name]
             self._calibrations.forget(name)
-            self._metrics.drop_tenant(name)
+
+    def recalibrated(
+        self, name: str, plan: Plan, store_labels: Callable[[Connection], None], writer: Writer
+    ) -> Tenant:
+        """A new revision of the same policy, so that its history shows when the threshold moved."""
+        assert plan.decider.audited is not None
+        with self.writing:
+            policy = plan.policy.model_dump()
+            revision = self._store.append(name, policy, "recalibrate", writer.key, store_labels)
+            self._calibrations.audited[name] = plan.decider.audited
+            return self._publish(name, revision, plan)
 
     def use_adapters(self, adapters: Mapping[str, Adapter]) -> None:
         def is_touched(tenant: Tenant) -> bool:
@@ -165,7 +183,7 @@ class Tenants:
         """Back to the model's own tables."""
         with self.writing:
             self.get(name)
-            self._check_revision(name, writer)
+            self.check_revision(name, writer)
             self._calibrations.take_from(name)
             self.replan(lambda tenant: tenant.name == name)
             return self.get(name)
@@ -184,21 +202,25 @@ class Tenants:
                 self._publish(tenant.name, tenant.revision, plan)
 
     def _plan(self, name: str, policy: Policy) -> Plan:
-        return self._planner.plan(policy, self.adapters, self._calibrations.of(name))
+        own = self._calibrations
+        return self._planner.plan(policy, self.adapters, own.of(name), own.audited.get(name))
 
     def _checked_plan(self, name: str, policy: Policy) -> Plan:
-        return self._planner.checked_plan(policy, self.adapters, self._calibrations.of(name))
+        own = self._calibrations
+        return self._planner.checked_plan(
+            policy, self.adapters, own.of(name), own.audited.get(name)
+        )
 
     def _change(
         self, name: str, changes: Callable[[Policy], Mapping[str, Any]], action: str, writer: Writer
     ) -> Tenant:
         with self.writing:
             policy = self.get(name).plan.policy
-            self._check_revision(name, writer)
+            self.check_revision(name, writer)
             amended = amend(policy, changes(policy), self._planner.defaults)
             return self._save(name, self._checked_plan(name, amended), action, writer)
 
-    def _check_revision(self, name: str, writer: Writer) -> None:
+    def check_revision(self, name: str, writer: Writer) -> None:
         if writer.if_match is None:
             return
         if not (tenant := self._tenants.get(name)):
@@ -215,13 +237,11 @@ class Tenants:
         revision = self._store.append(name, plan.policy.model_dump(), action, writer.key)
         return self._publish(name, revision, plan)
 
-    def _publish(self, name: str, revision: int, plan: Plan) -> Tenant:
-        uncalibrated = plan.threshold is None
-        if uncalibrated:
-            _log.warning("Tenant %s rejects everything: %s", name, plan.why_nothing_is_accepted())
-        certified = plan.calibration == "certified"
-        self._metrics.set_tenant(
-            name, plan.expected_coverage, certified=certified, uncalibrated=uncalibrated
-        )
-        self._tenants[name] = Tenant(name, revision, plan, self.adapters)
+    def _publish(self, name: str, revision: int, plan: Plan, first: int | None = None) -> Tenant:
+        if plan.threshold is None:
+            _log.warning("Tenant %s rejects everything: %s", name, plan.why_nothing_is_accepted)
+        if before := self._tenants.get(name):
+            first = before.first_revision
+        self._monitors.follow(name, plan)
+        self._tenants[name] = Tenant(name, revision, plan, self.adapters, first or revision)
         return self._tenants[name]

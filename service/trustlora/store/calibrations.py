@@ -7,19 +7,21 @@ from datetime import UTC, datetime
 from sqlalchemy import ColumnElement, Connection, delete, insert, select
 
 from trustlora.errors import NotFound
-from trustlora.store.database import Database
+from trustlora.store.database import Database, upsert
 from trustlora.store.tables import calibration_tables as tables
 from trustlora.store.tables import calibration_views as views
+from trustlora.store.tables import recalibrations, trust_references
 from trustlora.store.tables import tenant_calibrations as owners
 from trustlora.store.tables import tenant_revisions as log
 
 
 def forget_tenant(connection: Connection, tenant: str, base: str | None = None) -> None:
-    """Deletes its own calibration for one base, or for all."""
+    """Deletes its own calibration for one base, or for all, and any from its labels."""
+    connection.execute(delete(recalibrations).filter_by(tenant=tenant))
     chosen: list[ColumnElement[bool]] = [owners.c.tenant == tenant]
     if base is not None:
         chosen.append(owners.c.base == base)
-    for table in (tables, views):
+    for table in (tables, views, trust_references):
         sets = select(owners.c.images).where(*chosen)
         connection.execute(delete(table).where(table.c.images.in_(sets)))
     connection.execute(delete(owners).where(*chosen))
@@ -56,6 +58,17 @@ class CalibrationStore:
         with self._database.transaction() as connection:
             connection.execute(delete(tables).filter_by(**row))
             connection.execute(insert(tables).values(**row, is_fallback=False, content=content))
+
+    def trust_reference(self, images: str, mix: str) -> bytes | None:
+        query = select(trust_references.c.content).filter_by(images=images, mix=mix)
+        with self._database.reading() as connection:
+            return connection.scalar(query)
+
+    def add_trust_reference(self, images: str, mix: str, content: bytes) -> None:
+        with self._database.transaction() as connection:
+            upsert(
+                connection, trust_references, [{"images": images, "mix": mix, "content": content}]
+            )
 
     def image_index(self, images: str) -> bytes:
         with self._database.reading() as connection:

@@ -3,15 +3,17 @@
 import logging
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import alembic.command
 import alembic.config
 import alembic.util
 import filelock
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
+from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
 from trustlora.errors import Conflict, InvalidInput, Unavailable
@@ -40,6 +42,18 @@ class Database:
         except OperationalError as error:
             _log.error("The database failed: %s", error.orig)
             raise Unavailable(f"The database failed ({error.orig}). Nothing changed.") from error
+
+
+def upsert(
+    connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]], *changing: str
+) -> None:
+    """Where a row exists, its `changing` columns are replaced. By default that is all of them."""
+    statement = insert(table)
+    names = changing or [column.name for column in table.c if not column.primary_key]
+    changes = {name: statement.excluded[name] for name in names}
+    connection.execute(
+        statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes), rows
+    )
 
 
 def database_path(state_dir: Path, url: str | None) -> Path:

@@ -2,14 +2,18 @@
 
 from sqlalchemy import (
     JSON,
+    BigInteger,
     Boolean,
     Column,
     DateTime,
+    Double,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
     String,
     Table,
+    Text,
 )
 
 metadata = MetaData()
@@ -67,4 +71,68 @@ calibration_views = Table(
     Column("images", String(64), primary_key=True),
     Column("position", Integer, primary_key=True),
     Column("pixels", LargeBinary, nullable=False),
+)
+
+trust_references = Table(
+    "trust_references",
+    metadata,
+    Column("images", String(64), primary_key=True),
+    Column("mix", String(64), primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+secrets = Table(
+    "secrets",
+    metadata,
+    Column("name", String(64), primary_key=True),
+    Column("value", LargeBinary, nullable=False),
+)
+
+# What a prediction's id held, and the last label given for it. A null label is an unknown class.
+feedback = Table(
+    "feedback",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("nonce", String(32), primary_key=True),
+    Column("issued_at", Double, nullable=False),
+    Column("scale", String(16), nullable=False),
+    Column("promise", String(16), nullable=False),
+    Column("predicted", Integer, nullable=False),
+    Column("score", Double, nullable=False),
+    Column("confidence", Double, nullable=False),
+    Column("accepted", Boolean, nullable=False),
+    Column("audit", Boolean, nullable=False),
+    Column("label", Text),
+    Column("wrong", Boolean, nullable=False),
+    Column("used", Boolean, nullable=False),
+    Index("feedback_by_promise", "tenant", "promise", "audit", "issued_at"),
+)
+
+recalibrations = Table(
+    "recalibrations",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+# Tries since the last recalibration. `question` identifies the labels and the rule of each.
+recalibration_tries = Table(
+    "recalibration_tries",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("scale", String(16), primary_key=True),
+    Column("question", String(16), primary_key=True),
+    Column("number", Integer, nullable=False),
+)
+
+# Each process writes only its own rows, so a repeated write is harmless and a reader adds them up.
+activity = Table(
+    "activity",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("step", Integer, primary_key=True),
+    Column("start", BigInteger, primary_key=True),
+    Column("writer", String(16), primary_key=True),
+    Column("counts", JSON, nullable=False),
+    Index("activity_by_age", "step", "start"),
 )

@@ -1,13 +1,15 @@
 """Tenants' policies, as a log of revisions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Row, func, insert, select, tuple_
+from sqlalchemy import Connection, Row, delete, func, insert, select, tuple_
 
 from trustlora.store.calibrations import forget_tenant
 from trustlora.store.database import Database
+from trustlora.store.tables import activity, feedback, recalibration_tries
 from trustlora.store.tables import tenant_revisions as log
 
 
@@ -26,9 +28,17 @@ class TenantStore:
         self._database = database
 
     def append(
-        self, tenant: str, policy: dict[str, Any] | None, action: str, key: str | None
+        self,
+        tenant: str,
+        policy: dict[str, Any] | None,
+        action: str,
+        key: str | None,
+        along: Callable[[Connection], None] = lambda _: None,
     ) -> int:
-        """Numbers go on after a deletion, so no old ETag matches a new tenant of that name."""
+        """Numbers go on after a deletion, so no old ETag matches a new tenant of that name.
+
+        `along` writes what must be stored with the revision or not at all.
+        """
         with self._database.transaction() as connection:
             last = connection.scalar(select(func.max(log.c.revision)).where(log.c.tenant == tenant))
             revision = (last or 0) + 1
@@ -36,6 +46,9 @@ class TenantStore:
             connection.execute(insert(log).values(**row, key=key, action=action, policy=policy))
             if policy is None:
                 forget_tenant(connection, tenant)
+                for table in (feedback, recalibration_tries, activity):
+                    connection.execute(delete(table).filter_by(tenant=tenant))
+            along(connection)
         return revision
 
     def current(self) -> list[Revision]:
@@ -46,14 +59,20 @@ class TenantStore:
         with self._database.reading() as connection:
             return [_revision(row) for row in connection.execute(query)]
 
-    def history(self, tenant: str) -> list[Revision]:
+    def deletions(self) -> dict[str, int]:
+        """The revision at which each name was last deleted."""
+        query = select(log.c.tenant, func.max(log.c.revision)).where(log.c.policy.is_(None))
+        with self._database.reading() as connection:
+            return {row[0]: row[1] for row in connection.execute(query.group_by(log.c.tenant))}
+
+    def history(self, tenant: str, most: int | None = None) -> list[Revision]:
         """Oldest first, and none from an earlier tenant of the same name."""
         own = log.c.tenant == tenant
         deleted = select(func.max(log.c.revision)).where(own, log.c.policy.is_(None))
         with self._database.reading() as connection:
             since = connection.scalar(deleted) or 0
-            query = select(log).where(own, log.c.revision > since).order_by(log.c.revision)
-            return [_revision(row) for row in connection.execute(query)]
+            query = select(log).where(own, log.c.revision > since).order_by(log.c.revision.desc())
+            return [_revision(row) for row in connection.execute(query.limit(most))][::-1]
 
 
 def _revision(row: Row[Any]) -> Revision:

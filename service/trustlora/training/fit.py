@@ -62,7 +62,14 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
         manifest = _manifest(options, inputs, start, splits, list(adapters))
         model = Model(options.out, manifest, network, digest, adapters, {})
         runner = Runner(network, progress, checkpoints.outputs)
-        tables = runner.tables(model, adapters, mixes, splits.held_out, options.table_share)
+        tables = runner.tables(
+            model,
+            adapters,
+            mixes,
+            splits.held_out,
+            options.table_share,
+            keeps_images=not options.no_images,
+        )
 
         fingerprints = Fingerprints(
             trained=reader.fingerprints(splits.tainted),

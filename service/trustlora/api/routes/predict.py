@@ -1,4 +1,4 @@
-"""POST /v1/predict."""
+"""Predictions."""
 
 import asyncio
 import base64
@@ -10,9 +10,11 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 
 from trustlora.api.bodies import EncodedImages, read_images
-from trustlora.api.dependencies import TheService
+from trustlora.api.dependencies import TenantName, TheService
 from trustlora.api.schemas import Failure, Prediction
-from trustlora.errors import TrustLoraError
+from trustlora.errors import InvalidInput, TrustLoraError
+from trustlora.serving.answers import Question
+from trustlora.serving.explain import Explanation
 from trustlora.serving.tenants import DEFAULT_TENANT
 
 router = APIRouter(tags=["Predict"])
@@ -24,6 +26,7 @@ class PredictQuery(BaseModel):
 
     alpha: float | None = Field(None, ge=0, le=1, description="For this request only.")
     top_k: int = Field(1, ge=1, description="How many labels to list in `top`.")
+    trust: bool = Field(False, description="Add a TRUST score, at many times the cost.")
 
 
 def _body_forms() -> dict[str, Any]:
@@ -55,11 +58,13 @@ async def predict(
     """
     images = await read_images(request, service.settings)
     tenant = service.tenants.get(x_tenant)
-    plan = tenant.plan
+    other_plan = None
     if query.alpha is not None:
         # Not Starlette's pool, which writes can fill while they wait for one another.
-        plan = await asyncio.to_thread(service.tenants.plan_at, tenant, query.alpha)
-    results = await service.predictor.predict(tenant.name, plan, images, query.top_k)
+        other_plan = await asyncio.to_thread(service.tenants.plan_at, tenant, query.alpha)
+    question = Question(images, query.top_k, query.trust, other_plan)
+    results, drift = await service.answerer.answer(tenant, question)
+    plan = other_plan or tenant.plan
     if len(results) == 1 and isinstance(results[0], TrustLoraError):
         raise results[0]
     return Prediction(
@@ -68,5 +73,18 @@ async def predict(
         alpha=plan.policy.alpha,
         mix=plan.mix.id,
         calibration=plan.calibration,
+        drift=drift,
         results=[Failure.of(r) if isinstance(r, TrustLoraError) else r for r in results],
     )
+
+
+@router.post("/v1/tenants/{name}/explain", openapi_extra=_body_forms())
+async def explain(name: TenantName, request: Request, service: TheService) -> Explanation:
+    """One image as the model sees it, and its decision at several values of α.
+
+    It is not counted in the tenant's rates or drift, and it gets no id.
+    """
+    images = await read_images(request, service.settings)
+    if len(images) > 1:
+        raise InvalidInput(f"This route explains one image, and the request has {len(images)}.")
+    return await service.explainer.explain(service.tenants.get(name), images[0])

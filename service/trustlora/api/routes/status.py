@@ -1,7 +1,7 @@
 """What is being served, and how it is doing."""
 
 from fastapi import APIRouter, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from trustlora.api.dependencies import TheService
@@ -24,7 +24,9 @@ async def describe_model(service: TheService) -> ModelReply:
         device=model.network.device.type,
         backend=backend.name,
         precision=backend.precision,
-        limits={k: v for k, v in service.settings if k.startswith("max_") or k == "queue_size"},
+        limits={
+            k: v for k, v in service.settings if k.startswith("max_") or k.endswith("queue_size")
+        },
     )
 
 
@@ -40,8 +42,3 @@ async def health(service: TheService) -> Status:
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(service: TheService) -> Response:
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-
-@router.get("/", include_in_schema=False)
-async def home() -> RedirectResponse:
-    return RedirectResponse("/docs")

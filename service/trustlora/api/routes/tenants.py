@@ -1,19 +1,20 @@
 """Tenants, their history, negation and tuning."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from trustlora.api.bodies import read_object
-from trustlora.api.dependencies import AdapterName, TenantName, TheService
-from trustlora.api.schemas import Change, History, TenantList, TenantReply, TuneReply
+from trustlora.api.dependencies import AdapterName, TenantName, TheService, TheWriter
+from trustlora.api.schemas import Change, History, TenantList, TenantReply, TuneReply, tenant_reply
+from trustlora.api.stats_schemas import RecalibrationReply
 from trustlora.serving.policy import Policy
-from trustlora.serving.tenants import Tenant, Writer
 
 router = APIRouter(prefix="/v1/tenants", tags=["Tenants"])
 
-_REPLY_ONLY = TenantReply.model_fields.keys() - Policy.model_fields.keys()
+_REPLY_ONLY = RecalibrationReply.model_fields.keys() - Policy.model_fields.keys()
 _EXAMPLES = {
     "Turn the dial": {"alpha": 0.25},
     "At most 2% errors": {"max_risk": 0.02, "traffic": {"corrupted": 0.1, "unknown": 0.05}},
@@ -39,20 +40,7 @@ async def _policy_fields(request: Request) -> dict[str, Any]:
     }
 
 
-async def _writer(service: TheService, if_match: Annotated[str | None, Header()] = None) -> Writer:
-    key = "admin" if service.settings.admin_key else None
-    if if_match is None:
-        return Writer(key)
-    return Writer(key, [tag.strip().removeprefix("W/").strip('"') for tag in if_match.split(",")])
-
-
 _Fields = Annotated[dict[str, Any], Depends(_policy_fields)]
-_Writer = Annotated[Writer, Depends(_writer)]
-
-
-def _reply(tenant: Tenant, response: Response) -> TenantReply:
-    response.headers["ETag"] = f'"{tenant.revision}"'
-    return TenantReply.of(tenant)
 
 
 @router.get("")
@@ -62,29 +50,37 @@ def list_tenants(service: TheService) -> TenantList:
 
 @router.get("/{name}")
 def get_tenant(name: TenantName, service: TheService, response: Response) -> TenantReply:
-    return _reply(service.tenants.get(name), response)
+    return tenant_reply(service.tenants.get(name), response)
 
 
 @router.put("/{name}", openapi_extra=_POLICY_BODY, responses={201: {"model": TenantReply}})
 def put_tenant(
-    name: TenantName, fields: _Fields, writer: _Writer, service: TheService, response: Response
+    name: TenantName, fields: _Fields, writer: TheWriter, service: TheService, response: Response
 ) -> TenantReply:
     """Create a tenant, or replace its policy. Omitted fields go back to their defaults."""
     tenant, is_new = service.tenants.put(name, fields, writer)
     response.status_code = 201 if is_new else 200
-    return _reply(tenant, response)
+    return tenant_reply(tenant, response)
 
 
 @router.patch("/{name}", openapi_extra=_POLICY_BODY)
 def patch_tenant(
-    name: TenantName, fields: _Fields, writer: _Writer, service: TheService, response: Response
+    name: TenantName, fields: _Fields, writer: TheWriter, service: TheService, response: Response
 ) -> TenantReply:
     """Change some fields. Null resets one, and setting a rule clears the other two."""
-    return _reply(service.tenants.patch(name, fields, writer), response)
+    return tenant_reply(service.tenants.patch(name, fields, writer), response)
+
+
+@router.post("/{name}/preview", openapi_extra=_POLICY_BODY)
+def preview_tenant(name: TenantName, fields: _Fields, service: TheService) -> TenantReply:
+    """What a PATCH with this body would reply, or why it would be refused. Nothing changes."""
+    tenant = service.tenants.get(name)
+    plan = service.tenants.plan_with(tenant, fields, checked=True)
+    return TenantReply.of(replace(tenant, plan=plan))
 
 
 @router.delete("/{name}", status_code=204)
-def delete_tenant(name: TenantName, writer: _Writer, service: TheService) -> None:
+def delete_tenant(name: TenantName, writer: TheWriter, service: TheService) -> None:
     service.tenants.delete(name, writer)
 
 
@@ -96,17 +92,25 @@ def tenant_history(name: TenantName, service: TheService) -> History:
 
 @router.put("/{name}/negate/{adapter}")
 def negate(
-    name: TenantName, adapter: AdapterName, writer: _Writer, service: TheService, response: Response
+    name: TenantName,
+    adapter: AdapterName,
+    writer: TheWriter,
+    service: TheService,
+    response: Response,
 ) -> TenantReply:
     """Subtract an adapter instead of adding it, which takes its skill away."""
-    return _reply(service.tenants.set_negated(name, adapter, True, writer), response)
+    return tenant_reply(service.tenants.set_negated(name, adapter, True, writer), response)
 
 
 @router.delete("/{name}/negate/{adapter}")
 def undo_negation(
-    name: TenantName, adapter: AdapterName, writer: _Writer, service: TheService, response: Response
+    name: TenantName,
+    adapter: AdapterName,
+    writer: TheWriter,
+    service: TheService,
+    response: Response,
 ) -> TenantReply:
-    return _reply(service.tenants.set_negated(name, adapter, False, writer), response)
+    return tenant_reply(service.tenants.set_negated(name, adapter, False, writer), response)
 
 
 class TuneQuery(BaseModel):
@@ -119,7 +123,7 @@ class TuneQuery(BaseModel):
 def tune(
     name: TenantName,
     query: Annotated[TuneQuery, Query()],
-    writer: _Writer,
+    writer: TheWriter,
     service: TheService,
     response: Response,
 ) -> TuneReply:
@@ -135,13 +139,13 @@ def tune(
         applied=query.apply and not tuning.pending,
         curve=tuning.curve,
         pending=tuning.pending,
-        tenant=_reply(tuning.tenant, response),
+        tenant=tenant_reply(tuning.tenant, response),
     )
 
 
 @router.delete("/{name}/calibration")
 def drop_calibration(
-    name: TenantName, writer: _Writer, service: TheService, response: Response
+    name: TenantName, writer: TheWriter, service: TheService, response: Response
 ) -> TenantReply:
-    """Delete the images that `trustlora calibrate --tenant` gave it, and use the model's."""
-    return _reply(service.tenants.drop_calibration(name, writer), response)
+    """Use the model's tables again, instead of its own images or a `recalibrate`."""
+    return tenant_reply(service.tenants.drop_calibration(name, writer), response)

@@ -1,0 +1,41 @@
+// Numbers and short names, as the page writes them.
+
+import { el, pill } from "./dom.js";
+
+const ABSENT = "–";
+
+export const count = (value) => value.toLocaleString("en");
+export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const percent = (share, digits = 1) => (share === null ? ABSENT : `${(100 * share).toFixed(digits)}%`);
+export const budget = (share) => `${Number((100 * share).toPrecision(4))}%`;
+
+export function duration(seconds) {
+  if (seconds === null) return ABSENT;
+  return seconds < 1 ? `${Number((1000 * seconds).toPrecision(2))} ms` : `${seconds.toFixed(1)} s`;
+}
+
+export function rule(tenant) {
+  if (tenant.max_risk !== null) return `at most ${budget(tenant.max_risk)} wrong`;
+  if (tenant.coverage !== null) return `accept ${budget(tenant.coverage)}`;
+  return `confidence from ${budget(tenant.threshold)}`;
+}
+
+export const STANDINGS = { certified: "certified", estimated: "estimated, with no bound", none: "no guarantee" };
+
+export function healthPill({ health, drift }) {
+  if (health === "uncalibrated") return pill("bad", "Rejecting everything");
+  if (health === "broken") return pill("bad", "Promise broken");
+  if (health === "drift") return pill("bad", "Drift alarm");
+  return drift.images_needed ? pill("plain", "Too few images to judge") : pill("good", "No drift");
+}
+
+export function firstSteps(tenant, hasKey) {
+  const key = hasKey ? ' -H "Authorization: Bearer $TRUSTLORA_ADMIN_KEY"' : "";
+  const address = new URL("v1/predict", location.href);
+  return [
+    el("p", { class: "lead" }, "No traffic in this time span"),
+    el("p", {}, "Choose a longer span above, or send an image:"),
+    el("pre", {}, `curl${key} -H 'X-Tenant: ${tenant}' --data-binary @photo.jpg ${address}`),
+    el("p", { class: "quiet" }, "To see an alarm without traffic of your own, run ", el("code", {}, "trustlora demo"), "."),
+  ];
+}

@@ -1,0 +1,100 @@
+// Picks the page from the address, and keeps it fresh.
+
+import { call, hasKey, useKey } from "./api.js";
+import { byId, show } from "./dom.js";
+import { plural } from "./format.js";
+import { overviewPage } from "./overview.js";
+import { tenantPage } from "./tenant.js";
+
+const REFRESH_MS = 2000;
+const tenantView = tenantPage(refresh);
+let page, data, timer, hasMoved;
+let latest = 0;
+
+function reveal(section) {
+  for (const each of [byId("sign-in"), overviewPage.section, tenantView.section]) each.hidden = each !== section;
+}
+
+function redraw() {
+  if (data && !page.section.hidden) page.render(data);
+}
+
+async function describeModel() {
+  if (byId("model").textContent) return;
+  const model = await call("GET", "model");
+  show(byId("model"), `${model.backbone}, ${plural(model.labels.length, "label")}, on ${model.device.toUpperCase()}`);
+}
+
+async function refresh() {
+  clearTimeout(timer);
+  const turn = ++latest;
+  let loaded, failure;
+  try {
+    [loaded] = await Promise.all([page.load(byId("span").value), describeModel()]);
+  } catch (error) {
+    failure = error;
+  }
+  if (turn !== latest) return;
+  byId("trouble").hidden = !failure || failure.status === 401;
+  if (failure?.status === 401) {
+    reveal(byId("sign-in"));
+    show(byId("key-outcome"), hasKey() && "That key is wrong.");
+    return byId("key").focus();
+  }
+  timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
+  if (failure) {
+    if (failure.status === 404) data = undefined;
+    if (!data) reveal(null);
+    return show(byId("trouble"), failure.message, data ? " The figures below are out of date." : null);
+  }
+  data = loaded;
+  reveal(page.section);
+  redraw();
+  if (hasMoved) page.section.querySelector("h1").focus();
+  hasMoved = false;
+}
+
+function navigate() {
+  const name = location.hash.match(/^#\/tenants\/(\w[\w.-]*)$/)?.[1];
+  [page, data] = [name ? tenantView : overviewPage, undefined];
+  reveal(null);
+  if (name) tenantView.open(name);
+  document.title = name ? `${name} · trustlora` : "trustlora";
+  refresh();
+}
+
+/** A select whose choice outlasts the visit. The address can set it too, as ?span=24h. */
+function remember(id, apply) {
+  const select = byId(id);
+  select.value = new URLSearchParams(location.search).get(id) ?? localStorage.getItem(id);
+  if (select.selectedIndex < 0) select.selectedIndex = 0;
+  select.addEventListener("change", () => {
+    localStorage.setItem(id, select.value);
+    apply();
+  });
+}
+
+function applyTheme() {
+  document.documentElement.style.colorScheme = byId("theme").value;
+  redraw();
+}
+
+remember("span", refresh);
+remember("theme", applyTheme);
+applyTheme();
+byId("filter").addEventListener("input", refresh);
+byId("sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  useKey(byId("key").value.trim());
+  byId("key").value = "";
+  hasMoved = true;
+  refresh();
+});
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
+addEventListener("resize", redraw);
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+addEventListener("hashchange", () => {
+  hasMoved = true;
+  navigate();
+});
+navigate();

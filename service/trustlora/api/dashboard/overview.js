@@ -1,0 +1,44 @@
+// Every tenant, one to a row.
+
+import { call, hasKey } from "./api.js";
+import { sparkline } from "./charts.js";
+import { byId, el, show } from "./dom.js";
+import { count, firstSteps, healthPill, percent, plural, rule } from "./format.js";
+
+function row(summary) {
+  const { tenant, totals, drift, audit } = summary;
+  const expected = totals.expected_rejection_ratio ?? 1 - tenant.expected_coverage;
+  const cell = (title, value, note) => el("td", { "data-title": title }, value, el("small", {}, note));
+  return el(
+    "tr",
+    {},
+    el(
+      "th",
+      { scope: "row" },
+      el("a", { href: `#/tenants/${tenant.name}`, "data-key": tenant.name }, tenant.name),
+      el("small", {}, `α ${tenant.alpha}, ${rule(tenant)}`),
+    ),
+    el("td", {}, healthPill(summary)),
+    el("td", {}, sparkline(summary.rejection_ratios, expected)),
+    cell("Rejected", percent(totals.rejection_ratio), `${percent(expected)} expected`),
+    cell("Estimated accuracy", percent(drift.estimated_accuracy), `${percent(drift.expected_accuracy)} expected`),
+    cell("Audited error", percent(audit.accepted_error), plural(audit.accepted_labels, "label")),
+    cell("Answers", count(totals.accepted + totals.rejected), `${count(totals.accepted)} accepted`),
+  );
+}
+
+export const overviewPage = {
+  section: byId("overview"),
+
+  load: (span) => call("GET", `stats?${new URLSearchParams({ span, name: byId("filter").value.trim() })}`),
+
+  render({ tenants, total }) {
+    const unwell = tenants.filter((summary) => summary.health !== "ok").length;
+    const alarms = unwell ? `${count(unwell)} with an alarm` : "none with an alarm";
+    const cut = total > tenants.length ? ` Showing ${tenants.length}, alarms first.` : "";
+    show(byId("overview-summary"), total ? `${plural(total, "tenant")}, ${alarms}.${cut}` : "No tenant has such a name.");
+    byId("overview-empty").hidden = !total || tenants.some(({ totals }) => totals.accepted + totals.rejected);
+    show(byId("overview-empty"), firstSteps(tenants[0]?.tenant.name, hasKey()));
+    show(byId("tenant-rows"), tenants.map(row));
+  },
+};

@@ -1,0 +1,71 @@
+// One image, as the model saw it, and its decision at each α.
+
+import { call, tenantPath } from "./api.js";
+import { byId, el, pill, show } from "./dom.js";
+import { percent } from "./format.js";
+
+const decision = ({ reason }) => (reason ? pill("warn", `Rejected: ${reason}`) : pill("good", "Accepted"));
+
+function explanation(fileName, { image, result, by_alpha: outcomes }) {
+  const row = (outcome) => {
+    const alpha = outcome.alpha === result.alpha ? el("b", {}, `${outcome.alpha} (now)`) : String(outcome.alpha);
+    const cells = [outcome.label, percent(outcome.confidence), decision(outcome)];
+    return el("tr", {}, el("th", { scope: "row" }, alpha), cells.map((cell) => el("td", {}, cell)));
+  };
+  const titles = ["α", "Label", "Confidence", "Decision"].map((title) => el("th", { scope: "col" }, title));
+  return el(
+    "div",
+    { class: "seen" },
+    el("figure", {}, el("img", { src: image, alt: "The image as the model saw it" }), el("figcaption", { class: "small quiet" }, fileName, ", as the model saw it")),
+    el(
+      "div",
+      {},
+      el("p", { class: "row" }, el("span", { class: "lead" }, result.label), decision(result)),
+      el("table", {}, el("thead", {}, el("tr", {}, titles)), el("tbody", {}, outcomes.map(row))),
+    ),
+  );
+}
+
+export function trialPanel() {
+  const [card, input, output] = ["trial", "trial-file", "trial-result"].map(byId);
+  let name, file, policy;
+  let latest = 0;
+
+  async function explain(chosen) {
+    const turn = ++latest;
+    file = chosen;
+    if (!file) return show(output);
+    show(output, el("p", { class: "outcome" }, `Looking at ${file.name}…`));
+    const body = new FormData();
+    body.append("file", file, "image");
+    try {
+      const reply = await call("POST", `${tenantPath(name)}/explain`, { body });
+      if (turn === latest) show(output, explanation(file.name, reply));
+    } catch (error) {
+      if (turn === latest) show(output, el("p", { class: "outcome bad" }, `${file.name}: ${error.message}`));
+    }
+  }
+
+  input.addEventListener("change", () => explain(input.files[0]));
+  for (const type of ["dragover", "dragleave", "drop"]) {
+    card.addEventListener(type, (event) => {
+      event.preventDefault();
+      card.classList.toggle("dragging", type === "dragover");
+      if (type !== "drop" || !event.dataTransfer.files.length) return;
+      input.value = "";
+      explain(event.dataTransfer.files[0]);
+    });
+  }
+
+  return {
+    open(next) {
+      [name, input.value] = [next, ""];
+      explain(undefined);
+    },
+    render(tenant) {
+      const present = `${tenant.revision} ${tenant.mix} ${tenant.calibrating}`;
+      if (file && present !== policy) explain(file);
+      policy = present;
+    },
+  };
+}

@@ -1,0 +1,65 @@
+// Drift and the audited error, in plain words.
+
+import { el, meter } from "./dom.js";
+import { budget, count, percent, plural } from "./format.js";
+
+const lead = (tone, text) => el("p", { class: `lead ${tone}` }, text);
+const say = (text) => el("p", {}, text);
+
+export function driftWords({ drift, tenant }) {
+  if (drift.images_needed) {
+    return [
+      lead("plain", "Too few images to judge"),
+      say(`It takes ${count(drift.images_needed)} more. Repeats of one image do not count, and a restart or a change of mix starts anew.`),
+    ];
+  }
+  const tone = drift.alarm ? "bad" : "good";
+  const evidence = `${percent(drift.low_scores / drift.images, 0)} of the last ${count(drift.images)} images have low scores, where 20% should.`;
+  const action = tenant.on_drift === "reject" ? "Everything goes to people until it clears." : "Answers are still accepted, but the promise may not hold.";
+  const mmd = drift.trust_mmd === null ? "" : ` TRUST MMD: ${drift.trust_mmd.toFixed(2)}.`;
+  const scale = Math.max(2 * drift.low_score_limit, drift.low_scores);
+  return [
+    lead(tone, drift.alarm ? "The traffic is harder than calibration" : "No sign of harder traffic"),
+    say(drift.alarm ? `${evidence} ${action} Fix the source, or label audited answers and recalibrate.` : evidence),
+    meter([[drift.low_scores / scale, tone]], drift.low_score_limit / scale),
+    el("small", {}, `${plural(drift.low_scores, "low score")}. The alarm goes up at ${drift.low_score_limit} in ${drift.window}.${mmd}`),
+  ];
+}
+
+function stillNeeded(audit, tenant) {
+  if (audit.labels_needed === null) return "That is too close to the budget for more labels to settle it.";
+  const perAnswer = tenant.audit_rate * tenant.expected_coverage;
+  if (!perAnswer) return "No accepted answer is being marked for audit. Raise audit_rate.";
+  const answers = Number((audit.labels_needed / perAnswer).toPrecision(2));
+  return `A verdict takes about ${count(audit.labels_needed)} more, or ${count(Math.ceil(answers))} predictions at an audit rate of ${budget(tenant.audit_rate)}.`;
+}
+
+export function auditWords({ audit, tenant }) {
+  const promised = tenant.max_risk === null ? "" : budget(tenant.max_risk);
+  const [tone, title] = {
+    broken: ["bad", `The ${promised} promise is broken`],
+    holds: ["good", `The ${promised} promise holds`],
+    undecided: ["plain", "No verdict yet"],
+    null: ["plain", "This policy promises no error rate"],
+  }[audit.verdict];
+  const sentences = [
+    audit.accepted_labels
+      ? `Of ${plural(audit.accepted_labels, "audited, accepted answer")}, ${count(audit.accepted_errors)} ${audit.accepted_errors === 1 ? "was" : "were"} wrong.`
+      : "Have people label the answers marked audit, and send the labels to /v1/feedback.",
+  ];
+  if (audit.verdict === "undecided") sentences.push(stillNeeded(audit, tenant));
+  if (audit.verdict === "broken") {
+    if (audit.accepted_error <= tenant.max_risk) sentences.push("The latest are much worse than that.");
+    sentences.push("Recalibrate to get a threshold that fits this traffic.");
+  }
+  const words = [lead(tone, title), say(sentences.join(" "))];
+  if (audit.accepted_error === null) return words;
+  const { accepted_error_low: low, accepted_error_high: high } = audit;
+  const scale = 1.25 * Math.max(high, tenant.max_risk ?? 0);
+  const gap = audit.calibration_error === null ? "" : ` Confidence is off by ${(100 * audit.calibration_error).toFixed(1)} points.`;
+  return [
+    ...words,
+    meter([[low / scale, "gap"], [(high - low) / scale, tone]], tenant.max_risk && tenant.max_risk / scale),
+    el("small", {}, `95% interval: ${percent(low)} to ${percent(high)}.${gap}`),
+  ];
+}

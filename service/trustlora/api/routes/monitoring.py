@@ -1,0 +1,108 @@
+"""Statistics, feedback and recalibration."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from starlette.concurrency import run_in_threadpool
+
+from trustlora.api.bodies import read_object
+from trustlora.api.dependencies import TenantName, TheService, TheWriter
+from trustlora.api.schemas import Failure, tenant_reply
+from trustlora.api.stats_schemas import (
+    FeedbackReply,
+    Overview,
+    RecalibrationReply,
+    TenantStats,
+    TenantSummary,
+)
+from trustlora.errors import InvalidInput, TooLarge, TrustLoraError
+from trustlora.monitoring.activity import SPANS, SpanName
+from trustlora.serving.feedback import Item
+
+router = APIRouter(prefix="/v1", tags=["Monitoring"])
+
+_MOST_ITEMS = 5000
+_ITEMS = {"items": {"type": "array", "maxItems": _MOST_ITEMS, "items": Item.model_json_schema()}}
+_FEEDBACK = {"schema": {"type": "object", "required": ["items"], "properties": _ITEMS}}
+_FEEDBACK_BODY = {"requestBody": {"required": True, "content": {"application/json": _FEEDBACK}}}
+
+
+class StatsQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    span: SpanName = Field("1h", description="How far back the counts go.")
+
+
+class OverviewQuery(StatsQuery):
+    name: str = Field("", max_length=64, description="Only tenants whose name contains this.")
+    limit: int = Field(50, ge=1, le=200)
+
+
+class RecalibrateQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    since: AwareDatetime | None = Field(
+        None, description="Use answers from this time on. Default: from the last shift."
+    )
+
+
+@router.get("/stats")
+def overview(query: Annotated[OverviewQuery, Query()], service: TheService) -> Overview:
+    """A summary of each tenant, those with an alarm first."""
+    summaries, total = service.stats.overview(SPANS[query.span], query.name, query.limit)
+    return Overview(span=query.span, total=total, tenants=list(map(TenantSummary.of, summaries)))
+
+
+@router.get("/tenants/{name}/stats")
+def tenant_stats(
+    name: TenantName, query: Annotated[StatsQuery, Query()], service: TheService
+) -> TenantStats:
+    """What the dashboard shows."""
+    return TenantStats.with_details(service.stats.details(name, SPANS[query.span]), query.span)
+
+
+@router.post("/feedback", openapi_extra=_FEEDBACK_BODY)
+async def give_feedback(
+    request: Request, service: TheService, x_tenant: Annotated[str | None, Header()] = None
+) -> FeedbackReply:
+    """Label predictions by their ids. The last label for an id wins.
+
+    A bad item gets an error in its place in `results`, and the others count.
+    """
+    items = _items(await read_object(request, most_bytes=_MOST_ITEMS * 1024))
+    outcomes, audits = await run_in_threadpool(service.feedback.record, items, x_tenant)
+    results = [Failure.of(o) if isinstance(o, TrustLoraError) else o for o in outcomes]
+    refused = sum(isinstance(result, Failure) for result in results)
+    return FeedbackReply(
+        recorded=len(results) - refused, refused=refused, results=results, audits=audits
+    )
+
+
+@router.post("/tenants/{name}/recalibrate")
+def recalibrate(
+    name: TenantName,
+    query: Annotated[RecalibrateQuery, Query()],
+    writer: TheWriter,
+    service: TheService,
+    response: Response,
+) -> RecalibrationReply:
+    """Set the threshold from the tenant's own audited labels. Each is used once."""
+    done = service.recalibrator.recalibrate(name, writer, query.since)
+    return RecalibrationReply(
+        **dict(tenant_reply(done.tenant, response)),
+        labels_used=done.labels_used,
+        labels_passed_over=done.labels_passed_over,
+        since=done.since,
+    )
+
+
+def _items(body: dict[str, Any]) -> list[Any]:
+    if body.keys() != {"items"} or not isinstance(body["items"], list):
+        raise InvalidInput('The body must be {"items": [{"id": "...", "label": "..."}, ...]}.')
+    if len(body["items"]) > _MOST_ITEMS:
+        raise TooLarge(
+            f"The request has {len(body['items']):,} items, over the limit of {_MOST_ITEMS:,}. "
+            "Split it."
+        )
+    return body["items"]

@@ -1,0 +1,37 @@
+"""A tenant's own audited labels, in the place of a table's images."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trustlora.decision import certify
+from trustlora.decision.arrays import Flags, Floats, Integers
+from trustlora.decision.curve import Sample
+from trustlora.decision.rule import Rule
+
+FEWEST_LABELS = 100
+_FIRST_TRY_SHARE = 0.7
+
+
+def failure_chance(earlier_tries: int) -> float:
+    """Each try on the same labels gets less, so that all of them together spend at most 5%."""
+    if not earlier_tries:
+        return certify.FAILURE_CHANCE * _FIRST_TRY_SHARE
+    return certify.FAILURE_CHANCE * (1 - _FIRST_TRY_SHARE) / (earlier_tries * (earlier_tries + 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Audited:
+    basis: str
+    """Identifies the mix, score and stated traffic that the labels were gathered under."""
+    scores: Floats
+    predicted: Integers
+    wrong: Flags
+    failure_chance: float
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def sample(self, rule: Rule) -> Sample:
+        scores = np.where(rule.allows(self.predicted), self.scores, -np.inf)
+        return Sample.unweighted(scores, self.wrong)

@@ -1,0 +1,161 @@
+"""What each tenant was answered over time. Counted in memory, and stored a few seconds later."""
+
+import math
+import secrets
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from trustlora.errors import Unavailable
+from trustlora.store.activity import ActivityStore, Period
+
+SpanName = Literal["10m", "1h", "24h", "30d"]
+Counts = Mapping[str, float]
+"""Keys are `kind:name`, as `tally` writes them. They are stored, so their form is fixed."""
+
+_LATENCY_BINS_AN_OCTAVE = 8
+
+
+@dataclass(frozen=True)
+class Span:
+    step: int
+    periods: int = 120
+
+    def starts(self, now: float) -> range:
+        last = int(now) // self.step * self.step
+        return range(last - (self.periods - 1) * self.step, last + 1, self.step)
+
+
+SPANS: dict[SpanName, Span] = {
+    "10m": Span(5),
+    "1h": Span(30),
+    "24h": Span(900, 96),
+    "30d": Span(21_600),
+}
+
+
+def tally(
+    answers: Iterable[tuple[str, str | None]],
+    expected_rejection: float,
+    seconds: float | None,
+    *,
+    drift: bool,
+) -> Counts:
+    """One request's counts, from each answer's label and its reason for a rejection."""
+    counts: defaultdict[str, float] = defaultdict(float)
+    for label, reason in answers:
+        counts[f"{'rejected' if reason else 'accepted'}:{label}"] += 1
+        counts["sum:expected"] += expected_rejection
+        if reason:
+            counts[f"reason:{reason}"] += 1
+    if drift:
+        counts["sum:drift"] = 1
+    if seconds is not None:
+        counts[f"latency:{round(_LATENCY_BINS_AN_OCTAVE * math.log2(max(seconds, 1e-6)))}"] = 1
+    return counts
+
+
+def total(parts: Iterable[Counts]) -> Counts:
+    sums: Counter[str] = Counter()
+    for counts in parts:
+        sums.update(counts)
+    return sums
+
+
+def of_kind(counts: Counts, kind: str) -> dict[str, int]:
+    opening = f"{kind}:"
+    return {k.removeprefix(opening): round(n) for k, n in counts.items() if k.startswith(opening)}
+
+
+def latency(counts: Counts, quantile: float) -> float | None:
+    """In seconds, to within 5%."""
+    bins = sorted((int(name), count) for name, count in of_kind(counts, "latency").items())
+    left = quantile * sum(count for _, count in bins)
+    for number, count in bins:
+        if (left := left - count) <= 0:
+            return 2 ** (number / _LATENCY_BINS_AN_OCTAVE)
+    return None
+
+
+class ActivityLog:
+    """Holds the open periods, and closed ones until they are stored or too old to be shown."""
+
+    def __init__(self, store: ActivityStore) -> None:
+        self._store = store
+        self._writer = secrets.token_hex(8)
+        self._periods: dict[str, dict[tuple[int, int], Counter[str]]] = {}
+        """By tenant, then by step and start."""
+        self._unstored: set[tuple[str, int, int]] = set()
+        self._now = 0.0
+        self._counting = threading.Lock()
+        self.storing = threading.RLock()
+        """Held while a tenant is deleted too, so that no write brings its rows back."""
+
+    def add(self, tenant: str, counts: Counts, now: float) -> None:
+        with self._counting:
+            # A period that has left memory must never open again, or it would overwrite its row.
+            self._now = max(self._now, now)
+            periods = self._periods.setdefault(tenant, {})
+            for span in SPANS.values():
+                key = span.step, int(self._now) // span.step * span.step
+                if key not in periods:
+                    periods[key] = Counter()
+                periods[key].update(counts)
+                self._unstored.add((tenant, *key))
+
+    def flush(self, now: float) -> None:
+        with self.storing:
+            with self._counting:
+                self._now = now = max(self._now, now)
+                pending, self._unstored = self._unstored, set()
+                changed = {
+                    Period(tenant, step, start, self._writer): dict(
+                        self._periods[tenant][step, start]
+                    )
+                    for tenant, step, start in pending
+                }
+            oldest = {span.step: span.starts(now)[0] for span in SPANS.values()}
+            try:
+                if changed:
+                    self._store.write(changed, oldest)
+                pending = set()
+            except Unavailable:
+                pass  # Logged where it was raised. The next flush tries again.
+            finally:
+                with self._counting:
+                    unstored = self._unstored | pending
+                    self._unstored = {key for key in unstored if key[2] >= oldest[key[1]]}
+                    self._let_go(now)
+
+    def read(
+        self, tenants: Collection[str], span: Span, now: float
+    ) -> dict[str, dict[int, Counts]]:
+        """By tenant and start, for the periods that had traffic."""
+        since = span.starts(now)[0]
+        with self._counting:
+            own: dict[Period, dict[str, float]] = {
+                Period(tenant, step, start, self._writer): dict(counts)
+                for tenant in tenants
+                for (step, start), counts in self._periods.get(tenant, {}).items()
+                if step == span.step and start >= since
+            }
+        totals: dict[str, dict[int, Counts]] = {tenant: {} for tenant in tenants}
+        for period, counts in (self._store.read(tenants, span.step, since) | own).items():
+            periods = totals[period.tenant]
+            periods[period.start] = total([periods.get(period.start, {}), counts])
+        return totals
+
+    def forget(self, tenant: str) -> None:
+        with self.storing, self._counting:
+            self._periods.pop(tenant, None)
+            self._unstored = {key for key in self._unstored if key[0] != tenant}
+
+    def _let_go(self, now: float) -> None:
+        for tenant, periods in list(self._periods.items()):
+            for step, start in list(periods):
+                if start + step <= now and (tenant, step, start) not in self._unstored:
+                    del periods[step, start]
+            if not periods:
+                del self._periods[tenant]

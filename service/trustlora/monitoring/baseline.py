@@ -1,0 +1,48 @@
+"""The scores that a threshold was set on, as live scores are compared with them."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from trustlora.decision.arrays import Floats
+from trustlora.decision.curve import Sample
+from trustlora.decision.decider import Decider
+from trustlora.decision.table import Table
+from trustlora.decision.traffic import Kind
+from trustlora.monitoring.accuracy import AccuracyModel
+
+_QUANTILES = 1000
+
+
+@dataclass(frozen=True)
+class Baseline:
+    quantiles: Floats
+    size: int
+    """The number of independent images that it is worth."""
+    accuracy: float
+    accuracy_model: AccuracyModel
+
+    @classmethod
+    def of(cls, decider: Decider) -> Self:
+        # Drift is a change in the images, whichever labels the policy accepts.
+        table, rule = decider.table, replace(decider.rule, accept_labels=None)
+        sample = table.everything(rule)
+        model, size = AccuracyModel.fit(sample, table.kinds), _independent_images(table, sample)
+        if decider.audited is not None:
+            sample, size = decider.audited.sample(rule), len(decider.audited)
+        steps = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+        quantiles = np.quantile(sample.scores, steps, weights=sample.weights, method="inverted_cdf")
+        return cls(quantiles, size, float(np.average(~sample.wrong, weights=sample.weights)), model)
+
+    def percentiles(self, scores: Floats) -> Floats:
+        """A tie counts as the higher place, so that it never looks like drift."""
+        return np.searchsorted(self.quantiles, scores, side="right") / _QUANTILES
+
+
+def _independent_images(table: Table, sample: Sample) -> int:
+    """Kish's effective size, with a picture and its copy as one, and a group as one."""
+    clean, corrupted, unknown = (sample.weights[table.kinds == kind] for kind in Kind)
+    pictures = np.concatenate([clean + corrupted, unknown])
+    per_group = np.count_nonzero(~table.fits) / max(int(table.certifies.sum()), 1)
+    return max(round(pictures.sum() ** 2 / (pictures**2).sum() / max(per_group, 1)), 1)

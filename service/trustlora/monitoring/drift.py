@@ -1,0 +1,75 @@
+"""The drift alarm: too many of the latest scores lie in calibration's lowest fifth.
+
+Only low scores count, since traffic that is easier than expected breaks no promise.
+"""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+from scipy.stats import beta, binom
+
+from trustlora.decision.arrays import Floats
+from trustlora.monitoring.onset import last_rise
+from trustlora.monitoring.window import Window
+
+WINDOW = 500
+LOW_SHARE = 0.2
+FEWEST_SCORES = 100
+
+_RUN_LENGTH = 100_000
+# Half of the 1% that is promised, since the formula is an approximation.
+_FALSE_ALARM_CHANCE = 0.005
+
+
+@lru_cache(maxsize=1024)
+def alarm_limit(reference_size: int) -> int:
+    """The number of low scores in a window that chance rarely reaches in a whole long run.
+
+    A finite reference puts its 20th percentile a little off, so the true rate of low scores is
+    averaged over its Beta distribution. For each rate, a moving count first reaches k at about
+    (k / window − rate) · P(count = k) a step.
+    """
+    low, high = LOW_SHARE * reference_size + 1, (1 - LOW_SHARE) * reference_size
+    rates = np.linspace(beta.ppf(1e-6, low, high), beta.isf(1e-6, low, high), 200)
+    density = beta.pdf(rates, low, high)
+    limits = np.arange(math.ceil(LOW_SHARE * WINDOW), WINDOW + 1)[:, None]
+    crossings = np.maximum(limits / WINDOW - rates, 0) * binom.pmf(limits, WINDOW, rates)
+    quiet = binom.cdf(limits - 1, WINDOW, rates) * np.exp(-_RUN_LENGTH * crossings)
+    is_rare = 1 - quiet @ density / density.sum() <= _FALSE_ALARM_CHANCE
+    return int(limits[is_rare.argmax(), 0]) if is_rare.any() else WINDOW
+
+
+def distance(percentiles: Floats) -> float:
+    """Kolmogorov and Smirnov's one-sided distance: 0 for scores no lower than calibration's."""
+    ranked = np.sort(percentiles)
+    return float((np.arange(1, len(ranked) + 1) / len(ranked) - ranked).max())
+
+
+class DriftTest:
+    def __init__(self, reference_size: int) -> None:
+        self.limit = alarm_limit(reference_size)
+        # Lower than the limit, or an alarm near it would come and go with every image.
+        self._clears_at = (self.limit + LOW_SHARE * WINDOW) / 2
+        self.window = Window(WINDOW, columns=3)
+        self.low = 0
+        self.alarm = False
+        self.onset: float | None = None
+        """While the alarm is up: when the shift seems to have begun, if the window saw that."""
+
+    def add(self, image: int, percentile: float, score: float, now: float) -> bool:
+        """False for a repeat, which is no new evidence."""
+        if image in self.window:
+            return False
+        if (leaving := self.window.about_to_leave()) is not None:
+            self.low -= int(leaving[0] < LOW_SHARE)
+        self.window.add(image, percentile, score, now)
+        self.low += int(percentile < LOW_SHARE)
+        if self.alarm and self.low <= self._clears_at:
+            self.alarm, self.onset = False, None
+        elif not self.alarm and self.low >= self.limit:
+            percentiles, _, times = self.window.columns()
+            start = last_rise(percentiles < LOW_SHARE)
+            has_history = start > 0 or self.window.added > WINDOW
+            self.alarm, self.onset = True, float(times[start]) if has_history else None
+        return True

@@ -1,0 +1,127 @@
+"""Answers a tenant's request: predicts, tells monitoring, and signs each answer."""
+
+import random
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Literal
+
+from trustlora.decision.decider import Reason
+from trustlora.errors import TrustLoraError
+from trustlora.monitoring.activity import tally
+from trustlora.serving.monitors import Monitors
+from trustlora.serving.plan import Plan
+from trustlora.serving.predictor import Candidate, Finding, Predictor
+from trustlora.serving.receipts import Notary, Receipt
+from trustlora.serving.tenants import Tenant
+from trustlora.serving.trust import Trust, TrustScorer
+
+
+@dataclass(frozen=True)
+class Answer:
+    id: str
+    label: str
+    decision: Literal["accept", "reject"]
+    reason: Reason | None
+    confidence: float
+    score: float
+    threshold: float | None
+    audit: bool
+    top: list[Candidate]
+    trust: Trust | None
+
+
+@dataclass(frozen=True)
+class Question:
+    images: Sequence[bytes | TrustLoraError]
+    top_k: int
+    trust: bool
+    other_plan: Plan | None
+    """For this request only, so its scores say nothing of drift."""
+
+
+def reason_under_drift(plan: Plan, reason: Reason | None, drift: bool) -> Reason | None:
+    is_halted = drift and plan.policy.on_drift == "reject" and reason != "uncalibrated"
+    return "drift" if is_halted else reason
+
+
+class Answerer:
+    def __init__(
+        self, predictor: Predictor, trust: TrustScorer, monitors: Monitors, notary: Notary
+    ) -> None:
+        self._predictor = predictor
+        self._trust = trust
+        self._monitors = monitors
+        self._notary = notary
+
+    async def answer(
+        self, tenant: Tenant, question: Question
+    ) -> tuple[list[Answer | TrustLoraError], bool]:
+        """An answer or an error in each image's place, and whether the drift alarm is up."""
+        wants_trust = question.trust or tenant.plan.policy.trust
+        room = self._trust.admission.hold(tenant.name, len(question.images))
+        with room if wants_trust else nullcontext():
+            return await self._answer(tenant, question, wants_trust)
+
+    async def _answer(
+        self, tenant: Tenant, question: Question, wants_trust: bool
+    ) -> tuple[list[Answer | TrustLoraError], bool]:
+        started, name, plan = time.perf_counter(), tenant.name, question.other_plan or tenant.plan
+        # Taken first, so that a request under an overtaken policy still heeds that policy's alarm.
+        watch = self._monitors.watch(name, tenant.plan)
+        outcomes = await self._predictor.predict(name, plan, question.images, question.top_k)
+        findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
+        images, is_own = [finding.fingerprint for finding in findings], not question.other_plan
+        if watch and is_own:
+            self._monitors.observe(name, watch, images, [f.verdict.score for f in findings])
+
+        trusts: Sequence[Trust | None] = [None] * len(findings)
+        if wants_trust and findings:
+            scored, reference = await self._trust.score(name, plan, findings, may_calibrate=is_own)
+            trusts = scored
+            if watch and is_own:
+                watch.observe_trust(images, [trust.score for trust in scored], reference)
+
+        drift = bool(watch and watch.alarm)
+        answers = [
+            self._sign(tenant, plan, finding, trust, drift)
+            for finding, trust in zip(findings, trusts, strict=True)
+        ]
+        if answers:
+            seconds = None if wants_trust else time.perf_counter() - started
+            pairs = [(answer.label, answer.reason) for answer in answers]
+            counts = tally(pairs, 1 - plan.expected_coverage, seconds, drift=drift)
+            self._monitors.count(name, [answer.decision for answer in answers], counts)
+        in_order = iter(answers)
+        return [o if isinstance(o, TrustLoraError) else next(in_order) for o in outcomes], drift
+
+    def _sign(
+        self, tenant: Tenant, plan: Plan, finding: Finding, trust: Trust | None, drift: bool
+    ) -> Answer:
+        verdict = finding.verdict
+        reason = reason_under_drift(plan, verdict.reason, drift)
+        receipt = Receipt(
+            tenant=tenant.name,
+            issued_at=time.time(),
+            revision=tenant.revision,
+            scale=plan.scale,
+            promise=plan.promise,
+            predicted=verdict.label,
+            score=verdict.score,
+            confidence=verdict.confidence,
+            accepted=reason is None,
+            audit=random.random() < plan.policy.audit_rate,
+        )
+        return Answer(
+            id=self._notary.sign(receipt),
+            label=finding.top[0].label,
+            decision="reject" if reason else "accept",
+            reason=reason,
+            confidence=verdict.confidence,
+            score=verdict.score,
+            threshold=plan.threshold,
+            audit=receipt.audit,
+            top=finding.top,
+            trust=trust,
+        )

@@ -1,0 +1,100 @@
+"""Sets a tenant's threshold from its own audited labels."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+import numpy as np
+
+from trustlora.decision import certify
+from trustlora.decision.audited import FEWEST_LABELS, Audited, failure_chance
+from trustlora.errors import Conflict, InvalidPolicy, TooFewLabels, Uncertifiable
+from trustlora.monitoring.drift import LOW_SHARE
+from trustlora.monitoring.onset import last_rise
+from trustlora.monitoring.watch import Watch
+from trustlora.serving.monitors import Monitors
+from trustlora.serving.plan import Plan, Planner, short_digest
+from trustlora.serving.tenants import Tenant, Tenants, Writer
+from trustlora.store.feedback import Labels
+from trustlora.store.recalibrations import RecalibrationStore, save_recalibration
+
+_MOST_LABELS = 20_000
+
+
+@dataclass(frozen=True)
+class Recalibration:
+    tenant: Tenant
+    labels_used: int
+    labels_passed_over: int
+    since: datetime
+
+
+def since_the_shift(labels: Labels, watch: Watch) -> Labels:
+    """Labels from before a shift would make the traffic look easier than it now is."""
+    by_scores = last_rise(watch.baseline.percentiles(labels.score) < LOW_SHARE)
+    accepted = np.flatnonzero(labels.accepted)
+    rise = last_rise(labels.wrong[accepted])
+    by_errors = int(accepted[rise]) if rise else 0
+    by_alarm = int(np.searchsorted(labels.issued_at, watch.onset or 0))
+    return labels.starting_at(max(by_scores, by_errors, by_alarm))
+
+
+class Recalibrator:
+    def __init__(
+        self, store: RecalibrationStore, planner: Planner, tenants: Tenants, monitors: Monitors
+    ) -> None:
+        self._store = store
+        self._planner = planner
+        self._tenants = tenants
+        self._monitors = monitors
+
+    def recalibrate(self, name: str, writer: Writer, since: datetime | None) -> Recalibration:
+        with self._tenants.writing:
+            tenant = self._tenants.get(name)
+            self._tenants.check_revision(name, writer)
+            present = tenant.plan
+            if present.obstacle:
+                raise InvalidPolicy(present.obstacle)
+            if present.awaits_table:
+                raise Conflict(
+                    "The table for this tenant's mix is still being made, and will change its "
+                    "scores. Wait until `calibrating` is false, and gather labels from then on."
+                )
+            start = since.timestamp() if since else 0
+            labels = unused = self._store.unused_labels(name, present.scale, start, _MOST_LABELS)
+            if since is None and (watch := self._monitors.watch(name, present)):
+                labels = since_the_shift(unused, watch)
+            _check_count(labels, len(unused) - len(labels), present)
+
+            evidence = labels.nonce, labels.wrong
+            question = short_digest(present.promise, *(np.asarray(c).tolist() for c in evidence))
+            chance = failure_chance(self._store.begin_try(name, present.scale, question))
+            audited = Audited(present.basis, labels.score, labels.predicted, labels.wrong, chance)
+            plan = self._planner.plan(present.policy, tenant.adapters, present.source, audited)
+            if plan.threshold is None:
+                raise Uncertifiable(f"{plan.why_nothing_is_accepted} No label was used up.")
+            store = partial(
+                save_recalibration, tenant=name, scale=plan.scale, audited=audited, labels=labels
+            )
+            return Recalibration(
+                self._tenants.recalibrated(name, plan, store, writer),
+                len(labels),
+                len(unused) - len(labels),
+                datetime.fromtimestamp(labels.issued_at[0], UTC),
+            )
+
+
+def _check_count(labels: Labels, passed_over: int, plan: Plan) -> None:
+    """Reads no label's value, so a refusal here does not count as a try."""
+    needed, policy = FEWEST_LABELS, plan.policy
+    if policy.max_risk is not None and not policy.allow_estimate:
+        flawless = certify.fewest_accepted(policy.max_risk, failure_chance(0) / certify.STARTS)
+        needed = max(needed, flawless)
+    if len(labels) >= needed:
+        return
+    older = f", and {passed_over:,} from before its traffic shifted" if passed_over else ""
+    raise TooFewLabels(
+        f"The tenant has {len(labels):,} unused labels of audited answers on its present "
+        f"mix{older}. It takes at least {needed - len(labels):,} more, and more still if some "
+        "answers are wrong. Send them to /v1/feedback, and raise audit_rate to get them sooner."
+    )

@@ -1,0 +1,74 @@
+"""A prediction's id: a signed record of all that feedback needs, so that predicting stores nothing.
+
+Callers keep ids, so the layout is fixed. Another layout takes another first byte.
+"""
+
+import base64
+import hmac
+import secrets
+import struct
+from dataclasses import dataclass, field
+
+from trustlora.errors import InvalidId, StaleId
+
+_VERSION = 1
+_LAYOUT = struct.Struct(">B6s9sdI6s6sIdf??")
+_SIGNATURE_BYTES = 16
+_LONGEST = 256
+
+
+@dataclass(frozen=True)
+class Receipt:
+    tenant: str
+    issued_at: float
+    revision: int
+    scale: str
+    promise: str
+    predicted: int
+    score: float
+    confidence: float
+    accepted: bool
+    audit: bool
+    nonce: str = field(default_factory=lambda: secrets.token_hex(9))
+
+
+class Notary:
+    def __init__(self, secret: bytes, base_digest: str) -> None:
+        self._secret = secret
+        self._base = bytes.fromhex(base_digest)[:6]
+
+    def sign(self, receipt: Receipt) -> str:
+        fixed = _LAYOUT.pack(
+            *(_VERSION, self._base, bytes.fromhex(receipt.nonce), receipt.issued_at),
+            *(receipt.revision, bytes.fromhex(receipt.scale), bytes.fromhex(receipt.promise)),
+            *(receipt.predicted, receipt.score, receipt.confidence),
+            *(receipt.accepted, receipt.audit),
+        )
+        return self._token(fixed + receipt.tenant.encode())
+
+    def open(self, token: str) -> Receipt:
+        try:
+            content = base64.urlsafe_b64decode(token[:_LONGEST] + "==")[:-_SIGNATURE_BYTES]
+        except ValueError:
+            content = b""
+        # The whole text is compared, since several spellings decode to the same bytes.
+        if not (token.isascii() and hmac.compare_digest(token, self._token(content))):
+            raise InvalidId(
+                "This id was not issued by this service, or it was changed or cut short. "
+                "Send the `id` of a prediction as it came."
+            )
+        if content[0] != _VERSION:
+            raise InvalidId("This id is from a newer release. Upgrade trustlora.")
+        _, base, nonce, issued_at, revision, scale, promise, *rest = _LAYOUT.unpack_from(content)
+        if base != self._base:
+            raise StaleId("This id is for another model than the one being served.")
+        predicted, score, confidence, accepted, audit = rest
+        return Receipt(
+            content[_LAYOUT.size :].decode(),
+            *(issued_at, revision, scale.hex(), promise.hex()),
+            *(predicted, score, confidence, accepted, audit, nonce.hex()),
+        )
+
+    def _token(self, content: bytes) -> str:
+        signature = hmac.digest(self._secret, content, "sha256")[:_SIGNATURE_BYTES]
+        return base64.urlsafe_b64encode(content + signature).decode().rstrip("=")

@@ -1,0 +1,76 @@
+"""Labels that people gave to predictions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sqlalchemy import ColumnElement, Connection, func, select
+
+from trustlora.decision.arrays import Flags, Floats, Integers
+from trustlora.store.database import Database, upsert
+from trustlora.store.tables import feedback
+
+_COLUMNS = {
+    "nonce": str,
+    "issued_at": float,
+    "predicted": int,
+    "score": float,
+    "confidence": float,
+    "accepted": bool,
+    "wrong": bool,
+}
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Of audited answers, in the order of their predictions, which no labeller can choose."""
+
+    nonce: Sequence[str]
+    issued_at: Floats
+    predicted: Integers
+    score: Floats
+    confidence: Floats
+    accepted: Flags
+    wrong: Flags
+
+    def __len__(self) -> int:
+        return len(self.nonce)
+
+    def starting_at(self, start: int) -> "Labels":
+        return Labels(**{name: getattr(self, name)[start:] for name in _COLUMNS})
+
+
+def latest_labels(connection: Connection, most: int, *chosen: ColumnElement[bool]) -> Labels:
+    query = select(*(feedback.c[name] for name in _COLUMNS)).where(feedback.c.audit, *chosen)
+    newest_first = query.order_by(feedback.c.issued_at.desc(), feedback.c.nonce.desc())
+    rows = connection.execute(newest_first.limit(most)).all()[::-1]
+    columns: list[Any] = [
+        np.array([row[i] for row in rows], kind) for i, kind in enumerate(_COLUMNS.values())
+    ]
+    return Labels(*columns)
+
+
+class FeedbackStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, rows: Sequence[dict[str, Any]]) -> None:
+        """A later label for a prediction replaces the earlier one."""
+        with self._database.transaction() as connection:
+            upsert(connection, feedback, [row | {"used": False} for row in rows], "label", "wrong")
+
+    def tenants(self) -> set[str]:
+        with self._database.reading() as connection:
+            return set(connection.scalars(select(feedback.c.tenant).distinct()))
+
+    def audited(self, tenant: str, promise: str, most: int) -> tuple[Labels, Labels, int]:
+        """The latest of all answers, the latest accepted ones, and how many were accepted."""
+        own = feedback.c.tenant == tenant, feedback.c.promise == promise
+        count = select(func.count()).where(*own, feedback.c.audit, feedback.c.accepted)
+        with self._database.reading() as connection:
+            return (
+                latest_labels(connection, most, *own),
+                latest_labels(connection, most, *own, feedback.c.accepted),
+                connection.execute(count).scalar_one(),
+            )

@@ -1,0 +1,18 @@
+"""Secrets that every process on a database shares."""
+
+from secrets import token_bytes
+
+from sqlalchemy import insert, select
+
+from trustlora.store.database import Database
+from trustlora.store.tables import secrets
+
+
+def shared_secret(database: Database, name: str) -> bytes:
+    """Made on first use."""
+    with database.transaction() as connection:
+        value = connection.scalar(select(secrets.c.value).where(secrets.c.name == name))
+        if value is None:
+            value = token_bytes(32)
+            connection.execute(insert(secrets).values(name=name, value=value))
+    return value

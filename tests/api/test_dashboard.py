@@ -1,0 +1,228 @@
+"""The dashboard, in real Chromium."""
+
+import base64
+import io
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import pictures
+from tests.support.running import assert_refused, eventually, serving
+from tests.support.traffic import Stream
+from trustlora.model.manifest import read_manifest, write_manifest
+
+MARKUP = "<img src=x onerror=alert(1)><b>x"
+QUIET = [
+    f"--disable-{name}"
+    for name in ("gpu", "quic", "background-networking", "component-update", "sync")
+]
+
+# Only so that a failure does not hang.
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser(program):
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page, which must throw nothing, break no content policy and call no other host."""
+    problems, pages = [], []
+
+    def open_page(client, place="", **context):
+        page, origin = browser.new_page(**context), str(client.base_url)
+        page.set_default_timeout(60_000)
+        page.on("pageerror", problems.append)
+        page.on("console", lambda note: "Content Security" in note.text and problems.append(note))
+        page.on("request", lambda sent: sent.url.startswith(origin) or problems.append(sent.url))
+        page.goto(f"{origin}/{place}")
+        pages.append(page)
+        return page
+
+    yield open_page
+    for page in pages:
+        page.close()
+    assert not problems
+
+
+def charted_rejections(page):
+    ratios = page.evaluate("document.getElementById('rejection-chart').data?.[0].y ?? []")
+    return [ratio for ratio in ratios if ratio is not None]
+
+
+def test_moving_alpha_by_keyboard_is_previewed_then_followed_and_the_chart_rises(client, visit):
+    stream, page = Stream(client), visit(client)
+    expect(page.locator("#overview-empty")).to_contain_text(f"{client.base_url}/v1/predict")
+    stream.send(150, unknown=0)
+    expect(page.locator("#overview-empty")).to_be_hidden()
+    page.get_by_role("link", name="default").press("Enter")
+    expect(page.locator("#tenant-name")).to_be_focused()
+    eventually(lambda: charted_rejections(page))
+    assert max(charted_rejections(page)) < 0.3
+
+    page.get_by_role("slider").press("End")
+    coverage = client.post("/v1/tenants/default/preview", json={"alpha": 1}).json()[
+        "expected_coverage"
+    ]
+    expect(page.locator("#preview")).to_contain_text(f"Would accept {coverage:.1%}")
+    image, _ = stream.picture(unknown=0)
+    before = client.predict(image)
+    assert before["alpha"] == 0.5
+    for _ in range(3):
+        page.keyboard.press("Tab")
+    expect(page.get_by_role("button", name="Apply")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#preview")).to_contain_text("Expected to accept")
+    after = client.predict(image)
+    assert (after["alpha"], after["mix"] == before["mix"]) == (1, False)
+    expect(page.locator("#rejection-chart")).to_contain_text("α 1")
+
+    stream.send(400, unknown=1)
+    eventually(lambda: max(charted_rejections(page)) > 0.5)
+    expect(page.locator("#tenant-state")).to_contain_text("Drift alarm")
+    expect(page.locator("#drift")).to_contain_text("harder than calibration")
+    expect(page.locator("#rejection-chart")).to_contain_text("drift alarm")
+    expect(page.get_by_role("button", name="Apply")).to_be_focused()
+
+
+def test_max_risk_is_previewed_or_refused_with_the_cause_and_an_edit_outlasts_a_refresh(
+    client, visit
+):
+    page = visit(client, "#/tenants/default")
+    field, preview = page.get_by_label("max_risk"), page.locator("#preview")
+    for typed, words in (
+        ("five", "between 0 and 1"),
+        ("0.0001", "cannot be certified"),
+        ("20 %", "Would accept"),
+    ):
+        field.fill(typed)
+        expect(preview).to_contain_text(words)
+    client.patch("/v1/tenants/default", json={"alpha": 0.25})
+    expect(page.get_by_role("slider")).to_have_value("0.25")
+    field.press("Enter")
+    expect(field).to_have_value("0.2")
+    assert client.get("/v1/tenants/default").json()["max_risk"] == 0.2
+
+
+def test_a_broken_promise_is_said_plainly_and_recalibrated_with_a_click(client, visit):
+    client.policy(audit_rate=1)
+    page, stream = visit(client, "#/tenants/default"), Stream(client)
+    expect(page.locator("#audit")).to_contain_text("A verdict takes about 36 more")
+    page.get_by_role("button", name="Recalibrate").click()
+    expect(page.locator("#recalibration")).to_contain_text("at least 100 more")
+    stream.label(stream.send(1000, unknown=0.7))
+    expect(page.locator("#audit")).to_contain_text("The 10% promise is broken")
+    page.get_by_role("button", name="Recalibrate").click()
+    expect(page.locator("#recalibration")).to_contain_text("(certified)")
+    expect(page.locator("#audit")).to_contain_text("No verdict yet")
+
+
+def test_adapters_are_negated_uploaded_and_rolled_back(client, visit, uploads):
+    client.policy(coverage=0.8)
+    page = visit(client, "#/tenants/default")
+    negate, outcome = (
+        page.get_by_role("button", name="Negate semantic"),
+        page.locator("#adapter-outcome"),
+    )
+    for pressed, negated in (("true", ["semantic"]), ("false", [])):
+        negate.press("Space")
+        expect(negate).to_have_attribute("aria-pressed", pressed)
+        expect(negate).to_be_focused()
+        assert client.get("/v1/tenants/default").json()["negate"] == negated
+
+    page.get_by_text("Upload an adapter").click()
+    page.locator("#upload-name").fill("semantic")
+    for files, words in (({"config": b"{", "weights": b"?"}, "JSON"), (uploads[0], "version 2")):
+        for part, content in files.items():
+            content = content[1] if isinstance(content, tuple) else content
+            page.set_input_files(
+                f"[name={part}]", {"name": part, "mimeType": "", "buffer": content}
+            )
+        page.get_by_role("button", name="Upload", exact=True).click()
+        expect(outcome).to_contain_text(words)
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Roll back semantic").click()
+    expect(outcome).to_contain_text("back at version 1")
+    assert client.get("/v1/adapters/semantic").json()["version"] == 1
+
+
+def test_a_dropped_image_is_explained_and_markup_stays_text(model_folder, tmp_path, visit):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    manifest = read_manifest(folder)
+    write_manifest(folder, manifest.model_copy(update={"labels": [MARKUP, "green", "red"]}))
+    picture = Image.new("RGB", (40, 30), pictures.COLOURS["blue"])
+    with serving(folder, tmp_path / "state") as client:
+        client.predict(pictures.encode(picture))
+        page = visit(client, "#/tenants/default")
+        expect(page.locator("#labels")).to_contain_text(MARKUP)
+        dropped = page.evaluate_handle(
+            """([bytes, name]) => {
+                const transfer = new DataTransfer();
+                transfer.items.add(new File([new Uint8Array(bytes)], name));
+                return transfer;
+            }""",
+            [list(pictures.encode(picture)), f"{MARKUP}.png"],
+        )
+        page.dispatch_event("#trial", "drop", {"dataTransfer": dropped})
+        result = page.locator("#trial-result")
+        expect(result.locator("figcaption")).to_contain_text(f"{MARKUP}.png")
+        expect(result.locator(".lead")).to_have_text(MARKUP)
+        expect(result.locator("tbody th")).to_have_text(["0", "0.25", "0.5 (now)", "0.75", "1"])
+        seen = base64.b64decode(result.locator("img").get_attribute("src").partition(",")[2])
+        assert (
+            np.asarray(Image.open(io.BytesIO(seen)))
+            == np.full((28, 28, 3), pictures.COLOURS["blue"])
+        ).all()
+
+        page.set_input_files("#trial-file", {"name": MARKUP, "mimeType": "", "buffer": b"text"})
+        expect(result).to_contain_text(f"{MARKUP}: ")
+        assert page.locator("img[src=x], [onerror]").count() == 0
+
+
+@pytest.mark.parametrize(("scheme", "is_bright"), [("light", True), ("dark", False)])
+def test_a_phone_needs_no_sideways_scroll_in_either_theme(client, visit, scheme, is_bright):
+    client.policy("n" * 64)
+    Stream(client, "n" * 64).send(120)
+    page = visit(client, color_scheme=scheme, viewport={"width": 340, "height": 700})
+    for heading in ("Tenants", "n" * 64):
+        expect(page.get_by_role("heading", level=1)).to_have_text(heading)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340
+        assert (np.asarray(Image.open(io.BytesIO(page.screenshot()))).mean() > 128) == is_bright
+        page.evaluate(f"location.hash = '#/tenants/{'n' * 64}'")
+
+
+def test_it_asks_for_the_key_and_says_when_the_service_is_gone(model_folder, tmp_path, visit):
+    with serving(model_folder, tmp_path, admin_key="s3crét") as client:
+        page = visit(client)
+        for key, words in (("wrong", "That key is wrong"), ("s3crét", "1 tenant")):
+            page.locator("#key").fill(key)
+            page.keyboard.press("Enter")
+            expect(page.get_by_text(words)).to_be_visible()
+        page.evaluate("location.hash = '#/tenants/nobody'")
+        expect(page.locator("#trouble")).to_contain_text("no tenant named 'nobody'")
+        page.go_back()
+        expect(page.locator("#trouble")).to_be_hidden()
+    expect(page.locator("#trouble")).to_contain_text("out of date")
+
+
+def test_only_its_own_files_are_served_and_unchanged_ones_only_once(client):
+    script = client.get("/dashboard/main.js")
+    assert script.headers["content-type"].startswith("text/javascript")
+    assert (
+        client.get("/dashboard/main.js", headers={"Accept-Encoding": "identity"}).text
+        == script.text
+    )
+    assert (
+        client.get(
+            "/dashboard/main.js", headers={"If-None-Match": script.headers["etag"]}
+        ).status_code
+        == 304
+    )
+    for name in ("missing.js", "..%2Fapp.py"):
+        assert_refused(client.get(f"/dashboard/{name}"), 404)

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import ks_1samp, uniform
+
+from benchmarks import certificates
+from benchmarks.monitoring.simulated import false_drift_alarms
+from trustlora.monitoring import drift
+from trustlora.monitoring.drift import LOW_SHARE, WINDOW, DriftTest
+from trustlora.monitoring.onset import last_rise
+from trustlora.monitoring.window import Window
+
+
+def feed(test, percentiles, first=0):
+    """The alarm after each. An image's number is also its time."""
+    states = []
+    for number, percentile in enumerate(percentiles, first):
+        test.add(number, percentile, 0, number)
+        states.append(test.alarm)
+    return np.array(states)
+
+
+@pytest.mark.parametrize("images", [300, 2000])
+def test_long_unshifted_runs_on_fresh_references_rarely_alarm(images):
+    assert false_drift_alarms(certificates.simulated(known=20_000)[0.5], images, 300) <= 0.01
+
+
+@given(st.integers(0, 2**32 - 1), st.floats(0.2, 0.5))
+def test_the_alarm_first_goes_up_when_a_plain_moving_count_reaches_the_limit(seed, rate):
+    test, low = DriftTest(2000), np.random.default_rng(seed).random(1200) < rate
+    counts = np.convolve(low, np.ones(WINDOW))[: len(low)]
+    ever = np.logical_or.accumulate(feed(test, np.where(low, 0.1, 0.6)))
+    assert (ever == np.logical_or.accumulate(counts >= test.limit)).all()
+    assert test.low == counts[-1]
+
+
+def test_a_shift_raises_it_once_says_when_it_began_and_clears():
+    test, random = DriftTest(2000), np.random.default_rng(0)
+    assert not feed(test, random.random(2000)).any()
+    shifted = feed(test, random.random(1000) * 0.45, first=2000)
+    assert shifted[WINDOW:].all()
+    assert np.count_nonzero(np.diff(shifted)) == 1
+    assert test.onset == pytest.approx(2000, abs=60)
+    assert not feed(test, random.random(1000), first=3000)[WINDOW:].any()
+    assert test.onset is None
+
+
+def test_easier_traffic_and_repeats_of_a_bad_image_raise_none():
+    test = DriftTest(2000)
+    assert not feed(test, np.random.default_rng(0).uniform(0.7, 1, 2000)).any()
+    assert [test.add(-1, 0, 0, 0) for _ in range(1000)].count(True) == 1
+    assert not test.alarm
+
+
+def test_a_smaller_reference_needs_more_evidence():
+    limits = [drift.alarm_limit(size) for size in (1, 30, 300, 3000, 10**6)]
+    assert limits == sorted(limits, reverse=True)
+    assert LOW_SHARE * WINDOW < limits[-1] < limits[0] <= WINDOW
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=50))
+def test_the_distance_is_scipys_one_sided_statistic(values):
+    oracle = ks_1samp(values, uniform.cdf, alternative="greater").statistic
+    assert drift.distance(np.array(values)) == pytest.approx(oracle)
+
+
+@given(st.integers(1, 8), st.integers(0, 30))
+def test_a_window_keeps_the_latest_in_order(capacity, count):
+    window = Window(capacity, 1)
+    for number in range(count):
+        window.add(number, number)
+    kept = list(range(count))[-capacity:]
+    assert window.columns()[0].tolist() == kept
+    assert [number for number in range(count + 1) if number in window] == kept
+
+
+def test_the_last_rise_is_found_and_a_fall_or_a_steady_rate_is_none():
+    random = np.random.default_rng(0)
+
+    def flags(*rates):
+        return random.random(600 * len(rates)) < np.repeat(rates, 600)
+
+    assert last_rise(flags(0.05, 0.3, 0.7)) == pytest.approx(1200, abs=40)
+    assert last_rise(flags(0.5, 0.2)) == 0
+    assert sum(last_rise(flags(0.2)) > 0 for _ in range(500)) <= 5
+    assert last_rise(np.zeros(0, bool)) == 0
