@@ -1,0 +1,64 @@
+groups:
+  - name: trustlora-promises
+    rules:
+      - alert: TrustloraPromiseBroken
+        expr: max by (tenant) (trustlora_risk_alarm) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Audited labels show that {{ $labels.tenant }} accepts more errors than its max_risk."
+          action: "POST /v1/tenants/{{ $labels.tenant }}/recalibrate, and recheck what it accepted lately."
+
+      - alert: TrustloraUncalibrated
+        expr: max by (tenant) (trustlora_uncalibrated) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.tenant }} rejects everything, since its policy cannot be kept."
+          action: "Read the cause on its dashboard page. Roll the adapter back, or relax the policy."
+
+      - alert: TrustloraDrift
+        expr: max by (tenant) (trustlora_drift_alarm) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }}'s images score lower than those that set its threshold."
+          action: "Look at what it rejects, and fix the source. If the change is lasting, raise audit_rate, send labels and recalibrate."
+
+      # Covers what the drift alarm cannot see: a shift in labels, and shifts while it has no window.
+      - alert: TrustloraRejectionsHigh
+        expr: |
+          tenant:trustlora_rejection:ratio_rate5m > tenant:trustlora_expected_rejection:ratio + 0.15
+            and tenant:trustlora_predictions:rate5m * 300 >= 100
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} sends {{ $value | humanizePercentage }} of its images to people, far more than expected."
+          action: "Read the reasons on its dashboard page, and warn whoever handles the rejected images."
+
+  - name: trustlora-service
+    rules:
+      - alert: TrustloraDown
+        expr: up{job="trustlora"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          action: "Check /healthz and the log. If the service is up, check the key in prometheus.yml."
+
+      - alert: TrustloraFailing
+        expr: |
+          sum by (instance) (rate(trustlora_request_duration_seconds_count{status="5xx"}[5m]))
+            / sum by (instance) (rate(trustlora_request_duration_seconds_count[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of its requests."
+          action: "Read its log. A 503 is usually a full disk or a database that cannot be written."
+
+      - alert: TrustloraBacklog
+        expr: min_over_time(trustlora_queue_images[5m]) > 128
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has had a long queue for minutes."
+          action: "Send less, or use a faster device. If cache misses are frequent, raise --cache-bytes."
