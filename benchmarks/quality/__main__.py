@@ -4,6 +4,7 @@
 
 DATA holds cifar10/{train,test}/CLASS/ and outliers32/{auxiliary,calibration,test/near,test/far}/.
 WORK keeps checkpoints and outputs, so a stopped run resumes. It uses CUDA where there is one.
+TRUST is slow, so it has a command of its own: `python -m benchmarks.quality.trust`.
 """
 
 import argparse

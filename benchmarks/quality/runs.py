@@ -53,7 +53,7 @@ class Run:
         width = body(torch.zeros(1, 3, size, size)).shape[1]
         preprocessing = body.reference_preprocessing().at_size(size, 32)
         network = Network(body, torch.nn.Linear(width, 10), preprocessing)
-        self._network = network.to(pick_device("auto"))
+        self.network = network.to(pick_device("auto"))
         # Each stage adds its own small number to the seed.
         progress = Progress(disable=True)
         self._trainer = Trainer(network, reference.training, 10 * seed, self._work, progress)
@@ -70,14 +70,14 @@ class Run:
     def _outputs(self, name: str) -> dict[str, np.ndarray]:
         adapters = {str(number): adapter for number, adapter in enumerate(self._adapters(name))}
         mix = Mix.of("", adapters, {number: 1 / len(adapters) for number in adapters})
-        backend = TorchBackend(self._network, 1, Metrics())
+        backend = TorchBackend(self.network, 1, Metrics())
         arrays = {}
         for kind, images in self._reference.sets.items():
             is_wanted = kind.startswith("calibration") or name in MODELS
             if not is_wanted or (kind == "bank" and name != "base"):
                 continue
             pieces = np.array_split(np.arange(len(images)), len(images) // 100)
-            batch = self._network.preprocessing.batch
+            batch = self.network.preprocessing.batch
             outputs = [backend.run(mix, batch(images.take(rows))) for rows in pieces]
             logits, features = map(np.concatenate, zip(*outputs, strict=True))
             arrays[f"{kind}.logits"], arrays[f"{kind}.features"] = logits, features
@@ -122,7 +122,7 @@ class Run:
         rank: int = ADAPTER_RANK,
         rate: float = ADAPTER_LEARNING_RATE,
     ) -> Adapter:
-        loss = partial(covariate_loss, self._network, augmix=AugMix(severity, all_ops=False))
+        loss = partial(covariate_loss, self.network, augmix=AugMix(severity, all_ops=False))
         return self._trainer.adapter(f"covariate{variant}", 1, loss, ADAPTER_EPOCHS, rank, rate)
 
     def _semantic(
@@ -135,11 +135,11 @@ class Run:
         outliers, seed = self._reference.outliers, self._trainer.seed
         if synthetic:
             outliers = synthesise_outliers(self._reference.training, len(outliers), seed)
-        loss = partial(semantic_loss, self._network, outliers, seed + 3)
+        loss = partial(semantic_loss, self.network, outliers, seed + 3)
         return self._trainer.adapter(f"semantic{variant}", 2, loss, ADAPTER_EPOCHS, rank, rate)
 
     def _joint_loss(self, batch: Batch) -> torch.Tensor:
-        network = self._network
+        network = self.network
         views = outlier_views(self._reference.outliers, self._trainer.seed + 3, batch)
         logits, _ = network(network.preprocessing.batch(views))
         consistency = covariate_loss(network, batch, AugMix(3, all_ops=False))

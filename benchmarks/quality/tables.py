@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.markdown import header, row
 from benchmarks.quality.runs import MODELS, VARIANTS
 from benchmarks.quality.scores import CALIBRATION, Outputs, Score, baselines, msp
 from trustlora.evaluation.metrics import aurc, auroc
@@ -43,14 +44,6 @@ def _separation(outputs: Outputs, known: str, unknown: str) -> float:
     return 100 * auroc(msp(logits, features), labels >= 0)
 
 
-def _row(*cells: object) -> str:
-    return "| " + " | ".join(map(str, cells)) + " |"
-
-
-def _header(*titles: str) -> str:
-    return "\n" + _row(*titles) + "\n|" + "---|" * len(titles)
-
-
 def _spread(by_seed: np.ndarray) -> list[str]:
     deviations = by_seed.std(axis=0, ddof=min(len(by_seed) - 1, 1))
     return [f"{m:.1f} ± {d:.1f}" for m, d in zip(by_seed.mean(axis=0), deviations, strict=True)]
@@ -68,28 +61,28 @@ def measure_areas(seeds: list[Path]) -> Areas:
 
 def on_test_images(seeds: list[Path], areas: Areas) -> Iterator[str]:
     titles = [f"{mixture.capitalize()}, {severity}" for mixture, severity in CELLS]
-    yield _header("Model", "Score", *titles)
+    yield header("Model", "Score", *titles)
     for key, by_seed in areas.items():
-        yield _row(*key, *_spread(by_seed))
+        yield row(*key, *_spread(by_seed))
 
-    yield _header("Merge less joint", *titles)
+    yield header("Merge less joint", *titles)
     for score in ("MSP", "fused"):
         gaps = areas["merge", score] - areas["joint", score]
         wins = [f"{gap.mean():+.1f} ({(gap < 0).sum()} of {len(gap)})" for gap in gaps.T]
-        yield _row(score, *wins)
+        yield row(score, *wins)
 
-    yield _header("Model", "Clean", *(f"Severity {s}" for s in SEVERITIES), "Near", "Far")
+    yield header("Model", "Clean", *(f"Severity {s}" for s in SEVERITIES), "Near", "Far")
     for model in MODELS:
         by_seed = [
             [_accuracy(outputs, name) for name in ("clean", *(f"severity_{s}" for s in SEVERITIES))]
             + [_separation(outputs, "clean", unknown) for unknown in ("near", "far")]
             for outputs in (Outputs(seed / f"{model}.npz") for seed in seeds)
         ]
-        yield _row(model, *_spread(np.array(by_seed)))
+        yield row(model, *_spread(np.array(by_seed)))
 
 
 def on_calibration_images(seed: Path) -> Iterator[str]:
-    yield _header("Setting", "Corrupted accuracy", "MSP's AUROC", "AURC, MSP", "AURC, fused")
+    yield header("Setting", "Corrupted accuracy", "MSP's AUROC", "AURC, MSP", "AURC, fused")
     for name in ("base", "merge", *VARIANTS):
         outputs = Outputs(seed / f"{name}.npz")
         logits, features, labels = outputs.of(*CALIBRATION[1:])
@@ -99,7 +92,7 @@ def on_calibration_images(seed: Path) -> Iterator[str]:
             _separation(outputs, CALIBRATION[0], CALIBRATION[2]),
             *(_area(score, logits, labels, "fixed") for score in scores),
         )
-        yield _row(name, *(f"{figure:.1f}" for figure in figures))
+        yield row(name, *(f"{figure:.1f}" for figure in figures))
 
 
 def plot(areas: Areas, path: Path) -> None:
