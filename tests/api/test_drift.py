@@ -39,9 +39,11 @@ def test_on_drift_reject_sends_everything_to_people_until_it_clears(client):
     stream = Stream(client)
     stream.send(250, unknown=1)
     for query in ({}, {"alpha": 0.25}):
-        assert {r["reason"] for r in stream.send(20, unknown=0, **query)} == {"drift"}
+        results = stream.send(20, unknown=0.3, **query)
+        assert {r["decision"] for r in results} == {"reject"}
+        assert {r["reason"] for r in results if r["score"] >= r["threshold"]} == {"drift"}
     client.patch("/v1/tenants/default", json={"max_risk": 0.15, "audit_rate": 0.5})
-    assert stream.send(1, unknown=0)[0]["reason"] == "drift"
+    assert "drift" in {result["reason"] for result in stream.send(10, unknown=0)}
     assert "accept" in {result["decision"] for result in stream.send(500, unknown=0)[-50:]}
     assert_refused(client.put("/v1/tenants/a", json={"on_drift": "stop"}), 422, "on_drift", "flag")
 

@@ -138,7 +138,7 @@ def test_after_recalibrating_on_shifted_traffic_the_promise_holds_again(model_fo
     with serving(model_folder, tmp_path) as client:
         assert Stream(client).send(1)[0]["threshold"] == later[0]["threshold"]
         for change, source in (
-            ({"max_risk": 0.2}, "feedback"),
+            ({"max_risk": 0.2, "traffic": {"unknown": 0.2}}, "feedback"),
             ({"alpha": 1}, "model"),
             ({"alpha": 0.5}, "feedback"),
         ):
@@ -162,6 +162,33 @@ def test_a_refused_recalibration_says_what_it_takes_and_uses_up_no_label(client)
     since = datetime.now(UTC).isoformat()
     stream.label(stream.send(400))
     assert client.post(RECALIBRATE, params={"since": since}).json()["labels_used"] == 400
+
+
+def test_labels_that_leave_out_the_rejected_or_repeat_an_image_certify_nothing(client):
+    client.policy(audit_rate=1)
+    stream = Stream(client)
+    image, truth = stream.picture(unknown=0)
+    for _ in range(3):
+        stream.label([r | {"truth": truth} for r in client.predict(*[image] * 50)["results"]])
+    assert_refused(client.post(RECALIBRATE), 422, "has 1 unused")
+    results = stream.send(500, unknown=0.15)
+    rejected = [result for result in results if result["decision"] == "reject"]
+    stream.label([result for result in results if result not in rejected[::2]])
+    assert_refused(client.post(RECALIBRATE), 422, "Label the rejected ones too")
+    stream.label(rejected)
+    assert client.post(RECALIBRATE).json()["labels_used"] <= 501
+
+
+def test_labels_without_errors_leave_confidence_as_it_was(client):
+    client.policy(audit_rate=1, threshold=0.9)
+    stream = Stream(client)
+    stranger, _ = stream.picture(unknown=1)
+    before = client.predict(stranger)["results"][0]["confidence"]
+    stream.label([result | {"truth": result["label"]} for result in stream.send(200, unknown=0)])
+    assert_refused(client.post(RECALIBRATE), 422, "as many wrong answers")
+    client.policy(audit_rate=1, coverage=0.9)
+    client.post(RECALIBRATE).raise_for_status()
+    assert client.predict(stranger)["results"][0]["confidence"] == pytest.approx(before)
 
 
 def test_labels_certify_a_mix_that_has_no_table_until_it_is_swapped(client, uploads):

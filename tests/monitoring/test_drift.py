@@ -72,7 +72,15 @@ def test_a_window_keeps_the_latest_in_order(capacity, count):
         window.add(number, number)
     kept = list(range(count))[-capacity:]
     assert window.columns()[0].tolist() == kept
-    assert [number for number in range(count + 1) if number in window] == kept
+    assert [window.add(number, -1) for number in (*kept, count)] == [False] * len(kept) + [True]
+
+
+def test_the_alarm_clears_even_if_the_good_traffic_has_few_distinct_images():
+    test = DriftTest(2000)
+    assert feed(test, np.zeros(400))[-1]
+    for _ in range(60):
+        feed(test, np.full(100, 0.5), first=1000)
+    assert (test.alarm, len(test.window)) == (False, 100)
 
 
 def test_the_last_rise_is_found_and_a_fall_or_a_steady_rate_is_none():

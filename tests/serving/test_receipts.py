@@ -22,6 +22,10 @@ receipts = st.builds(
     confidence=st.floats(0, 1, width=32),
     accepted=st.booleans(),
     audit=st.booleans(),
+    image=st.integers(-(2**63), 2**63 - 1),
+    series=st.integers(0, 2**63 - 1),
+    accepted_so_far=st.integers(0, 2**31 - 1),
+    rejected_so_far=st.integers(0, 2**31 - 1),
 )
 
 

@@ -10,6 +10,7 @@ from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
 
 FEWEST_LABELS = 100
+FEWEST_FOR_CONFIDENCE = 10
 _FIRST_TRY_SHARE = 0.7
 
 
@@ -22,8 +23,8 @@ def failure_chance(earlier_tries: int) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Audited:
-    basis: str
-    """Identifies the mix, score and stated traffic that the labels were gathered under."""
+    scale: str
+    """Identifies the mix and score that the labels were gathered under."""
     scores: Floats
     predicted: Integers
     wrong: Flags
@@ -31,6 +32,11 @@ class Audited:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    @property
+    def can_fit_confidence(self) -> bool:
+        """With hardly any errors, or hardly anything else, the fit would be flat."""
+        return min(self.wrong.sum(), (~self.wrong).sum()) >= FEWEST_FOR_CONFIDENCE
 
     def sample(self, rule: Rule) -> Sample:
         scores = np.where(rule.allows(self.predicted), self.scores, -np.inf)

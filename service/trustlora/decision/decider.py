@@ -42,7 +42,9 @@ class Decider:
         sample = unlimited = audited.sample(any_label) if audited else usual
         if rule.accept_labels is not None:
             sample = audited.sample(rule) if audited else table.everything(rule)
-        self._confidence = Confidence.fit(unlimited)
+        self._confidence = Confidence.fit(
+            unlimited if audited and audited.can_fit_confidence else usual
+        )
         self.threshold = Threshold(None, "none")
         if not rejects_all:
             self.threshold = find_threshold(table, rule, sample, self._confidence, audited)

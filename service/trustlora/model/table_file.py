@@ -28,11 +28,9 @@ def serialise_table(table: Table) -> bytes:
     arrays = {name: getattr(table, name).astype(dtype) for name, dtype in _COLUMNS.items()}
     for field in fields(Scorer):
         arrays[f"scorer.{field.name}"] = np.ascontiguousarray(getattr(table.scorer, field.name))
-    metadata = {"table": json.dumps({name: getattr(table, name) for name in _FACTS})}
     if table.trust is not None:
-        trust_arrays, trust_metadata = _reference_parts(table.trust)
-        arrays, metadata = arrays | trust_arrays, metadata | trust_metadata
-    return save(arrays, metadata)
+        arrays |= _reference_arrays(table.trust)
+    return save(arrays, {"table": json.dumps({name: getattr(table, name) for name in _FACTS})})
 
 
 def parse_table(content: bytes) -> Table:
@@ -47,14 +45,17 @@ def parse_table(content: bytes) -> Table:
 
 
 def serialise_reference(reference: TrustReference) -> bytes:
-    return save(*_reference_parts(reference))
+    return save(_reference_arrays(reference))
 
 
 def parse_reference(content: bytes) -> TrustReference:
-    arrays, settings = load(content), json.loads(metadata_of(content)["trust"])
-    return TrustReference(TrustSettings(**settings), arrays["trust.scores"], arrays["trust.kinds"])
+    arrays = load(content)
+    settings = TrustSettings(**json.loads(arrays["trust.settings"].tobytes()))
+    return TrustReference(settings, arrays["trust.scores"], arrays["trust.kinds"])
 
 
-def _reference_parts(reference: TrustReference) -> tuple[dict[str, Any], dict[str, str]]:
-    arrays = {"trust.scores": reference.scores, "trust.kinds": reference.kinds.astype(np.int8)}
-    return arrays, {"trust": json.dumps(asdict(reference.settings))}
+def _reference_arrays(reference: TrustReference) -> dict[str, Any]:
+    # Not a second metadata key, as safetensors writes those in no fixed order.
+    settings = np.frombuffer(json.dumps(asdict(reference.settings)).encode(), np.uint8)
+    kinds = reference.kinds.astype(np.int8)
+    return {"trust.scores": reference.scores, "trust.kinds": kinds, "trust.settings": settings}

@@ -59,17 +59,13 @@ class DriftTest:
 
     def add(self, image: int, percentile: float, score: float, now: float) -> bool:
         """False for a repeat, which is no new evidence."""
-        if image in self.window:
-            return False
-        if (leaving := self.window.about_to_leave()) is not None:
-            self.low -= int(leaving[0] < LOW_SHARE)
-        self.window.add(image, percentile, score, now)
-        self.low += int(percentile < LOW_SHARE)
+        is_new = self.window.add(image, percentile, score, now)
+        self.low = self.window.count_under(LOW_SHARE)
         if self.alarm and self.low <= self._clears_at:
             self.alarm, self.onset = False, None
         elif not self.alarm and self.low >= self.limit:
             percentiles, _, times = self.window.columns()
             start = last_rise(percentiles < LOW_SHARE)
-            has_history = start > 0 or self.window.added > WINDOW
+            has_history = start > 0 or self.window.offered > WINDOW
             self.alarm, self.onset = True, float(times[start]) if has_history else None
-        return True
+        return is_new

@@ -12,6 +12,7 @@ from trustlora.decision.trust import TrustReference
 from trustlora.monitoring import drift
 from trustlora.monitoring.baseline import Baseline
 from trustlora.monitoring.mmd import trust_mmd
+from trustlora.monitoring.turnout import Series
 from trustlora.monitoring.window import Window
 
 _TRUST_WINDOW = 200
@@ -49,6 +50,7 @@ class ScoreHistogram:
 class Watch:
     def __init__(self, baseline: Baseline, traffic: Traffic) -> None:
         self.baseline = baseline
+        self.series = Series()
         self._traffic = traffic
         self._test = drift.DriftTest(baseline.size)
         self._trust = Window(_TRUST_WINDOW, columns=1)
@@ -78,8 +80,7 @@ class Watch:
         with self._lock:
             self._reading, self._trust_reference = None, reference
             for image, score in zip(images, scores, strict=True):
-                if image not in self._trust:
-                    self._trust.add(image, score)
+                self._trust.add(image, score)
 
     def reading(self) -> Drift:
         with self._lock:

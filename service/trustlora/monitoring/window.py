@@ -4,29 +4,47 @@ import numpy as np
 
 from trustlora.decision.arrays import Floats
 
+# Without it, traffic of few distinct images would never push older ones out.
+_LIFE_IN_CAPACITIES = 10
+
 
 class Window:
     def __init__(self, capacity: int, columns: int) -> None:
         self._images = np.zeros(capacity, np.int64)
+        self._last_seen = np.zeros(capacity, np.int64)
         self._rows = np.zeros((capacity, columns))
-        self.added = 0
+        self._added = 0
+        self.offered = 0
 
     def __len__(self) -> int:
-        return min(self.added, len(self._images))
+        return min(self._added, len(self._images))
 
-    def __contains__(self, image: int) -> bool:
-        return bool((self._images[: len(self)] == image).any())
+    def add(self, image: int, *values: float) -> bool:
+        """False for a repeat, which keeps its place and its first values."""
+        self.offered += 1
+        if self.offered % len(self._images) == 0:
+            self._drop_unseen()
+        if len(same := np.flatnonzero(self._images[: len(self)] == image)):
+            self._last_seen[same] = self.offered
+            return False
+        place = self._added % len(self._images)
+        self._images[place], self._last_seen[place], self._rows[place] = image, self.offered, values
+        self._added += 1
+        return True
 
-    def add(self, image: int, *values: float) -> None:
-        place = self.added % len(self._images)
-        self._images[place], self._rows[place] = image, values
-        self.added += 1
-
-    def about_to_leave(self) -> Floats | None:
-        """The values that the next `add` pushes out."""
-        is_full = self.added >= len(self._images)
-        return self._rows[self.added % len(self._images)] if is_full else None
+    def count_under(self, limit: float) -> int:
+        """In the first column."""
+        return int(np.count_nonzero(self._rows[: len(self), 0] < limit))
 
     def columns(self) -> Floats:
         """A copy, oldest first."""
-        return np.roll(self._rows[: len(self)], -self.added, axis=0).T
+        return np.roll(self._rows[: len(self)], -self._added, axis=0).T
+
+    def _drop_unseen(self) -> None:
+        order = np.roll(np.arange(len(self)), -self._added)
+        kept = order[
+            self.offered - self._last_seen[order] < _LIFE_IN_CAPACITIES * len(self._images)
+        ]
+        for column in (self._images, self._last_seen, self._rows):
+            column[: len(kept)] = column[kept]
+        self._added = len(kept)

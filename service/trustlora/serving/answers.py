@@ -10,6 +10,7 @@ from typing import Literal
 from trustlora.decision.decider import Reason
 from trustlora.errors import TrustLoraError
 from trustlora.monitoring.activity import tally
+from trustlora.monitoring.turnout import NO_SERIES, Series
 from trustlora.serving.monitors import Monitors
 from trustlora.serving.plan import Plan
 from trustlora.serving.predictor import Candidate, Finding, Predictor
@@ -42,8 +43,7 @@ class Question:
 
 
 def reason_under_drift(plan: Plan, reason: Reason | None, drift: bool) -> Reason | None:
-    is_halted = drift and plan.policy.on_drift == "reject" and reason != "uncalibrated"
-    return "drift" if is_halted else reason
+    return reason or ("drift" if drift and plan.policy.on_drift == "reject" else None)
 
 
 class Answerer:
@@ -84,12 +84,15 @@ class Answerer:
                 watch.observe_trust(images, [trust.score for trust in scored], reference)
 
         drift = bool(watch and watch.alarm)
+        series = watch.series if watch and is_own else None
         answers = [
-            self._sign(tenant, plan, finding, trust, drift)
+            self._sign(tenant, plan, finding, trust, drift, series)
             for finding, trust in zip(findings, trusts, strict=True)
         ]
         if answers:
-            seconds = None if wants_trust else time.perf_counter() - started
+            # The odd TRUST request would drown the latency of the tenant's usual ones.
+            is_usual = wants_trust == plan.policy.trust
+            seconds = time.perf_counter() - started if is_usual else None
             pairs = [(answer.label, answer.reason) for answer in answers]
             counts = tally(pairs, 1 - plan.expected_coverage, seconds, drift=drift)
             self._monitors.count(name, [answer.decision for answer in answers], counts)
@@ -97,10 +100,18 @@ class Answerer:
         return [o if isinstance(o, TrustLoraError) else next(in_order) for o in outcomes], drift
 
     def _sign(
-        self, tenant: Tenant, plan: Plan, finding: Finding, trust: Trust | None, drift: bool
+        self,
+        tenant: Tenant,
+        plan: Plan,
+        finding: Finding,
+        trust: Trust | None,
+        drift: bool,
+        series: Series | None,
     ) -> Answer:
         verdict = finding.verdict
         reason = reason_under_drift(plan, verdict.reason, drift)
+        audit = random.random() < plan.policy.audit_rate
+        place = series.count(accepted=reason is None) if audit and series else (NO_SERIES, 0, 0)
         receipt = Receipt(
             tenant=tenant.name,
             issued_at=time.time(),
@@ -111,7 +122,11 @@ class Answerer:
             score=verdict.score,
             confidence=verdict.confidence,
             accepted=reason is None,
-            audit=random.random() < plan.policy.audit_rate,
+            audit=audit,
+            image=finding.fingerprint,
+            series=place[0],
+            accepted_so_far=place[1],
+            rejected_so_far=place[2],
         )
         return Answer(
             id=self._notary.sign(receipt),
@@ -121,7 +136,7 @@ class Answerer:
             confidence=verdict.confidence,
             score=verdict.score,
             threshold=plan.threshold,
-            audit=receipt.audit,
+            audit=audit,
             top=finding.top,
             trust=trust,
         )

@@ -47,7 +47,10 @@ def outlook(model: Model, database: Database) -> Outlook:
     planner = Planner(model)
     adapters = active_adapters(model, AdapterStore(database, model.digest))
     policies = policies_in(database, planner)
-    store, audited = CalibrationStore(database, model.digest), RecalibrationStore(database).all()
+    store, audited = (
+        CalibrationStore(database, model.digest),
+        RecalibrationStore(database, model.digest).all(),
+    )
     with closing(Calibrations(model, store, audited)) as calibrations:
         plans = {
             name: planner.plan(policies[name], adapters, calibrations.of(name), audited.get(name))

@@ -25,7 +25,8 @@ _log = logging.getLogger(__name__)
 
 def _compared_with(plan: Plan) -> object:
     """The window starts anew when this changes. The rule is not in it: it moves no score."""
-    return plan.basis, plan.decider.table, plan.decider.audited
+    decider = plan.decider
+    return plan.scale, decider.audited or (decider.table, decider.rule.traffic)
 
 
 class Monitors:

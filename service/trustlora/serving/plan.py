@@ -5,7 +5,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from trustlora.decision.audited import Audited
@@ -30,10 +30,6 @@ def _scale(mix: Mix, table: Table, rule: Rule) -> str:
     return short_digest(mix.id, table.scorer.digest if rule.score == "fused" else rule.score)
 
 
-def _basis(mix: Mix, table: Table, rule: Rule) -> str:
-    return short_digest(_scale(mix, table, rule), astuple(rule.traffic))
-
-
 @dataclass(frozen=True)
 class Plan:
     """Never changed, so a request that holds one is whole whatever is swapped meanwhile."""
@@ -51,11 +47,6 @@ class Plan:
     def scale(self) -> str:
         """Scores are comparable exactly where this is equal."""
         return _scale(self.mix, self.decider.table, self.decider.rule)
-
-    @cached_property
-    def basis(self) -> str:
-        """The scale, and the traffic that the policy states."""
-        return _basis(self.mix, self.decider.table, self.decider.rule)
 
     @cached_property
     def promise(self) -> str:
@@ -107,7 +98,7 @@ class Planner:
     ) -> Plan:
         """Always succeeds. A policy that cannot be kept gets a plan that rejects everything.
 
-        `audited` labels set the threshold if they were gathered under this mix, score and traffic.
+        `audited` labels set the threshold if they were gathered under this mix and score.
         """
         source, labels = source or self._own_tables, self._model.manifest.labels
         obstacle = _missing_adapter(policy, adapters) or policy.misfit(labels)
@@ -116,7 +107,7 @@ class Planner:
         mix = Mix.of(self._model.digest, adapters, chosen)
         exact = source.table(mix.id)
         table = exact or self._nearest_table(source, chosen, adapters)
-        if audited and audited.basis != _basis(mix, table, rule):
+        if audited and audited.scale != _scale(mix, table, rule):
             audited = None
         decider = self._decider(table, rule, audited, rejects_all=obstacle is not None)
         standing, is_borrowed = decider.threshold.standing, not (exact or audited)

@@ -7,16 +7,17 @@ from functools import partial
 import numpy as np
 
 from trustlora.decision import certify
-from trustlora.decision.audited import FEWEST_LABELS, Audited, failure_chance
+from trustlora.decision.audited import FEWEST_FOR_CONFIDENCE, FEWEST_LABELS, Audited, failure_chance
 from trustlora.errors import Conflict, InvalidPolicy, TooFewLabels, Uncertifiable
 from trustlora.monitoring.drift import LOW_SHARE
 from trustlora.monitoring.onset import last_rise
+from trustlora.monitoring.turnout import Turnout
 from trustlora.monitoring.watch import Watch
 from trustlora.serving.monitors import Monitors
 from trustlora.serving.plan import Plan, Planner, short_digest
 from trustlora.serving.tenants import Tenant, Tenants, Writer
 from trustlora.store.feedback import Labels
-from trustlora.store.recalibrations import RecalibrationStore, save_recalibration
+from trustlora.store.recalibrations import RecalibrationStore
 
 _MOST_LABELS = 20_000
 
@@ -36,7 +37,7 @@ def since_the_shift(labels: Labels, watch: Watch) -> Labels:
     rise = last_rise(labels.wrong[accepted])
     by_errors = int(accepted[rise]) if rise else 0
     by_alarm = int(np.searchsorted(labels.issued_at, watch.onset or 0))
-    return labels.starting_at(max(by_scores, by_errors, by_alarm))
+    return labels.take(slice(max(by_scores, by_errors, by_alarm), None))
 
 
 class Recalibrator:
@@ -64,24 +65,42 @@ class Recalibrator:
             labels = unused = self._store.unused_labels(name, present.scale, start, _MOST_LABELS)
             if since is None and (watch := self._monitors.watch(name, present)):
                 labels = since_the_shift(unused, watch)
-            _check_count(labels, len(unused) - len(labels), present)
+            distinct, passed_over = labels.distinct(), len(unused) - len(labels)
+            _check_count(distinct, passed_over, present)
+            _check_turnout(Turnout.of(labels))
 
-            evidence = labels.nonce, labels.wrong
-            question = short_digest(present.promise, *(np.asarray(c).tolist() for c in evidence))
+            question = short_digest(
+                present.promise, distinct.nonce.tolist(), distinct.wrong.tolist()
+            )
             chance = failure_chance(self._store.begin_try(name, present.scale, question))
-            audited = Audited(present.basis, labels.score, labels.predicted, labels.wrong, chance)
+            audited = Audited(
+                present.scale, distinct.score, distinct.predicted, distinct.wrong, chance
+            )
+            if present.policy.threshold is not None and not audited.can_fit_confidence:
+                raise TooFewLabels(
+                    "A `threshold` is a confidence, and fitting that takes labels of "
+                    f"{FEWEST_FOR_CONFIDENCE} right and as many wrong answers. Send more."
+                )
             plan = self._planner.plan(present.policy, tenant.adapters, present.source, audited)
             if plan.threshold is None:
                 raise Uncertifiable(f"{plan.why_nothing_is_accepted} No label was used up.")
-            store = partial(
-                save_recalibration, tenant=name, scale=plan.scale, audited=audited, labels=labels
-            )
+            store = partial(self._store.save, name, audited, labels)
             return Recalibration(
                 self._tenants.recalibrated(name, plan, store, writer),
-                len(labels),
-                len(unused) - len(labels),
+                len(distinct),
+                passed_over,
                 datetime.fromtimestamp(labels.issued_at[0], UTC),
             )
+
+
+def _check_turnout(turnout: Turnout) -> None:
+    if turnout.lacks_rejected:
+        raise TooFewLabels(
+            f"Of the audited answers, {turnout.accepted_labelled:,} of {turnout.accepted:,} "
+            f"accepted ones have a label, but only {turnout.rejected_labelled:,} of "
+            f"{turnout.rejected:,} rejected ones. A threshold from those would be too lenient. "
+            "Label the rejected ones too."
+        )
 
 
 def _check_count(labels: Labels, passed_over: int, plan: Plan) -> None:
@@ -94,7 +113,7 @@ def _check_count(labels: Labels, passed_over: int, plan: Plan) -> None:
         return
     older = f", and {passed_over:,} from before its traffic shifted" if passed_over else ""
     raise TooFewLabels(
-        f"The tenant has {len(labels):,} unused labels of audited answers on its present "
-        f"mix{older}. It takes at least {needed - len(labels):,} more, and more still if some "
-        "answers are wrong. Send them to /v1/feedback, and raise audit_rate to get them sooner."
+        f"The tenant has {len(labels):,} unused labels of distinct, audited images on its "
+        f"present mix{older}. It takes at least {needed - len(labels):,} more, and more still if "
+        "some answers are wrong. Send them to /v1/feedback. A higher audit_rate gets them sooner."
     )

@@ -12,7 +12,11 @@ from dataclasses import dataclass, field
 from trustlora.errors import InvalidId, StaleId
 
 _VERSION = 1
-_LAYOUT = struct.Struct(">B6s9sdI6s6sIdf??")
+_LAYOUT = struct.Struct(">B6s9s6s6sdIIdf??qqII")
+_NUMBERS = (
+    *("issued_at", "revision", "predicted", "score", "confidence", "accepted", "audit", "image"),
+    *("series", "accepted_so_far", "rejected_so_far"),
+)
 _SIGNATURE_BYTES = 16
 _LONGEST = 256
 
@@ -29,6 +33,11 @@ class Receipt:
     confidence: float
     accepted: bool
     audit: bool
+    image: int
+    """Its fingerprint."""
+    series: int
+    accepted_so_far: int
+    rejected_so_far: int
     nonce: str = field(default_factory=lambda: secrets.token_hex(9))
 
 
@@ -39,10 +48,9 @@ class Notary:
 
     def sign(self, receipt: Receipt) -> str:
         fixed = _LAYOUT.pack(
-            *(_VERSION, self._base, bytes.fromhex(receipt.nonce), receipt.issued_at),
-            *(receipt.revision, bytes.fromhex(receipt.scale), bytes.fromhex(receipt.promise)),
-            *(receipt.predicted, receipt.score, receipt.confidence),
-            *(receipt.accepted, receipt.audit),
+            *(_VERSION, self._base),
+            *map(bytes.fromhex, (receipt.nonce, receipt.scale, receipt.promise)),
+            *(getattr(receipt, name) for name in _NUMBERS),
         )
         return self._token(fixed + receipt.tenant.encode())
 
@@ -59,14 +67,15 @@ class Notary:
             )
         if content[0] != _VERSION:
             raise InvalidId("This id is from a newer release. Upgrade trustlora.")
-        _, base, nonce, issued_at, revision, scale, promise, *rest = _LAYOUT.unpack_from(content)
+        _, base, nonce, scale, promise, *numbers = _LAYOUT.unpack_from(content)
         if base != self._base:
             raise StaleId("This id is for another model than the one being served.")
-        predicted, score, confidence, accepted, audit = rest
         return Receipt(
-            content[_LAYOUT.size :].decode(),
-            *(issued_at, revision, scale.hex(), promise.hex()),
-            *(predicted, score, confidence, accepted, audit, nonce.hex()),
+            tenant=content[_LAYOUT.size :].decode(),
+            nonce=nonce.hex(),
+            scale=scale.hex(),
+            promise=promise.hex(),
+            **dict(zip(_NUMBERS, numbers, strict=True)),
         )
 
     def _token(self, content: bytes) -> str:

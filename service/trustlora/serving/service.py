@@ -67,7 +67,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
             _log.warning("%s", notice)
         metrics, planner = Metrics(), Planner(model)
         uploads = AdapterStore(database, model.digest)
-        labels, recalibrations = FeedbackStore(database), RecalibrationStore(database)
+        labels, recalibrations = FeedbackStore(database), RecalibrationStore(database, model.digest)
         tables = CalibrationStore(database, model.digest)
         calibrations = Calibrations(model, tables, recalibrations.all())
         stack.enter_context(closing(calibrations))

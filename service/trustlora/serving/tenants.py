@@ -19,6 +19,7 @@ from trustlora.store.tenants import Revision, TenantStore
 
 DEFAULT_TENANT = "default"
 _OWN_ACTIONS = ("create", "reset")
+_RECALIBRATE = "recalibrate"
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +59,10 @@ def chosen_policies(store: TenantStore, defaults: Policy) -> dict[str, tuple[int
     policies = {}
     for stored in store.current():
         policy = _stored_policy(stored)
-        is_untouched = stored.tenant == DEFAULT_TENANT and stored.action in _OWN_ACTIONS
+        is_untouched = False
+        if stored.tenant == DEFAULT_TENANT:
+            actions = [r.action for r in store.history(DEFAULT_TENANT) if r.action != _RECALIBRATE]
+            is_untouched = actions[-1] in _OWN_ACTIONS
         if policy == defaults or not is_untouched:
             policies[stored.tenant] = stored.revision, policy
     return policies
@@ -159,7 +163,7 @@ class Tenants:
         assert plan.decider.audited is not None
         with self.writing:
             policy = plan.policy.model_dump()
-            revision = self._store.append(name, policy, "recalibrate", writer.key, store_labels)
+            revision = self._store.append(name, policy, _RECALIBRATE, writer.key, store_labels)
             self._calibrations.audited[name] = plan.decider.audited
             return self._publish(name, revision, plan)
 
@@ -242,6 +246,8 @@ class Tenants:
             _log.warning("Tenant %s rejects everything: %s", name, plan.why_nothing_is_accepted)
         if before := self._tenants.get(name):
             first = before.first_revision
+            if before.plan.decider.audited and not plan.decider.audited:
+                _log.warning("Tenant %s has left its recalibration, and is on its table.", name)
         self._monitors.follow(name, plan)
         self._tenants[name] = Tenant(name, revision, plan, self.adapters, first or revision)
         return self._tenants[name]

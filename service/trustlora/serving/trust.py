@@ -51,6 +51,7 @@ class TrustScorer:
         metrics.trust_queue_images.set_function(lambda: self.admission.total)
         self._references: WeakKeyDictionary[Images, dict[str, TrustReference]] = WeakKeyDictionary()
         self._waiting: set[tuple[Images, str]] = set()
+        self._hopeless: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
         self._maker = ThreadPoolExecutor(1, "trustlora-trust-reference")
         self._is_closing = False
@@ -81,7 +82,7 @@ class TrustScorer:
         with self._lock:
             key = images, plan.mix.id
             own = self._references.get(images, {}).get(plan.mix.id)
-            if own or key in self._waiting:
+            if own or key in self._waiting or (images.name, plan.mix.id) in self._hopeless:
                 return own or shipped
             if own := _stored(images, plan.mix.id):
                 self._keep(images, plan.mix.id, own)
@@ -118,6 +119,7 @@ class TrustScorer:
         except Exception as error:
             is_defect = not isinstance(error, TrustLoraError)
             _log.error("The mix %s gets no TRUST reference: %s", mix.id, error, exc_info=is_defect)
+            self._hopeless.add((images.name, mix.id))
         finally:
             with self._lock:
                 self._waiting.discard((images, mix.id))

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, select
+from sqlalchemy import Connection, delete, insert, select
 
 from trustlora.errors import NotFound
 from trustlora.store.database import Database, upsert
@@ -17,14 +17,12 @@ from trustlora.store.tables import tenant_revisions as log
 
 def forget_tenant(connection: Connection, tenant: str, base: str | None = None) -> None:
     """Deletes its own calibration for one base, or for all, and any from its labels."""
-    connection.execute(delete(recalibrations).filter_by(tenant=tenant))
-    chosen: list[ColumnElement[bool]] = [owners.c.tenant == tenant]
-    if base is not None:
-        chosen.append(owners.c.base == base)
+    chosen = {"tenant": tenant} | ({"base": base} if base else {})
     for table in (tables, views, trust_references):
-        sets = select(owners.c.images).where(*chosen)
+        sets = select(owners.c.images).filter_by(**chosen)
         connection.execute(delete(table).where(table.c.images.in_(sets)))
-    connection.execute(delete(owners).where(*chosen))
+    for table in (owners, recalibrations):
+        connection.execute(delete(table).filter_by(**chosen))
 
 
 class CalibrationStore:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from trustlora.decision.arrays import Flags, Floats, Integers
@@ -19,6 +20,10 @@ _COLUMNS = {
     "confidence": float,
     "accepted": bool,
     "wrong": bool,
+    "image": int,
+    "series": int,
+    "accepted_so_far": int,
+    "rejected_so_far": int,
 }
 
 
@@ -26,19 +31,28 @@ _COLUMNS = {
 class Labels:
     """Of audited answers, in the order of their predictions, which no labeller can choose."""
 
-    nonce: Sequence[str]
+    nonce: NDArray[np.str_]
     issued_at: Floats
     predicted: Integers
     score: Floats
     confidence: Floats
     accepted: Flags
     wrong: Flags
+    image: Integers
+    series: Integers
+    accepted_so_far: Integers
+    rejected_so_far: Integers
 
     def __len__(self) -> int:
         return len(self.nonce)
 
-    def starting_at(self, start: int) -> "Labels":
-        return Labels(**{name: getattr(self, name)[start:] for name in _COLUMNS})
+    def take(self, rows: Integers | slice) -> "Labels":
+        return Labels(**{name: getattr(self, name)[rows] for name in _COLUMNS})
+
+    def distinct(self) -> "Labels":
+        """Each image's last."""
+        _, from_the_end = np.unique(self.image[::-1], return_index=True)
+        return self.take(np.sort(len(self) - 1 - from_the_end))
 
 
 def latest_labels(connection: Connection, most: int, *chosen: ColumnElement[bool]) -> Labels:

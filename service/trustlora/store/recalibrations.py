@@ -15,20 +15,22 @@ from trustlora.store.tables import feedback, recalibrations
 from trustlora.store.tables import recalibration_tries as tries
 
 _ARRAYS = {"scores": np.float64, "predicted": np.int32, "wrong": np.bool_}
-_FACTS = ("basis", "failure_chance")
+_FACTS = ("scale", "failure_chance")
 
 
 class RecalibrationStore:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, base: str) -> None:
         self._database = database
+        self._base = base
 
     def all(self) -> dict[str, Audited]:
         with self._database.reading() as connection:
-            rows = connection.execute(select(recalibrations))
+            rows = connection.execute(select(recalibrations).filter_by(base=self._base))
             return {row.tenant: _parse(row.tenant, row.content) for row in rows}
 
     def unused_labels(self, tenant: str, scale: str, since: float, most: int) -> Labels:
-        own = feedback.c.tenant == tenant, feedback.c.scale == scale
+        """None from `?alpha=` requests, which belong to no series."""
+        own = feedback.c.tenant == tenant, feedback.c.scale == scale, feedback.c.series != 0
         with self._database.reading() as connection:
             return latest_labels(
                 connection, most, *own, ~feedback.c.used, feedback.c.issued_at >= since
@@ -45,18 +47,18 @@ class RecalibrationStore:
                 connection.execute(insert(tries), row)
         return earlier.get(question, len(earlier))
 
-
-def save_recalibration(
-    connection: Connection, tenant: str, scale: str, audited: Audited, labels: Labels
-) -> None:
-    """Spends the labels, and the older ones that were passed over."""
-    upsert(connection, recalibrations, [{"tenant": tenant, "content": _serialise(audited)}])
-    spend = update(feedback).where(feedback.c.tenant == tenant).values(used=True)
-    taken = [{"taken": str(nonce)} for nonce in labels.nonce]
-    connection.execute(spend.where(feedback.c.nonce == bindparam("taken")), taken)
-    is_older = feedback.c.issued_at < float(labels.issued_at[0])
-    connection.execute(spend.where(feedback.c.scale == scale, is_older, ~feedback.c.used))
-    connection.execute(delete(tries).filter_by(tenant=tenant, scale=scale))
+    def save(self, tenant: str, audited: Audited, labels: Labels, connection: Connection) -> None:
+        """Spends the labels, and the older ones that were passed over."""
+        row = {"tenant": tenant, "base": self._base, "content": _serialise(audited)}
+        upsert(connection, recalibrations, [row])
+        spend = update(feedback).where(feedback.c.tenant == tenant).values(used=True)
+        taken = [{"taken": nonce} for nonce in labels.nonce.tolist()]
+        connection.execute(spend.where(feedback.c.nonce == bindparam("taken")), taken)
+        is_older = feedback.c.issued_at < float(labels.issued_at[0])
+        connection.execute(
+            spend.where(feedback.c.scale == audited.scale, is_older, ~feedback.c.used)
+        )
+        connection.execute(delete(tries).filter_by(tenant=tenant, scale=audited.scale))
 
 
 def _serialise(audited: Audited) -> bytes:

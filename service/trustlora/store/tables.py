@@ -102,6 +102,10 @@ feedback = Table(
     Column("confidence", Double, nullable=False),
     Column("accepted", Boolean, nullable=False),
     Column("audit", Boolean, nullable=False),
+    Column("image", BigInteger, nullable=False),
+    Column("series", BigInteger, nullable=False),
+    Column("accepted_so_far", Integer, nullable=False),
+    Column("rejected_so_far", Integer, nullable=False),
     Column("label", Text),
     Column("wrong", Boolean, nullable=False),
     Column("used", Boolean, nullable=False),
@@ -112,6 +116,7 @@ recalibrations = Table(
     "recalibrations",
     metadata,
     Column("tenant", String(64), primary_key=True),
+    Column("base", String(64), primary_key=True),
     Column("content", LargeBinary, nullable=False),
 )
 

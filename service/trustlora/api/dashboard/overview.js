@@ -34,7 +34,7 @@ export const overviewPage = {
 
   render({ tenants, total }) {
     const unwell = tenants.filter((summary) => summary.health !== "ok").length;
-    const alarms = unwell ? `${count(unwell)} with an alarm` : "none with an alarm";
+    const alarms = unwell ? `${unwell === tenants.length && total > unwell ? "at least " : ""}${count(unwell)} with an alarm` : "none with an alarm";
     const cut = total > tenants.length ? ` Showing ${tenants.length}, alarms first.` : "";
     show(byId("overview-summary"), total ? `${plural(total, "tenant")}, ${alarms}.${cut}` : "No tenant has such a name.");
     byId("overview-empty").hidden = !total || tenants.some(({ totals }) => totals.accepted + totals.rejected);

@@ -31,7 +31,10 @@ export function policyPanel(refresh) {
 
   function expect(verb, plan, more = "") {
     const pending = plan.calibrating ? " Its exact table follows in the background." : "";
-    tell(byId("preview"), "", `${verb} `, el("b", {}, percent(plan.expected_coverage)), `${more}, on the stated traffic (${STANDINGS[plan.calibration]}).${pending}`);
+    const isFromLabels = plan.calibrated_on === "feedback";
+    const loses = tenant.calibrated_on === "feedback" && !isFromLabels ? " Your recalibration does not carry over to another α." : "";
+    const basis = `on ${isFromLabels ? "traffic like your labels'" : "the stated traffic"} (${STANDINGS[plan.calibration]})`;
+    tell(byId("preview"), loses && "warn", `${verb} `, el("b", {}, percent(plan.expected_coverage)), `${more}, ${basis}.${pending}${loses}`);
   }
 
   function render(present) {

@@ -27,9 +27,10 @@ export function driftWords({ drift, tenant }) {
 }
 
 function stillNeeded(audit, tenant) {
-  if (audit.labels_needed === null) return "That is too close to the budget for more labels to settle it.";
+  if (!tenant.expected_coverage) return "Nothing is being accepted, so there is nothing to audit.";
+  if (!tenant.audit_rate) return "No answer is being marked for audit. Raise audit_rate.";
+  if (audit.labels_needed === null) return "At this error rate, even 5,000 labels would not settle it.";
   const perAnswer = tenant.audit_rate * tenant.expected_coverage;
-  if (!perAnswer) return "No accepted answer is being marked for audit. Raise audit_rate.";
   const answers = Number((audit.labels_needed / perAnswer).toPrecision(2));
   return `A verdict takes about ${count(audit.labels_needed)} more, or ${count(Math.ceil(answers))} predictions at an audit rate of ${budget(tenant.audit_rate)}.`;
 }

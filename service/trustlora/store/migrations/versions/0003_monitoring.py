@@ -25,6 +25,10 @@ def upgrade() -> None:
         sa.Column("confidence", sa.Double, nullable=False),
         sa.Column("accepted", sa.Boolean, nullable=False),
         sa.Column("audit", sa.Boolean, nullable=False),
+        sa.Column("image", sa.BigInteger, nullable=False),
+        sa.Column("series", sa.BigInteger, nullable=False),
+        sa.Column("accepted_so_far", sa.Integer, nullable=False),
+        sa.Column("rejected_so_far", sa.Integer, nullable=False),
         sa.Column("label", sa.Text),
         sa.Column("wrong", sa.Boolean, nullable=False),
         sa.Column("used", sa.Boolean, nullable=False),
@@ -33,6 +37,7 @@ def upgrade() -> None:
     op.create_table(
         "recalibrations",
         sa.Column("tenant", sa.String(64), primary_key=True),
+        sa.Column("base", sa.String(64), primary_key=True),
         sa.Column("content", sa.LargeBinary, nullable=False),
     )
     op.create_table(
