@@ -1,5 +1,6 @@
 """`trustlora demo`."""
 
+import logging
 import tempfile
 import threading
 import time
@@ -53,6 +54,9 @@ def demo(
             ThreadPoolExecutor(1) as pool,
         ):
             tell(f"Open {running.address}/dashboard and watch. Ctrl+C stops the demo.")
+            logging.getLogger("trustlora.serving").setLevel(
+                logging.ERROR
+            )  # The demo tells of alarms.
             stop = threading.Event()
             sending = pool.submit(Traffic(client, pictures, tell).send, rounds, interval, stop)
             sending.add_done_callback(lambda _: running.stop())

@@ -27,7 +27,7 @@ function draw(element, description, traces, { xaxis, yaxis, ...layout }) {
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
     hovermode: "x unified",
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("text") } },
-    xaxis: { ...axis, showgrid: false, showline: true, tickangle: 0, ...xaxis },
+    xaxis: { ...axis, showgrid: false, showline: true, tickangle: 0, ticklabelstandoff: 7, ...xaxis },
     yaxis: { ...axis, rangemode: "tozero", ticklabelstandoff: 6, nticks: 6, ...yaxis },
     ...layout,
   }, { displayModeBar: false });
