@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# With an NVIDIA GPU: make install EXTRAS=gpu,dev
+EXTRAS ?= cpu,dev
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
@@ -9,7 +11,7 @@ install: $(INSTALLED)
 # Skipping byte-compilation saves minutes on torch and transformers, most of which is never imported.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --no-compile --editable '.[dev]'
+	$(BIN)/python -m pip install --no-compile --editable '.[$(EXTRAS)]'
 	touch $@
 
 # Options go in ARGS: make serve ARGS='--port 9000'

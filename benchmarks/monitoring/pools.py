@@ -10,13 +10,12 @@ from numpy.random import Generator
 from benchmarks.monitoring.damage import UNSEEN
 from benchmarks.saved import saved
 from trustlora.calibration.tables import run_in_batches
-from trustlora.engine.torch_backend import TorchBackend
+from trustlora.engine.reference import Reference
 from trustlora.images.corruptions import CORRUPTIONS, corrupt, corrupt_at_random
 from trustlora.images.folders import find_classes, find_images, read_image
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
 from trustlora.model.network import pick_device
-from trustlora.monitoring.metrics import Metrics
 from trustlora.settings import starter_folder
 
 DEFAULT = {"clean": 0.6, "corrupted": 0.3, "unknown": 0.1}
@@ -42,7 +41,7 @@ class Pool:
 class Pools:
     def __init__(self, data: Path, work: Path) -> None:
         self.model = load_model(starter_folder(), pick_device("auto"))
-        self._backend = TorchBackend(self.model.network, 1, Metrics())
+        self._backend = Reference(self.model.network)
         self._work = work / "monitoring"
         classes = find_classes(data / "cifar10/test").values()
         known = [(path, label) for label, paths in enumerate(classes) for path in paths]

@@ -18,14 +18,14 @@ BANK = 3000
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReferenceTask:
     training: Examples
     outliers: Examples
     sets: dict[str, Examples]
     """What each model is run on. Choices are made on those named calibration_*."""
 
 
-def load_reference(data: Path) -> Reference:
+def load_reference(data: Path) -> ReferenceTask:
     """The same images for every seed, so that seeds differ by their training alone."""
     random = np.random.default_rng(2024)
     file = ViewFile.temporary(32)
@@ -64,4 +64,4 @@ def load_reference(data: Path) -> Reference:
     for severity in SEVERITIES:
         views = [corrupt(v, name, severity, random) for v, name in zip(test, names, strict=True)]
         sets[f"severity_{severity}"] = stored(views, test.labels.tolist())
-    return Reference(training, unknown("auxiliary", TRAINING), sets)
+    return ReferenceTask(training, unknown("auxiliary", TRAINING), sets)

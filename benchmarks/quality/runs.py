@@ -9,15 +9,14 @@ import torch
 from rich.progress import Progress
 from torchvision.transforms import AugMix
 
-from benchmarks.quality.reference import Reference
-from trustlora.engine.torch_backend import TorchBackend
+from benchmarks.quality.reference import ReferenceTask
+from trustlora.engine.reference import Reference
 from trustlora.images.synthetic import synthesise_outliers
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
 from trustlora.model.network import Network, pick_device
 from trustlora.model.source import hub_source
-from trustlora.monitoring.metrics import Metrics
 from trustlora.training.covariate import covariate_loss
 from trustlora.training.loop import Batch
 from trustlora.training.semantic import (
@@ -44,7 +43,7 @@ class Run:
     """One seed."""
 
     def __init__(
-        self, reference: Reference, backbone: str, size: int, seed: int, work: Path
+        self, reference: ReferenceTask, backbone: str, size: int, seed: int, work: Path
     ) -> None:
         self._reference = reference
         self._work = work / f"seed-{seed}"
@@ -70,7 +69,7 @@ class Run:
     def _outputs(self, name: str) -> dict[str, np.ndarray]:
         adapters = {str(number): adapter for number, adapter in enumerate(self._adapters(name))}
         mix = Mix.of("", adapters, {number: 1 / len(adapters) for number in adapters})
-        backend = TorchBackend(self.network, 1, Metrics())
+        backend = Reference(self.network)
         arrays = {}
         for kind, images in self._reference.sets.items():
             is_wanted = kind.startswith("calibration") or name in MODELS

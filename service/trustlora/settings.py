@@ -11,7 +11,9 @@ MIB = 1 << 20
 MAX_IMAGE_PIXELS = 120_000_000
 
 Device = Literal["auto", "cpu", "cuda"]
-Backend = Literal["auto", "torch"]
+Backend = Literal["auto", "torch", "onnx"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+Decoder = Literal["auto", "exact", "reduced", "device"]
 
 
 def starter_folder() -> Path:
@@ -38,6 +40,9 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     device: Device = "auto"
     backend: Backend = "auto"
+    precision: Precision = "auto"
+    decoder: Decoder = "auto"
+    cuda_graphs: bool = True
     admin_key: SecretStr | None = None
 
     max_batch_size: PositiveInt = 32

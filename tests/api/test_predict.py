@@ -196,14 +196,14 @@ def test_a_full_queue_answers_429_while_health_is_still_answered(
 ):
     with serving(model_folder, tmp_path, queue_size=4, max_request_images=4) as client:
         decoding, release = threading.Event(), threading.Event()
-        prepare = client.service.predictor._prepare
+        prepare = client.service.predictor.decoder._prepare
 
-        def held(image):
+        def held(*arguments):
             decoding.set()
             release.wait()
-            return prepare(image)
+            return prepare(*arguments)
 
-        monkeypatch.setattr(client.service.predictor, "_prepare", held)
+        monkeypatch.setattr(client.service.predictor.decoder, "_prepare", held)
         with ThreadPoolExecutor() as pool:
             admitted = pool.submit(client.predict, *IMAGES[:4])
             decoding.wait()

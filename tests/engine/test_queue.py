@@ -34,18 +34,24 @@ def test_many_mixes_earn_a_tenant_no_extra_turns():
 
 def test_a_batch_holds_one_mix_and_tenants_share_it_in_order():
     batches = drain(queue_of(("a", "x", 3), ("b", "y", 2), ("c", "x", 3)), 4)
-    assert [[f"{job.tenant}{job.pixels}" for job in batch] for batch in batches] == [
+    assert [[f"{job.tenant}{job.image}" for job in batch] for batch in batches] == [
         ["a0", "a1", "a2", "c0"],
         ["b0", "b1"],
         ["c1", "c2"],
     ]
 
 
+def test_a_mixed_batch_takes_the_tenants_in_turn_until_it_is_full():
+    queue = queue_of(("a", "x", 2), ("b", "y", 1), ("c", "z", 3), (None, "table", 1))
+    assert [job.tenant for job in queue.take(4, mixed=True)] == ["a", "a", "b", "c"]
+    assert len(queue) == 3
+
+
 def test_cancelled_jobs_never_reach_a_batch():
     queue, jobs = FairQueue(), [Job("a", Mix(mix, ()), mix) for mix in "xyz"]
     queue.put(jobs)
     jobs[0].outputs.cancel()
-    assert [batch[0].pixels for batch in drain(queue, 4)] == ["y", "z"]
+    assert [batch[0].image for batch in drain(queue, 4)] == ["y", "z"]
     with pytest.raises(Unavailable):
         queue.put(jobs)
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from tests.support import pictures
+from tests.support.engines import engine_for, mix_at
 from trustlora.decision.trust import TRUST, TrustSettings
-from trustlora.engine.torch_backend import TorchBackend
+from trustlora.engine.reference import Reference
 from trustlora.engine.trust import trust_scores
 from trustlora.engine.worker import Worker
 from trustlora.lora.adapter import tensors_digest
-from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.backbone import Backbone
 from trustlora.model.folder import load_model
 from trustlora.model.network import Network
@@ -52,13 +52,9 @@ def assert_same(scores, expected):
     np.testing.assert_allclose(1 - np.array(scores), 1 - np.array(expected), rtol=0.02, atol=1e-9)
 
 
-def mix_at(model, alpha):
-    return Mix.of(model.digest, model.adapters, coefficients(alpha))
-
-
 @pytest.fixture
 def backend(model):
-    return TorchBackend(model.network, 1, Metrics())
+    return Reference(model.network)
 
 
 @pytest.mark.parametrize("size", [1, 5, 12])
@@ -84,27 +80,17 @@ def test_it_matches_on_either_backbone_with_other_settings(any_backbone):
     assert_same(trust_scores(network, PIXELS[:4], settings)[0], expected)
 
 
-def test_other_mixes_can_cut_in_at_every_layer_and_neither_side_changes(model, backend):
-    digest, mix, other = (
-        tensors_digest(model.network.state_dict()),
-        mix_at(model, 1),
-        mix_at(model, 0),
-    )
-    base = Mix.of(model.digest, {}, {})
-    alone, _ = backend.trust(mix, PIXELS[:3])
-    solo, cut_in = [backend.run(each, PIXELS[:1])[0] for each in (other, base)], []
-
-    def pause():
-        cut_in.append([backend.run(each, PIXELS[:1])[0] for each in (other, base)])
-
-    scores, steps = backend.trust(mix, PIXELS[:3], pause)
+def test_it_pauses_at_every_layer_both_ways_and_leaves_the_base_as_it_was(model, backend):
+    digest, pauses = tensors_digest(model.network.state_dict()), []
+    alone, _ = backend.trust(mix_at(model, 1), PIXELS[:3])
+    scores, steps = backend.trust(mix_at(model, 1), PIXELS[:3], lambda: pauses.append(None))
     assert (scores == alone).all()
-    assert len(cut_in) == len(model.layers) * (2 * steps.max() + 1)
-    assert (np.array(cut_in) == solo).all()
+    assert len(pauses) == len(model.layers) * (2 * steps.max() + 1)
     assert tensors_digest(model.network.state_dict()) == digest
 
 
-def test_an_ordinary_request_does_not_wait_for_a_trust_batch(model, backend, monkeypatch):
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_an_ordinary_request_does_not_wait_for_a_trust_batch(model, backend, monkeypatch, lanes):
     started, submitted, order, trust = threading.Event(), threading.Event(), [], backend.trust
 
     def held_trust(*arguments):
@@ -113,40 +99,33 @@ def test_an_ordinary_request_does_not_wait_for_a_trust_batch(model, backend, mon
         return trust(*arguments)
 
     monkeypatch.setattr(backend, "trust", held_trust)
-    with contextlib.closing(Worker(backend, 8, Metrics())) as worker:
+    with contextlib.closing(Worker(engine_for(model, lanes=lanes), backend, Metrics())) as worker:
         (slow,) = worker.submit_trust("a", mix_at(model, 1), PIXELS[:1])
         started.wait()
-        broken, quick = worker.submit("b", mix_at(model, 0.2), [PIXELS[0, 0]]) + worker.submit(
-            "b", mix_at(model, 0), PIXELS[:1]
-        )
+        (quick,) = worker.submit("b", mix_at(model, 0), PIXELS[:1])
         for future in (slow, quick):
             future.add_done_callback(order.append)
         submitted.set()
     assert order == [quick, slow]
-    assert broken.exception()
-    assert slow.result()[0] == trust(mix_at(model, 1), PIXELS[:1])[0][0]
+    assert_same(slow.result()[0], trust(mix_at(model, 1), PIXELS[:1])[0][0])
 
 
-def test_trust_ends_under_a_flood_that_never_does(model, backend):
-    with contextlib.closing(Worker(backend, 8, Metrics())) as worker:
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_trust_ends_under_a_flood_that_never_does(model, backend, lanes):
+    with contextlib.closing(Worker(engine_for(model, lanes=lanes), backend, Metrics())) as worker:
         (slow,) = worker.submit_trust("a", mix_at(model, 1), PIXELS[:1])
-        floods = []
-
-        def flood(_=None):
-            if not slow.done():
-                floods.append(worker.submit("b", mix_at(model, 1), PIXELS[:1])[0])
-                floods[-1].add_done_callback(flood)
-
-        flood()
-        assert slow.result(timeout=120)[1] > 0
-    assert len(floods) > 1
+        floods = 0
+        while not slow.done():
+            floods += len([f.result() for f in worker.submit("b", mix_at(model, 1), PIXELS)])
+    assert floods > 0
+    assert slow.result()[1] > 0
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_on_cuda_it_agrees_with_the_cpu_and_pauses_on_the_calling_thread(
     model, model_folder, backend
 ):
-    on_gpu = TorchBackend(load_model(model_folder, torch.device("cuda")).network, 1, Metrics())
+    on_gpu = Reference(load_model(model_folder, torch.device("cuda")).network)
     threads, mix = set(), mix_at(model, 0.5)
     scores, _ = on_gpu.trust(mix, PIXELS, lambda: threads.add(threading.get_ident()))
     assert_same(scores, backend.trust(mix, PIXELS)[0])

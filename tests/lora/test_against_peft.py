@@ -9,14 +9,13 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from tests.support.backbones import features_of, load_plainly, peft_adapter
-from trustlora.engine.torch_backend import TorchBackend
+from trustlora.engine.reference import Reference
 from trustlora.lora.adapter import Layer
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import read_adapter, write_adapter
 from trustlora.model.backbone import Backbone
 from trustlora.model.network import Network
 from trustlora.model.source import local_source
-from trustlora.monitoring.metrics import Metrics
 from trustlora.training.lora import TrainableLora
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 28, 28, 3), np.uint8)
@@ -31,7 +30,7 @@ def network(any_backbone):
 
 
 def assert_same_logits(network, adapters, chosen, peft_model):
-    backend = TorchBackend(network, 10**9, Metrics())
+    backend = Reference(network)
     ours, _ = backend.run(Mix.of("base", adapters, chosen), PIXELS)
     theirs = network.head(features_of(peft_model, network.normalise(PIXELS))).numpy()
     np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)

@@ -14,14 +14,13 @@ from benchmarks.quality.scores import Outputs
 from benchmarks.saved import saved
 from trustlora.calibration.tables import run_in_batches
 from trustlora.decision.signals import msp_log_odds
-from trustlora.engine.torch_backend import TorchBackend
+from trustlora.engine.reference import Reference
 from trustlora.evaluation.protocols import mixture_weights
 from trustlora.images.corruptions import corrupt_at_random
 from trustlora.images.folders import find_classes, find_images, read_image
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
 from trustlora.model.network import pick_device
-from trustlora.monitoring.metrics import Metrics
 from trustlora.settings import starter_folder
 
 POOL = 1500
@@ -44,7 +43,7 @@ class Sample:
 @dataclass(frozen=True)
 class Subject:
     name: str
-    backend: TorchBackend
+    backend: Reference
     mix: Mix
     fused: Callable[[np.ndarray, np.ndarray], np.ndarray]
     pools: dict[str, Callable[[], tuple[list[np.ndarray], np.ndarray]]]
@@ -89,7 +88,7 @@ def starter(data: Path, work: Path) -> Subject:
 
     return Subject(
         "The starter",
-        TorchBackend(model.network, 1, Metrics()),
+        Reference(model.network),
         mix,
         lambda *outputs: model.tables[mix.id].scorer("fused", *outputs)[0],
         {
@@ -113,7 +112,7 @@ def resnet(data: Path, work: Path, seed: int) -> Subject:
 
     return Subject(
         f"ResNet-18, seed {seed}",
-        TorchBackend(run.network, 1, Metrics()),
+        Reference(run.network),
         Mix.of("", {}, {}),
         Outputs(folder / f"seed-{seed}/base.npz").fused()[0],
         {

@@ -1,6 +1,7 @@
 """Who may call. With an admin key, its holder; without one, programs on this machine."""
 
 import secrets
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -40,14 +41,18 @@ class Access:
                 raise Unauthorized("The key is missing or wrong. Send `Authorization: Bearer KEY`.")
 
 
+@lru_cache(maxsize=16)
+def _is_local(host: str) -> bool:
+    try:
+        return is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        return False
+
+
 def _check_local(headers: Headers) -> None:
     """A web page can reach loopback through its visitor's browser, but not with these headers."""
     host = headers.get("host", "localhost")
-    try:
-        is_local = is_loopback(urlsplit(f"//{host}").hostname or "")
-    except ValueError:
-        is_local = False
-    if not is_local:
+    if not _is_local(host):
         raise Forbidden(
             f"The Host {host[:80]!r} is not loopback. Use 127.0.0.1, or set TRUSTLORA_ADMIN_KEY."
         )

@@ -8,28 +8,18 @@ from typing import Any
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.formparsers import MultiPartException, MultiPartParser
 
+from trustlora.api.multipart import read_files
 from trustlora.errors import InvalidImage, InvalidInput, TooLarge, TrustLoraError, describe
 from trustlora.settings import MIB, Settings
 
 _MAX_POLICY_BYTES = MIB
-_MAX_PARTS = 1000
 
 
 class EncodedImages(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     images: list[str] = Field(fail_fast=True)
-
-
-class _FormParser(MultiPartParser):
-    """Starlette's parser drops an unfinished last part without a word."""
-
-    complete = False
-
-    def on_end(self) -> None:
-        self.complete = True
 
 
 async def read_images(request: Request, settings: Settings) -> list[bytes | TrustLoraError]:
@@ -39,7 +29,7 @@ async def read_images(request: Request, settings: Settings) -> list[bytes | Trus
     images: list[bytes | TrustLoraError]
     if media_type == "multipart/form-data":
         chunks = _limited(request, limit, "--max-request-bytes")
-        images = [*(await _files(request, chunks, ["file"]))["file"]]
+        images = [*(await read_files(request.headers["content-type"], chunks, ["file"]))["file"]]
     elif media_type == "application/json":
         body = await _read(request, limit, "--max-request-bytes")
         images = await asyncio.to_thread(_decode_json, body, settings.max_request_images)
@@ -63,7 +53,7 @@ async def read_adapter_files(request: Request, settings: Settings) -> tuple[byte
     files: dict[str, list[bytes]] = {}
     if _media_type(request) == "multipart/form-data":
         chunks = _limited(request, settings.max_adapter_bytes, "--max-adapter-bytes")
-        files = await _files(request, chunks, ["config", "weights"])
+        files = await read_files(request.headers["content-type"], chunks, ["config", "weights"])
     for part in ("config", "weights"):
         if len(files.get(part, ())) != 1:
             raise InvalidInput(
@@ -106,30 +96,6 @@ async def _limited(request: Request, limit: int, option: str | None) -> AsyncGen
 
 async def _read(request: Request, limit: int, option: str | None) -> bytes:
     return b"".join([chunk async for chunk in _limited(request, limit, option)])
-
-
-async def _files(
-    request: Request, chunks: AsyncGenerator[bytes], names: list[str]
-) -> dict[str, list[bytes]]:
-    parser = _FormParser(request.headers, chunks, max_files=_MAX_PARTS)
-    try:
-        form = await parser.parse()
-    except (MultiPartException, ValueError, LookupError) as error:
-        raise InvalidInput(f"The multipart body is malformed: {error}") from None
-    files: dict[str, list[bytes]] = {name: [] for name in names}
-    try:
-        if not parser.complete:
-            raise InvalidInput("The multipart body is cut off before its closing boundary.")
-        for name, part in form.multi_items():
-            if name not in files:
-                wanted = " and ".join(f"`{name}`" for name in names)
-                raise InvalidInput(f"Unexpected part {name[:80]!r}. This route takes {wanted}.")
-            if isinstance(part, str):
-                raise InvalidInput(f"The part `{name}` is text. Send a file: curl -F {name}=@PATH.")
-            files[name].append(await part.read())
-    finally:
-        await form.close()
-    return files
 
 
 def _decode_json(body: bytes, most: int) -> list[bytes | TrustLoraError]:

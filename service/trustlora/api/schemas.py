@@ -108,6 +108,11 @@ class ModelReply(BaseModel):
     device: str
     backend: str
     precision: str
+    decoder: str
+    batch_size: int
+    unmerged_from_mixes: int | None = Field(
+        description="A full batch with so many mixes runs quicker unmerged, as measured at start."
+    )
     limits: dict[str, int]
 
 

@@ -1,5 +1,6 @@
 """Runs the application on uvicorn."""
 
+import gc
 import signal
 import socket
 
@@ -45,6 +46,9 @@ class Running:
             signal.signal(stop, self._server.handle_exit)
 
     def serve(self) -> None:
+        # A full collection would otherwise walk torch's million objects, and stall every request.
+        gc.collect()
+        gc.freeze()
         try:
             self._server.run([self._listener])
         finally:

@@ -11,13 +11,12 @@ from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.tables import Outputs, make_table, run_in_batches
 from trustlora.decision.table import Table
 from trustlora.decision.trust import TRUST, TrustReference
-from trustlora.engine.torch_backend import TorchBackend
+from trustlora.engine.reference import Reference
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.model.folder import Model
 from trustlora.model.network import Network
-from trustlora.monitoring.metrics import Metrics
 
 Memory = Callable[[str, Callable[[], Outputs]], Outputs]
 """Given a name and a way to compute outputs, it may return those that it kept earlier."""
@@ -28,7 +27,7 @@ class Runner:
         self, network: Network, progress: Progress, remember: Memory = lambda _, compute: compute()
     ) -> None:
         self._remember = remember
-        self._backend = TorchBackend(network, cache_bytes=1, metrics=Metrics())
+        self._backend = Reference(network)
         self._preprocessing = network.preprocessing
         self._progress = progress
 

@@ -22,6 +22,7 @@ def banner(service: Service, address: str) -> str:
         f"trustlora is serving at {address}",
         f"  Pages    {address}/dashboard, and the API reference at {address}/docs",
         f"  Model    {manifest.backbone.name} on {service.model.network.device.type}",
+        f"  Engine   {service.predictor.setup.backend}, in {service.predictor.setup.precision}",
         f"  Classes  {some(manifest.labels, _MOST_LABELS)}",
         f"  Images   seen at {manifest.preprocessing.view_size} px, whatever size you send",
         f"  Default  {describe_plan(service.tenants.get(DEFAULT_TENANT).plan)}",

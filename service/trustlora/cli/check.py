@@ -46,7 +46,9 @@ def check(
     read_fingerprints(loaded)
     with scratch_copy(path) as database:
         found = outlook(loaded, database)
-    with closing(Predictor(loaded, Settings.model_construct(), Metrics())) as predictor:
+    with closing(
+        Predictor(loaded, Settings.model_construct(backend="torch", precision="float32"), Metrics())
+    ) as predictor:
         if not predictor.runs_finitely(found.plans[DEFAULT_TENANT].mix):
             raise InvalidModel(f"The outputs of {model} are not finite. Train it again.")
 

@@ -10,7 +10,7 @@ import typer
 from trustlora.cli.formats import WRITERS, Format
 from trustlora.cli.options import DeviceOption, build, option
 from trustlora.cli.output import progress_bars, say
-from trustlora.settings import Settings
+from trustlora.settings import Precision, Settings
 
 
 def predict(
@@ -24,6 +24,7 @@ def predict(
         bool, option("allow-estimate", "Even if --max-risk cannot be certified.")
     ] = False,
     output: Annotated[Format, option("format", "How to print the answers.")] = "table",
+    precision: Annotated[Precision, option("precision", "auto takes the quicker.")] = "float32",
     device: DeviceOption = "auto",
 ) -> None:
     """Label image files without a server. Exits with 1 if any file could not be answered."""
@@ -39,7 +40,9 @@ def predict(
 
     files = expand_paths(paths)
     # Nothing listens here, so a TRUSTLORA_HOST meant for the server must not get in the way.
-    settings = build(Settings, {"host": "127.0.0.1"} | ({"model": model} if model else {}))
+    # Trying other back ends would take longer than most runs.
+    own = {"host": "127.0.0.1", "backend": "torch", "precision": precision}
+    settings = build(Settings, own | ({"model": model} if model else {}))
     loaded = load_model(settings.model, pick_device(device))
     planner = Planner(loaded)
     changes = {"alpha": alpha, "max_risk": max_risk} | (

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
+
 from trustlora.cli.options import build, option
 from trustlora.cli.output import say
-from trustlora.settings import Backend, Device, Settings
+from trustlora.settings import Backend, Decoder, Device, Precision, Settings
 
 if TYPE_CHECKING:
     from trustlora.api.server import Running
@@ -31,7 +33,13 @@ def serve(
     ] = None,
     port: Annotated[int | None, _setting("port", "0 picks a free one.")] = None,
     device: Annotated[Device | None, _setting("device", "auto is CUDA if there is one.")] = None,
-    backend: Annotated[Backend | None, _setting("backend", "What runs the network.")] = None,
+    backend: Annotated[Backend | None, _setting("backend", "auto takes the quicker.")] = None,
+    precision: Annotated[Precision | None, _setting("precision", "auto takes the quicker.")] = None,
+    decoder: Annotated[Decoder | None, _setting("decoder", "How JPEGs are decoded.")] = None,
+    cuda_graphs: Annotated[
+        bool | None,
+        typer.Option("--cuda-graphs/--no-cuda-graphs", help="On by default.", show_default=False),
+    ] = None,
     max_batch_size: Annotated[int | None, _setting("max-batch-size", "Images a batch.")] = None,
     queue_size: Annotated[int | None, _setting("queue-size", "Images waiting, before 429.")] = None,
     trust_queue_size: Annotated[

@@ -1,7 +1,6 @@
 """Measures of how reliable an answer looks, from its logits and features."""
 
 import numpy as np
-from scipy.special import log_softmax, logsumexp
 
 from trustlora.decision.arrays import Floats, Integers
 
@@ -14,11 +13,16 @@ _MOST_DIRECTIONS = 32
 def msp_log_odds(logits: Floats) -> Floats:
     """log(p / (1 − p)) of the top softmax p. It ranks like p, but does not saturate at 1."""
     ranked = np.sort(logits.astype(np.float64), axis=1)
-    return ranked[:, -1] - logsumexp(ranked[:, :-1], axis=1)
+    return ranked[:, -1] - _log_sum(ranked[:, :-1])
+
+
+def _log_sum(ranked: Floats) -> Floats:
+    """Of rows in rising order. SciPy's logsumexp takes longer than all the rest of a decision."""
+    return ranked[:, -1] + np.log(np.exp(ranked - ranked[:, -1:]).sum(axis=1))
 
 
 def unit(vectors: Floats) -> Floats:
-    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12)
+    return vectors / (np.sqrt((vectors * vectors).sum(axis=1, keepdims=True)) + 1e-12)
 
 
 def class_shapes(features: Floats, labels: Integers, classes: int) -> tuple[Floats, Floats]:
@@ -44,7 +48,7 @@ def signals(logits: Floats, features: Floats, means: Floats, directions: Floats)
     logits, features = logits.astype(np.float64), features.astype(np.float64)
     ranked = np.sort(logits, axis=1)
     centred = ranked - ranked.mean(axis=1, keepdims=True)
-    log_p = log_softmax(logits, axis=1)
+    log_p = ranked - _log_sum(ranked)[:, None]
     points, centres = unit(features), means[logits.argmax(axis=1)]
     offsets = points - centres
     unexplained = offsets - offsets @ directions.T @ directions

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from trustlora.engine.inputs import Image
 from trustlora.errors import Unavailable
-from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
 
 TURNS_BEFORE_BACKGROUND = 7
@@ -19,7 +19,7 @@ class Job:
     tenant: str | None
     """None for background work."""
     mix: Mix
-    pixels: Pixels
+    image: Image
     outputs: Future[Any] = field(default_factory=Future)
 
 
@@ -28,6 +28,7 @@ class FairQueue:
         self._lanes: OrderedDict[str, OrderedDict[str, deque[Job]]] = OrderedDict()
         self._background: deque[Job] = deque()
         self._turns_ahead = 0
+        self._count = 0
         self._lock = threading.Lock()
         self._closed = False
 
@@ -36,18 +37,22 @@ class FairQueue:
             if self._closed:
                 raise Unavailable("The service is shutting down.")
             for job in jobs:
+                self._count += 1
                 if job.tenant is None:
                     self._background.append(job)
                 else:
                     mixes = self._lanes.setdefault(job.tenant, OrderedDict())
                     mixes.setdefault(job.mix.id, deque()).append(job)
 
+    def __len__(self) -> int:
+        return self._count
+
     @property
     def has_tenants_waiting(self) -> bool:
         return bool(self._lanes)
 
-    def take(self, most: int) -> list[Job] | None:
-        """The next batch, all of one mix, or None if nothing waits.
+    def take(self, most: int, *, mixed: bool = False) -> list[Job] | None:
+        """The next batch, or None if nothing waits. Unless `mixed`, it has one mix.
 
         It never waits for a batch to fill: jobs gather by themselves while the device is busy.
         """
@@ -60,6 +65,8 @@ class FairQueue:
                     batch, self._turns_ahead = self._background_turn(most), 0
                 elif self._lanes:
                     batch = self._next_turn(most)
+                    while mixed and self._lanes and len(batch) < most:
+                        batch += self._next_turn(most - len(batch))
                     self._turns_ahead += bool(self._background)
                 else:
                     return None
@@ -73,6 +80,7 @@ class FairQueue:
         mix, batch = self._background[0].mix.id, list[Job]()
         while self._background and self._background[0].mix.id == mix and len(batch) < most:
             job = self._background.popleft()
+            self._count -= 1
             if job.outputs.set_running_or_notify_cancel():
                 batch.append(job)
         return batch
@@ -86,6 +94,7 @@ class FairQueue:
             lane = self._lanes[tenant][mix]
             while lane and len(batch) < most:
                 job = lane.popleft()
+                self._count -= 1
                 if job.outputs.set_running_or_notify_cancel():
                     batch.append(job)
             if not lane:

@@ -1,50 +1,70 @@
-"""The one thread that owns the device."""
+"""The threads that own the device: one on CUDA, and on a CPU one for each share of the cores.
 
+Two batches on a core each finish sooner than they would in turn on both, and neither stalls when
+the decoder takes a core.
+"""
+
+import logging
+import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from trustlora.decision.arrays import Floats
+from trustlora.engine.cpu import use_threads
+from trustlora.engine.engine import Engine
+from trustlora.engine.inputs import Image
 from trustlora.engine.queue import TURNS_BEFORE_BACKGROUND, FairQueue, Job
-from trustlora.engine.torch_backend import TorchBackend
+from trustlora.engine.reference import Reference
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
 from trustlora.monitoring.metrics import Metrics
 
 # A request waits for at most one layer of such a batch.
-_TRUST_BATCH_SIZES = {"cpu": 8, "cuda": 16}
+_TRUST_BATCH_SIZES = {"cpu": 4, "cuda": 16}
+
+_log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, backend: TorchBackend, max_batch_size: int, metrics: Metrics) -> None:
-        self.backend = backend
-        self.trust_batch_size = min(_TRUST_BATCH_SIZES[backend.network.device.type], max_batch_size)
-        self._max_batch_size = max_batch_size
+    def __init__(self, engine: Engine, reference: Reference, metrics: Metrics) -> None:
+        self.engine = engine
+        self.trust_batch_size = _TRUST_BATCH_SIZES[engine.device.type]
+        self._setup = engine.setup
+        self._reference = reference
         self._metrics = metrics
         self._queue = FairQueue()
         self._trust_queue = FairQueue()
         self._trust_runs_until = 0.0
-        self._wake = threading.Event()
+        self._changed = threading.Condition()
+        self._changes = 0
+        self._busy: dict[int, bool] = {}
+        """By lane: whether its batch is a tenant's."""
+        self._has_all_cores: int | None = None
         self._is_closing = False
-        self._thread = threading.Thread(target=self._work, name="trustlora-worker", daemon=True)
-        self._thread.start()
+        self._threads = [
+            threading.Thread(target=self._work, args=[lane], name="trustlora-worker", daemon=True)
+            for lane in range(self._setup.lanes)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return all(thread.is_alive() for thread in self._threads)
 
     def submit(
-        self, tenant: str | None, mix: Mix, images: Sequence[Pixels]
+        self, tenant: str | None, mix: Mix, images: Sequence[Image]
     ) -> list[Future[tuple[Floats, Floats]]]:
         """Each image's logits and features, to come. A cancelled one never reaches the device.
 
         Work for no tenant yields to theirs.
         """
-        return self._put(self._queue, [Job(tenant, mix, pixels) for pixels in images])
+        return self._put(self._queue, [Job(tenant, mix, image) for image in images])
 
     def submit_trust(
         self, tenant: str | None, mix: Mix, images: Sequence[Pixels]
@@ -57,55 +77,113 @@ class Worker:
         self._queue.close()
         self._trust_queue.close()
         self._is_closing = True
-        self._wake.set()
-        self._thread.join()
+        self._announce()
+        for thread in self._threads:
+            thread.join()
 
     def _put(self, queue: FairQueue, jobs: list[Job]) -> list[Future[Any]]:
         queue.put(jobs)
-        self._wake.set()
+        self._announce()
         return [job.outputs for job in jobs]
 
-    def _work(self) -> None:
+    def _announce(self) -> None:
+        with self._changed:
+            self._changes += 1
+            self._changed.notify_all()
+
+    def _work(self, lane: int) -> None:
         while True:
-            self._wake.clear()
-            is_last_look = self._is_closing
-            if batch := self._queue.take(self._max_batch_size):
-                _settle(batch, self._forward)
-            if slow_batch := self._trust_queue.take(self.trust_batch_size):
-                _settle(slow_batch, self._trust)
-            if not (batch or slow_batch):
+            seen, is_last_look = self._changes, self._is_closing
+            served = self._serve(lane)
+            if slow_batch := self._trust_queue.take(self.trust_batch_size) if lane == 0 else None:
+                self._score_trust(slow_batch)
+            merged = not is_last_look and self._merge_a_slice()
+            if not (served or slow_batch or merged):
                 if is_last_look:
                     return
-                self._wake.wait()
+                with self._changed:
+                    if self._changes == seen:
+                        self._changed.wait()
 
-    def _forward(self, mix: Mix, pixels: Pixels) -> Iterable[object]:
-        self._metrics.batch_size.observe(len(pixels))
-        with self._metrics.batch_seconds.time():
-            return zip(*self.backend.run(mix, pixels), strict=True)
+    def _merge_a_slice(self) -> bool:
+        try:
+            use_threads(self._setup.threads // self._setup.lanes)
+            return self.engine.cache.merge_a_slice()
+        except Exception:  # Out of memory, most likely. The mix goes on running unmerged.
+            _log.exception("A mix could not be merged.")
+            return False
 
-    def _trust(self, mix: Mix, pixels: Pixels) -> Iterable[object]:
-        scores, steps = self.backend.trust(mix, pixels, self._give_way)
+    def _serve(self, lane: int) -> bool:
+        """On CUDA, each batch is decoded and launched while the one before it runs."""
+        if not (finish := self._launch(lane)):
+            return False
+        try:
+            for _ in range(TURNS_BEFORE_BACKGROUND if self.engine.overlaps else 0):
+                if not (finish_next := self._launch(lane)):
+                    break
+                finish()
+                finish = finish_next
+            finish()
+        finally:
+            with self._changed:
+                del self._busy[lane]
+                if self._has_all_cores == lane:
+                    self._has_all_cores = None
+                self._announce()
+        return True
+
+    def _launch(self, lane: int) -> Callable[[], None] | None:
+        setup = self._setup
+        with self._changed:
+            if self._has_all_cores not in (None, lane):
+                return None
+            share = math.ceil(len(self._queue) / max(setup.lanes - len(self._busy), 1))
+            if not (batch := self._queue.take(min(max(share, 1), setup.batch_size), mixed=True)):
+                return None
+            # A lone image cannot be shared between lanes, so its lane takes every core.
+            if is_lone := len(batch) == 1 and not (self._busy or len(self._queue)):
+                self._has_all_cores = lane
+            self._busy[lane] = batch[0].tenant is not None
+        use_threads(setup.threads if is_lone else setup.threads // setup.lanes)
+        begun = time.perf_counter()
+        wait = self.engine.launch([job.mix for job in batch], [job.image for job in batch], lane)
+
+        def finish() -> None:
+            results = wait()
+            self._metrics.batch_size.observe(len(batch))
+            self._metrics.batch_seconds.observe(time.perf_counter() - begun)
+            _settle(batch, results)
+
+        return finish
+
+    def _score_trust(self, batch: list[Job]) -> None:
+        try:
+            pixels = np.stack([np.asarray(job.image) for job in batch])
+            scores, steps = self._reference.trust(batch[0].mix, pixels, self._give_way)
+        except Exception as error:  # The callers get the error, and the worker goes on.
+            return _settle(batch, [error] * len(batch))
         self._metrics.trust_images.inc(len(steps))
         self._metrics.trust_steps.inc(int(steps.sum()))
-        return zip(scores.tolist(), steps.tolist(), strict=True)
+        _settle(batch, list(zip(scores.tolist(), steps.tolist(), strict=True)))
 
     def _give_way(self) -> None:
         """Under a flood TRUST keeps an eighth of the time, so that it still ends."""
-        started = time.perf_counter()
-        if started < self._trust_runs_until or not self._queue.has_tenants_waiting:
-            return
-        if batch := self._queue.take(self._max_batch_size):
-            _settle(batch, self._forward)
-        ended = time.perf_counter()
-        self._trust_runs_until = ended + (ended - started) / TURNS_BEFORE_BACKGROUND
+        begun, seen = time.perf_counter(), self._changes
+        with self._changed:
+            is_needed = self._queue.has_tenants_waiting or any(self._busy.values())
+        if is_needed and begun >= self._trust_runs_until:
+            if not self._serve(0):
+                with self._changed:
+                    if self._changes == seen:
+                        self._changed.wait()
+            ended = time.perf_counter()
+            self._trust_runs_until = ended + (ended - begun) / TURNS_BEFORE_BACKGROUND
+        use_threads(self._setup.threads // (self._setup.lanes if self._busy else 1))
 
 
-def _settle(batch: list[Job], run: Callable[[Mix, Pixels], Iterable[object]]) -> None:
-    try:
-        results = list(run(batch[0].mix, np.stack([job.pixels for job in batch])))
-    except Exception as error:  # The callers get the error, and the worker goes on.
-        for job in batch:
-            job.outputs.set_exception(error)
-        return
+def _settle(batch: list[Job], results: Sequence[object]) -> None:
     for job, result in zip(batch, results, strict=True):
-        job.outputs.set_result(result)
+        if isinstance(result, Exception):
+            job.outputs.set_exception(result)
+        else:
+            job.outputs.set_result(result)

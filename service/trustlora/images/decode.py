@@ -7,9 +7,10 @@ import warnings
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from trustlora.errors import InvalidImage, TooLarge
+from trustlora.images.preprocess import REDUCTION, Reduction
 from trustlora.settings import MAX_IMAGE_PIXELS
 
 pillow_heif.register_heif_opener()
@@ -21,8 +22,13 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF")
 _WIDE_MODES = {"I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
 
 
-def decode(data: bytes, max_pixels: int = MAX_IMAGE_PIXELS) -> Image.Image:
-    """The first frame of `data`. Too many pixels are refused from the header alone."""
+def decode(
+    data: bytes, max_pixels: int = MAX_IMAGE_PIXELS, enough_edge: int | None = None
+) -> Image.Image:
+    """The first frame of `data`. Too many pixels are refused from the header alone.
+
+    With `enough_edge` a large JPEG may come out smaller, though no edge under that.
+    """
     if not data:
         raise InvalidImage("The image is empty (0 bytes).")
     # The check must be Pillow's own, since some readers allocate as they open. It warns at this
@@ -30,8 +36,11 @@ def decode(data: bytes, max_pixels: int = MAX_IMAGE_PIXELS) -> Image.Image:
     Image.MAX_IMAGE_PIXELS = math.ceil(max_pixels / 2)
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        reduction = _reduce(image, enough_edge) if enough_edge else None
         _load(image)
-        return _to_rgb(_upright(image))
+        picture = _to_rgb(_upright(image))
+        picture.info[REDUCTION] = reduction
+        return picture
     except Image.DecompressionBombError:
         raise TooLarge(
             f"The image has over {max_pixels:,} pixels. Shrink it, or raise --max-image-pixels."
@@ -40,6 +49,27 @@ def decode(data: bytes, max_pixels: int = MAX_IMAGE_PIXELS) -> Image.Image:
         raise InvalidImage(f"Not an image in a known format ({', '.join(_FORMATS)}).") from None
     except Exception as error:  # Decoders signal damage with nearly every exception type.
         raise InvalidImage(f"The image is damaged and cannot be decoded: {error}") from error
+
+
+def _reduce(image: Image.Image, enough_edge: int) -> Reduction | None:
+    """Has libjpeg skip the detail that resizing would remove."""
+    if image.format not in ("JPEG", "MPO") or min(image.size) < 2 * enough_edge:
+        return None
+    width, height = image.size
+    try:
+        turn = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:  # Then it is not turned either.
+        turn = 1
+    drafted = image.draft(None, (enough_edge, enough_edge))
+    if not drafted:
+        return None
+    scale = width / drafted[1][2]
+    # The last row and column stand for fewer pixels, and turning may bring them to the front.
+    spare = image.width - width / scale, image.height - height / scale
+    if turn in (5, 6, 7, 8):
+        (width, height), spare = (height, width), spare[::-1]
+    left, top = spare[0] * (turn in (2, 3, 6, 7)), spare[1] * (turn in (3, 4, 7, 8))
+    return Reduction((width, height), scale, (left, top))
 
 
 def _load(image: ImageFile.ImageFile) -> None:

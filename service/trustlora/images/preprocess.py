@@ -5,7 +5,7 @@ Augmentations and corruptions act on views. A view is then enlarged to the netwo
 """
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,18 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Pixels = NDArray[np.uint8]
 """RGB, channels last: one image (H, W, 3) or a batch (N, H, W, 3)."""
+
+REDUCTION = "trustlora.reduction"
+"""The key in a picture's `info`."""
+
+
+class Reduction(NamedTuple):
+    """Where a picture that was decoded at a smaller size lies in the result."""
+
+    full_size: tuple[int, int]
+    scale: float
+    origin: tuple[float, float]
+
 
 _Side = Annotated[int, Field(gt=0, le=4096)]
 _Spread = Annotated[float, Field(gt=0)]
@@ -44,12 +56,23 @@ class Preprocessing(BaseModel):
         return Preprocessing.model_validate(self.model_dump() | sizes)
 
     def view(self, image: Image.Image) -> Pixels:
-        width, height = image.size
+        reduction = image.info.get(REDUCTION)
+        if not isinstance(reduction, Reduction):
+            reduction = Reduction(image.size, 1, (0, 0))
+        (width, height), scale, (x, y) = reduction
         # Resampling only the cropped region keeps a 1x100,000 image from becoming gigabytes.
         left, right = self._crop_span(width, min(width, height))
         top, bottom = self._crop_span(height, min(width, height))
         size = (self.view_size, self.view_size)
-        return np.asarray(image.resize(size, self._filter, box=(left, top, right, bottom)))
+        ends = min(x + right / scale, image.width), min(y + bottom / scale, image.height)
+        return np.asarray(
+            image.resize(size, self._filter, (x + left / scale, y + top / scale, *ends))
+        )
+
+    @property
+    def enough_edge(self) -> int | None:
+        """A picture reduced to this gives nearly the same view, unless the filter aliases."""
+        return None if self.interpolation in ("nearest", "box") else 2 * self.resize
 
     def enlarge(self, view: Pixels) -> Pixels:
         if self.view_size == self.input_size:
@@ -60,10 +83,14 @@ class Preprocessing(BaseModel):
     def batch(self, views: Iterable[Pixels]) -> Pixels:
         return np.stack([self.enlarge(view) for view in views])
 
-    def _crop_span(self, edge: int, shorter: int) -> tuple[float, float]:
+    def placement(self, edge: int, shorter: int) -> tuple[int, int]:
+        """An edge's length once resized, and where the view starts on it."""
         resized = self.resize * edge // shorter if self.keep_aspect else self.resize
         margin = max(resized - self.view_size, 0)
-        start = margin // 2 if self.crop_offset == "floor" else round(margin / 2)
+        return resized, margin // 2 if self.crop_offset == "floor" else round(margin / 2)
+
+    def _crop_span(self, edge: int, shorter: int) -> tuple[float, float]:
+        resized, start = self.placement(edge, shorter)
         return start * edge / resized, min((start + self.view_size) * edge / resized, edge)
 
     @property

@@ -11,9 +11,10 @@ from trustlora.decision.decider import Reason
 from trustlora.errors import TrustLoraError
 from trustlora.monitoring.activity import tally
 from trustlora.monitoring.turnout import NO_SERIES, Series
+from trustlora.serving.decisions import Candidate
 from trustlora.serving.monitors import Monitors
 from trustlora.serving.plan import Plan
-from trustlora.serving.predictor import Candidate, Finding, Predictor
+from trustlora.serving.predictor import Finding, Predictor
 from trustlora.serving.receipts import Notary, Receipt
 from trustlora.serving.tenants import Tenant
 from trustlora.serving.trust import Trust, TrustScorer
@@ -70,7 +71,9 @@ class Answerer:
         started, name, plan = time.perf_counter(), tenant.name, question.other_plan or tenant.plan
         # Taken first, so that a request under an overtaken policy still heeds that policy's alarm.
         watch = self._monitors.watch(name, tenant.plan)
-        outcomes = await self._predictor.predict(name, plan, question.images, question.top_k)
+        outcomes = await self._predictor.predict(
+            name, plan, question.images, question.top_k, needs_pixels=wants_trust
+        )
         findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
         images, is_own = [finding.fingerprint for finding in findings], not question.other_plan
         if watch and is_own:

@@ -6,6 +6,7 @@ import io
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 from PIL import Image
 
 from trustlora.decision.decider import Reason
@@ -13,9 +14,10 @@ from trustlora.decision.thresholds import Standing
 from trustlora.errors import TrustLoraError
 from trustlora.images.preprocess import Pixels
 from trustlora.serving.answers import reason_under_drift
+from trustlora.serving.decisions import Candidate
 from trustlora.serving.monitors import Monitors
 from trustlora.serving.plan import Plan
-from trustlora.serving.predictor import Candidate, Finding, Predictor
+from trustlora.serving.predictor import Finding, Predictor
 from trustlora.serving.tenants import Tenant, Tenants
 
 _ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -61,10 +63,14 @@ class Explainer:
             if plan.mix.id not in by_mix:
                 by_mix[plan.mix.id] = _outcome(plan, await self._find(tenant, plan, image), drift)
         by_alpha = sorted(by_mix.values(), key=lambda outcome: outcome.alpha)
-        return Explanation(await asyncio.to_thread(_data_url, own.pixels), result, by_alpha)
+        return Explanation(
+            await asyncio.to_thread(_data_url, np.asarray(own.image)), result, by_alpha
+        )
 
     async def _find(self, tenant: Tenant, plan: Plan, image: bytes | TrustLoraError) -> Finding:
-        (finding,) = await self._predictor.predict(tenant.name, plan, [image], _TOP)
+        (finding,) = await self._predictor.predict(
+            tenant.name, plan, [image], _TOP, needs_pixels=True
+        )
         if isinstance(finding, TrustLoraError):
             raise finding
         return finding

@@ -59,7 +59,9 @@ class TrustScorer:
     async def score(
         self, tenant: str, plan: Plan, findings: Sequence[Finding], *, may_calibrate: bool
     ) -> tuple[list[Trust], TrustReference | None]:
-        futures = self._worker.submit_trust(tenant, plan.mix, [f.pixels for f in findings])
+        futures = self._worker.submit_trust(
+            tenant, plan.mix, [np.asarray(f.image) for f in findings]
+        )
         scores, steps = zip(*await asyncio.gather(*map(asyncio.wrap_future, futures)), strict=True)
         if not np.isfinite(scores).all():
             raise InvalidPolicy(f"TRUST overflows under the mix {plan.mix.id}. Lower its weights.")

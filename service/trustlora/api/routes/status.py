@@ -13,7 +13,7 @@ router = APIRouter(tags=["Service"])
 
 @router.get("/v1/model")
 async def describe_model(service: TheService) -> ModelReply:
-    model, backend = service.model, service.predictor.worker.backend
+    model, setup = service.model, service.predictor.setup
     return ModelReply(
         labels=model.manifest.labels,
         backbone=model.manifest.backbone.name,
@@ -22,8 +22,11 @@ async def describe_model(service: TheService) -> ModelReply:
         input_size=model.manifest.preprocessing.input_size,
         calibrated_mixes=[table.coefficients for table in model.tables.values()],
         device=model.network.device.type,
-        backend=backend.name,
-        precision=backend.precision,
+        backend=setup.backend,
+        precision=setup.precision,
+        decoder=service.predictor.decoder.name,
+        batch_size=setup.batch_size,
+        unmerged_from_mixes=setup.costs.crossover(setup.batch_size),
         limits={
             k: v for k, v in service.settings if k.startswith("max_") or k.endswith("queue_size")
         },

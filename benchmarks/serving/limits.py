@@ -1,0 +1,98 @@
+"""The bare forward pass and bare decoding, with no server around them."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from trustlora.engine.choice import choose
+from trustlora.engine.cpu import use_threads
+from trustlora.engine.device_jpeg import decode_jpegs
+from trustlora.engine.engine import Engine
+from trustlora.engine.runners import Runner
+from trustlora.images.decode import decode
+from trustlora.lora.mix import Mix, coefficients
+from trustlora.model.folder import load_model
+from trustlora.model.network import pick_device
+from trustlora.monitoring.metrics import Metrics
+from trustlora.settings import Settings
+
+
+def _rate(loops: Sequence[Callable[[], int]], seconds: float) -> float:
+    """Each runs again and again on a thread of its own, and returns its number of images."""
+
+    def repeat(once: Callable[[], int]) -> float:
+        once()
+        begun, images = time.perf_counter(), 0
+        while time.perf_counter() - begun < seconds:
+            images += once()
+        return images / (time.perf_counter() - begun)
+
+    with ThreadPoolExecutor(len(loops)) as pool:
+        return sum(pool.map(repeat, loops))
+
+
+class Limits:
+    def __init__(self, folder: Path, files: Sequence[bytes], backend: str, precision: str) -> None:
+        self._model = load_model(folder, pick_device("auto"))
+        self._setup = choose(self._model, Settings(backend=backend, precision=precision))
+        self._steps, self._files = self._model.manifest.preprocessing, itertools.cycle(files)
+        self.on_gpu = self._model.network.device.type == "cuda"
+
+    def forward(self, seconds: float) -> float:
+        setup, network = self._setup, self._setup.runner.network
+        shape = (setup.batch_size, network.size, network.size, 3)
+        pixels = torch.randint(256, shape, dtype=torch.uint8, device=network.device)
+
+        @torch.no_grad()
+        def once(runner: Runner) -> int:
+            use_threads(setup.threads // setup.lanes)
+            return len(runner.merged(pixels, network.base)[0].cpu())
+
+        runners = [setup.runner] + [
+            setup.runner.for_another_thread() for _ in range(setup.lanes - 1)
+        ]
+        return _rate([partial(once, runner) for runner in runners], seconds)
+
+    def decoding(self, seconds: float) -> float:
+        steps = self._steps
+
+        def on_device() -> int:
+            files = list(itertools.islice(self._files, 64))
+            return len(decode_jpegs(files, steps, self._model.network.device)[:, 0, 0].cpu())
+
+        def on_cpu() -> int:
+            steps.enlarge(steps.view(decode(next(self._files), enough_edge=steps.enough_edge)))
+            return 1
+
+        return _rate([on_device] if self.on_gpu else [on_cpu] * self._setup.threads, seconds)
+
+    def together(self, forward: float, decoding: float) -> float:
+        """Both take the same device's time."""
+        return 1 / (1 / forward + 1 / decoding)
+
+    @torch.no_grad()
+    def switch_seconds(self) -> float:
+        """To find a cached mix and put its weights in place."""
+        model, network = self._model, self._setup.runner.network
+        cache = Engine(self._setup, self._steps, 1 << 30, Metrics()).cache
+        mixes = [
+            Mix.of(model.digest, model.adapters, coefficients(alpha)) for alpha in (0.25, 0.75)
+        ]
+        fixed, times = network.blank(network.base.views), []
+        for mix in mixes * 100:
+            cache.merge_now(mix)
+            begun = time.perf_counter()
+            weights = cache.get(mix)
+            if self.on_gpu:
+                fixed.flat.copy_(weights.flat)[0].item()
+            else:
+                network._use(weights.views, {})
+                network._use(network.base.views, {})
+            times.append(time.perf_counter() - begun)
+        return float(np.median(times))

@@ -1,0 +1,98 @@
+"""Servers in processes of their own. All but the one being measured are kept stopped."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+from benchmarks.serving.load import alpha_of
+
+OURS = "trustlora"
+PEERS = {
+    "LitServe, merged, float32": ["merged"],
+    "LitServe, merged, half": ["merged", "--half"],
+    "LitServe, PEFT, half": ["peft", "--half"],
+    "FastAPI, merged, half": ["fastapi", "--half"],
+}
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    client: httpx.Client
+    url: str
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        os.killpg(self.process.pid, signal.SIGCONT)
+        try:
+            yield
+        finally:
+            os.killpg(self.process.pid, signal.SIGSTOP)
+
+    def peak_mib(self) -> float:
+        """Each process's largest resident size, with libraries counted for the first alone."""
+        parent, kib = psutil.Process(self.process.pid), 0
+        shared = []
+        for process in (parent, *parent.children(recursive=True)):
+            lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+            fields = {
+                name: rest.split() for name, _, rest in (line.partition(":") for line in lines)
+            }
+            shared.append(int(fields["RssFile"][0]))
+            kib += int(fields["VmHWM"][0]) - shared[-1]
+        return (kib + max(shared)) / 1024
+
+    def add_tenants(self, count: int) -> None:
+        for tenant in range(count):
+            policy = {"alpha": alpha_of(tenant), "threshold": 0.5}
+            self.client.put(f"/v1/tenants/t{tenant}", json=policy).raise_for_status()
+
+
+@contextmanager
+def started(name: str, model: Path, *options: str) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    with tempfile.TemporaryDirectory() as state:
+        if name == OURS:
+            command = ["trustlora", "serve", "--model", model, "--port", port, "--state-dir", state]
+            health, route = "/readyz", "/v1/predict"
+        else:
+            command = ["benchmarks.serving.peers", PEERS[name][0], model, port, *PEERS[name][1:]]
+            health, route = "/health", "/predict"
+        address = f"http://127.0.0.1:{port}"
+        with (
+            subprocess.Popen(
+                [sys.executable, "-m", *command, *options],
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            ) as process,
+            httpx.Client(base_url=address, timeout=600, trust_env=False) as client,
+        ):
+            try:
+                while not _is_ready(client, health):
+                    if process.poll() is not None:
+                        raise SystemExit(f"{name} did not start.")
+                    time.sleep(0.5)
+                os.killpg(process.pid, signal.SIGSTOP)
+                yield Server(process, client, address + route)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+def _is_ready(client: httpx.Client, path: str) -> bool:
+    try:
+        return client.get(path).is_success
+    except httpx.TransportError:
+        return False

@@ -1,0 +1,107 @@
+"""Getting the most from a processor: its number formats, kernels, threads and memory."""
+
+import ctypes
+import mmap
+import platform
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_LARGE_WEIGHT = 1 << 16
+_MOST_TOKENS = 1024
+_threads = threading.local()
+
+
+def has_bfloat16() -> bool:
+    """In hardware. Emulated, it is many times slower than float32."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        features = torch.cpu.get_capabilities()
+        return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def use_threads(count: int) -> None:
+    """For this thread's work in torch."""
+    if not hasattr(_threads, "count"):
+        # Also makes torch do its lazy set-up, which would undo our choice, now.
+        _threads.count = torch.get_num_threads()
+    if _threads.count != count:
+        torch.set_num_threads(count)
+        _threads.count = count
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, and every layer then pays page faults for new ones."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, mib in ((trim_threshold, 128), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(option, mib << 20)
+
+
+def use_huge_pages(tensor: Tensor) -> None:
+    """Filling fresh weights otherwise takes ten thousand page faults, which is most of a merge."""
+    if tensor.is_cpu and tensor.nbytes >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = (
+            ctypes.c_void_p(tensor.data_ptr() + skip),
+            ctypes.c_size_t(tensor.nbytes - skip),
+        )
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+
+
+class CpuKernels(TorchFunctionMode):
+    """Swaps in quicker kernels for two functions, on this thread alone."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if (quicker := _QUICKER.get(func)) and (
+            result := quicker(*args, **kwargs or {})
+        ) is not None:
+            return result
+        return func(*args, **kwargs or {})
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """By oneDNN. In float32 torch would call MKL, which takes twice as long on AMD's processors."""
+    if weight.numel() < _LARGE_WEIGHT or not input.is_contiguous():
+        return None
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, *more: Any, **named: Any
+) -> Tensor | None:
+    """Two plain products, since the fused kernel makes poor use of bfloat16."""
+    scale = named.pop("scale", None) or query.shape[-1] ** -0.5
+    has_extras = more or any(isinstance(given, Tensor) or given for given in named.values())
+    if has_extras or query.dtype != torch.bfloat16 or key.shape[-2] > _MOST_TOKENS:
+        return None
+    # Softmax ignores a shift of all keys. Without it the products are smaller, and round less.
+    centred = key - key.mean(-2, keepdim=True)
+    return ((query * scale) @ centred.transpose(-1, -2)).softmax(-1) @ value
+
+
+_QUICKER: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+    functional.scaled_dot_product_attention: _attention
+}
+if platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    _QUICKER[functional.linear] = _linear

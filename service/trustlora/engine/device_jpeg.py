@@ -1,0 +1,44 @@
+"""Decodes JPEGs with torchvision, which on CUDA is nvJPEG, and resizes them on the device."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trustlora.images.preprocess import Preprocessing
+
+FILTERS = ("bilinear", "bicubic")
+"""Those in which torch, with antialiasing, follows Pillow."""
+
+warnings.filterwarnings("ignore", "The given buffer is not writable")
+warnings.filterwarnings("ignore", "The image decoding and encoding capabilities of TorchVision")
+
+
+def decode_jpegs(files: Sequence[bytes], steps: Preprocessing, device: torch.device) -> Tensor:
+    """The network's inputs. One bad file fails them all."""
+    from torchvision.io import ImageReadMode, decode_jpeg
+
+    encoded = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
+    pictures = decode_jpeg(encoded, ImageReadMode.RGB, device)
+    views = _to_levels(torch.cat([_view(picture, steps) for picture in pictures]))
+    if steps.input_size != steps.view_size:
+        views = _to_levels(_resize(views, steps.input_size, steps.input_size, steps))
+    return views.permute(0, 2, 3, 1).contiguous()
+
+
+def _view(picture: Tensor, steps: Preprocessing) -> Tensor:
+    shorter = min(picture.shape[1:])
+    (height, top), (width, left) = (steps.placement(edge, shorter) for edge in picture.shape[1:])
+    resized = _resize(picture[None], height, width, steps)
+    return resized[..., top : top + steps.view_size, left : left + steps.view_size]
+
+
+def _resize(images: Tensor, height: int, width: int, steps: Preprocessing) -> Tensor:
+    mode = steps.interpolation
+    return functional.interpolate(images.float(), (height, width), mode=mode, antialias=True)
+
+
+def _to_levels(images: Tensor) -> Tensor:
+    return images.round().clamp(0, 255).to(torch.uint8)

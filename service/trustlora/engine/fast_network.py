@@ -1,0 +1,142 @@
+"""A copy of the network for serving: in any precision, with its adaptable weights as arguments."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.jit import is_tracing  # type: ignore[attr-defined]
+from torch.nn import functional
+
+from trustlora.engine.folding import fold_batch_norms
+from trustlora.engine.packed import Packed
+from trustlora.lora.mix import Mix
+from trustlora.model.backbone import Backbone
+from trustlora.model.network import Network
+
+Outputs = tuple[Tensor, Tensor]
+"""Logits and features, in float32."""
+
+
+class Branch(NamedTuple):
+    """y = W·x + B·(c ⊙ A·x), with several adapters' factors side by side and a c for each image."""
+
+    a: Tensor
+    b: Tensor
+    c: Tensor
+
+
+class FastNetwork(nn.Module):
+    """One thread at a time. `twin` gives another thread its own."""
+
+    def __init__(self, network: Network, dtype: torch.dtype, layout: torch.memory_format) -> None:
+        super().__init__()
+        self.dtype, self.device, self._layout = dtype, network.device, layout
+        self.size = network.preprocessing.input_size
+        self._mean, self._std, self.head = network.mean, network.std, network.head
+        self._exact = {n: network.backbone.layer(n).weight.data for n in network.backbone.layers}
+        backbone, self._scales = _folded_copy(network)
+        self.backbone = backbone.to(dtype=dtype, memory_format=layout)  # type: ignore[call-overload]
+        blank = torch.zeros(1, 3, self.size, self.size, dtype=dtype, device=self.device)
+        _fix_positions(backbone, blank)
+        self._layers = {name: backbone.layer(name) for name in backbone.layers}
+        self.base = self.pack({name: layer.weight.data for name, layer in self._layers.items()})
+        self._branches: Mapping[str, Branch] = {}
+        for name, layer in self._layers.items():
+            del layer.weight  # A plain attribute from here on, which is far quicker to set.
+            layer.register_forward_hook(partial(self._add_branch, name))
+        self.eval()
+
+    def twin(self) -> Self:
+        """With the same tensors."""
+        shared = (self.base, self._exact, self._scales, *self.parameters(), *self.buffers())
+        return copy.deepcopy(self, {id(thing): thing for thing in shared})
+
+    def forward(
+        self, pixels: Tensor, weights: Mapping[str, Tensor], branches: Mapping[str, Branch]
+    ) -> Outputs:
+        images = (pixels.permute(0, 3, 1, 2).float() - self._mean) / self._std
+        try:
+            self._use(weights, branches)
+            features = self.backbone(images.to(self.dtype)).float()
+        finally:
+            self._use(self.base.views, {})  # Or evicted weights would stay in memory.
+        return self.head(features), features
+
+    def blank(self, like: Mapping[str, Tensor]) -> Packed:
+        return Packed.empty(like, self.dtype, self.device, self._layout)
+
+    def pack(self, tensors: Mapping[str, Tensor]) -> Packed:
+        return self.blank(tensors).filled(tensors)
+
+    def merge_into(self, merged: Packed, mix: Mix) -> Iterator[None]:
+        """A layer a step: in float32 from the untouched base, then cast once."""
+        for name, weight in self._exact.items():
+            merged.views[name].copy_(self.scaled(name, mix.merge({name: weight}).get(name, weight)))
+            yield
+
+    def scaled(self, layer: str, rows: Tensor) -> Tensor:
+        """A weight, or a B, with any BatchNorm that was folded into its layer."""
+        if (scale := self._scales.get(layer)) is None:
+            return rows
+        return rows.to(self.device) * scale.view(-1, *[1] * (rows.ndim - 1))
+
+    def _use(self, weights: Mapping[str, Tensor], branches: Mapping[str, Branch]) -> None:
+        self._branches = branches
+        for name, layer in self._layers.items():
+            vars(layer)["weight"] = weights[name]
+
+    def _add_branch(
+        self, name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor
+    ) -> Tensor:
+        if (branch := self._branches.get(name)) is None:
+            return output
+        a, b, c = branch
+        if isinstance(layer, nn.Conv2d):
+            narrow = layer._conv_forward(inputs[0], a, None) * c[:, :, None, None]
+            if is_tracing() or not output.permute(0, 2, 3, 1).is_contiguous():
+                return output + functional.conv2d(narrow, b[:, :, None, None])
+            rows, narrow = output.permute(0, 2, 3, 1), narrow.permute(0, 2, 3, 1)
+        else:
+            # By image, however many tokens or windows each has.
+            narrow = (
+                functional.linear(inputs[0], a).reshape(c.shape[0], -1, c.shape[1]) * c[:, None]
+            )
+            if is_tracing() or not output.is_contiguous():
+                return output + functional.linear(narrow, b).reshape_as(output)
+            rows = output
+        # In place, since a second tensor of the output's size costs more than the product.
+        rows.flatten(0, -2).addmm_(narrow.flatten(0, -2), b.T)
+        return output
+
+
+def _fix_positions(backbone: Backbone, probe: Tensor) -> None:
+    """transformers resizes its position embeddings on every pass, though the size never changes."""
+    name, results = "interpolate_pos_encoding", {}
+
+    def noting(module: nn.Module, resize: Callable[..., Tensor], *arguments: object) -> Tensor:
+        results[module] = resize(*arguments)
+        return results[module]
+
+    if owners := [m for m in backbone.modules() if callable(getattr(type(m), name, None))]:
+        for module in owners:
+            vars(module)[name] = partial(noting, module, getattr(module, name))
+        backbone(probe)
+        for module in owners:
+            del vars(module)[name]
+        for module, positions in results.items():
+            vars(module)[name] = lambda *_, fixed=positions: fixed
+
+
+def _folded_copy(network: Network) -> tuple[Backbone, dict[str, Tensor]]:
+    backbone, size = copy.deepcopy(network.backbone), network.preprocessing.input_size
+    if not any(type(module) is nn.BatchNorm2d for module in backbone.modules()):
+        return backbone, {}
+    probe = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    expected = backbone(probe := probe.to(network.device))
+    scales = fold_batch_norms(backbone, probe)
+    if (backbone(probe) - expected).norm() <= 1e-3 * expected.norm():
+        return backbone, scales
+    return copy.deepcopy(network.backbone), {}

@@ -1,0 +1,108 @@
+"""CUDA graphs: a whole pass in one launch.
+
+A graph reads fixed addresses. So a batch's pixels, weights and coefficients are first copied into
+buffers that never move, and its outputs are copied out before the next replay.
+"""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from trustlora.engine.banks import Bank
+from trustlora.engine.fast_network import FastNetwork, Outputs
+from trustlora.engine.packed import Packed
+
+Pass = Callable[[], Outputs]
+Record = Callable[[Pass], Pass]
+"""Gives a replay, which always returns the same tensors."""
+
+_MOST_BANK_SHAPES = 8
+
+
+def cuda_recorder() -> Record:
+    pool = torch.cuda.graph_pool_handle()
+
+    def record(run: Pass) -> Pass:
+        # Libraries set themselves up on first use, which cannot be recorded.
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            run()
+            run()
+        torch.cuda.current_stream().wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            outputs = run()
+
+        def replay() -> Outputs:
+            graph.replay()
+            return outputs
+
+        return replay
+
+    return record
+
+
+@dataclass
+class _Slot:
+    """Fixed buffers for some weights, and the graphs that read them, by batch size."""
+
+    weights: Packed
+    run: Callable[[int], Outputs]
+    graphs: dict[int, Pass] = field(default_factory=dict)
+    holds: Callable[[], Packed | None] = lambda: None
+
+
+class GraphRunner:
+    def __init__(self, network: FastNetwork, sizes: Sequence[int], record: Record) -> None:
+        self.network = network
+        self._sizes = sizes
+        self._record = record
+        shape = (max(sizes), network.size, network.size, 3)
+        self._pixels = torch.zeros(shape, dtype=torch.uint8, device=network.device)
+        fixed = network.blank(network.base.views)
+        self._merged = _Slot(fixed, lambda size: network(self._pixels[:size], fixed.views, {}))
+        self._per_row: OrderedDict[object, tuple[_Slot, Tensor]] = OrderedDict()
+
+    def merged(self, pixels: Tensor, weights: Packed) -> Outputs:
+        return self._replay(self._merged, pixels, weights)
+
+    def per_row(self, pixels: Tensor, bank: Bank, coefficients: Tensor) -> Outputs:
+        # By shape, so that a hot swap for an adapter of the same ranks records nothing new.
+        shape = tuple(bank.ranks.items())
+        if shape not in self._per_row:
+            self._per_row[shape] = self._slot_for(bank)
+        self._per_row.move_to_end(shape)
+        slot, rows = self._per_row[shape]
+        if len(self._per_row) > _MOST_BANK_SHAPES:
+            self._per_row.popitem(last=False)
+        rows[: len(pixels)].copy_(coefficients)
+        return self._replay(slot, pixels, bank.factors)
+
+    def for_another_thread(self) -> "GraphRunner":
+        raise RuntimeError("One thread makes all CUDA calls.")
+
+    def _slot_for(self, bank: Bank) -> tuple[_Slot, Tensor]:
+        network, fixed = self.network, bank.copy(self.network)
+        rows = torch.zeros(len(self._pixels), len(bank.digests), device=network.device)
+
+        def run(size: int) -> Outputs:
+            return network(self._pixels[:size], network.base.views, fixed.branches(rows[:size]))
+
+        return _Slot(fixed.factors, run), rows
+
+    def _replay(self, slot: _Slot, pixels: Tensor, weights: Packed) -> Outputs:
+        if slot.holds() is not weights:
+            slot.weights.flat.copy_(weights.flat)
+            slot.holds = weakref.ref(weights)
+        count = len(pixels)
+        self._pixels[:count].copy_(pixels)
+        size = next(size for size in self._sizes if size >= count)
+        if size not in slot.graphs:
+            slot.graphs[size] = self._record(lambda: slot.run(size))
+        logits, features = slot.graphs[size]()
+        return logits[:count].clone(), features[:count].clone()

@@ -1,0 +1,62 @@
+"""A batch's images as one tensor on the device, wherever each is decoded."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trustlora.engine.device_jpeg import FILTERS, decode_jpegs
+from trustlora.engine.transfer import Transfer
+from trustlora.errors import TrustLoraError
+from trustlora.images.decode import decode
+from trustlora.images.preprocess import Pixels, Preprocessing
+from trustlora.images.samples import shipped_photo
+
+Image = Pixels | bytes
+"""The network's input, or a plain JPEG that the device is to decode."""
+
+_log = logging.getLogger(__name__)
+
+
+def gather(
+    images: Sequence[Image], steps: Preprocessing, transfer: Transfer
+) -> tuple[Tensor, dict[int, TrustLoraError]]:
+    """With an error for each place whose file is damaged. That row is black."""
+    files = {place: image for place, image in enumerate(images) if isinstance(image, bytes)}
+    ready = {place: image for place, image in enumerate(images) if not isinstance(image, bytes)}
+    errors = {}
+    rows: dict[int, Tensor] = {}
+    if files:
+        try:
+            decoded = decode_jpegs(list(files.values()), steps, transfer.device)
+            if not ready:
+                return decoded, {}
+            rows = dict(zip(files, decoded, strict=True))
+        except RuntimeError as error:
+            _log.debug("A batch of JPEGs is left to Pillow: %s", error)
+            for place, file in files.items():
+                try:
+                    ready[place] = steps.enlarge(steps.view(decode(file)))
+                except TrustLoraError as refusal:
+                    errors[place] = refusal
+                    ready[place] = np.zeros((steps.input_size, steps.input_size, 3), np.uint8)
+    uploaded = transfer.upload([ready[place] for place in sorted(ready)])
+    if not rows:
+        return uploaded, errors
+    rows |= dict(zip(sorted(ready), uploaded, strict=True))
+    return torch.stack([rows[place] for place in range(len(images))]), errors
+
+
+def why_not_on_device(steps: Preprocessing, device: torch.device) -> str | None:
+    """Tries a photo both ways."""
+    if steps.interpolation not in FILTERS or steps.resize < steps.view_size:
+        return f"torch cannot resize as this model does ({steps.interpolation})."
+    photo = shipped_photo("rocket.jpg").read_bytes()
+    try:
+        ours = decode_jpegs([photo], steps, device)[0].cpu().numpy()
+    except (ImportError, RuntimeError) as error:
+        return f"torchvision cannot decode JPEGs on {device.type}: {str(error).splitlines()[0]}"
+    gap = np.abs(ours.astype(int) - steps.enlarge(steps.view(decode(photo)))).mean()
+    return f"its pixels are {gap:.1f} levels from Pillow's on average." if gap > 1.5 else None

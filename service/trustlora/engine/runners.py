@@ -1,0 +1,48 @@
+"""What runs one pass: the interface, and eager torch."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+from torch import Tensor
+
+from trustlora.engine.banks import Bank
+from trustlora.engine.cpu import CpuKernels
+from trustlora.engine.fast_network import FastNetwork, Outputs
+from trustlora.engine.packed import Packed
+
+
+class Runner(Protocol):
+    """Pixels are 8-bit, channels last, on the device."""
+
+    network: FastNetwork
+
+    def merged(self, pixels: Tensor, weights: Packed) -> Outputs: ...
+
+    def per_row(self, pixels: Tensor, bank: Bank, coefficients: Tensor) -> Outputs: ...
+
+    def for_another_thread(self) -> "Runner": ...
+
+
+def warmed_sizes(most: int) -> list[int]:
+    """A GPU tunes or records each new shape, so batches are padded up to one of these."""
+    sizes = (1, 2, 4, 8, 12, 16, 24, 32, *range(48, 128, 16), *range(128, most, 64))
+    return [size for size in sizes if size < most] + [most]
+
+
+class EagerRunner:
+    def __init__(self, network: FastNetwork) -> None:
+        self.network = network
+
+    def merged(self, pixels: Tensor, weights: Packed) -> Outputs:
+        with self._kernels():
+            return self.network(pixels, weights.views, {})
+
+    def per_row(self, pixels: Tensor, bank: Bank, coefficients: Tensor) -> Outputs:
+        with self._kernels():
+            return self.network(pixels, self.network.base.views, bank.branches(coefficients))
+
+    def for_another_thread(self) -> "EagerRunner":
+        return EagerRunner(self.network.twin())
+
+    def _kernels(self) -> AbstractContextManager[object]:
+        return CpuKernels() if self.network.device.type == "cpu" else nullcontext()

@@ -1,0 +1,28 @@
+"""Tells from its header whether a JPEG needs nothing but decoding."""
+
+import io
+
+from PIL import ExifTags, JpegImagePlugin
+
+# They bound what one batch can take of the device's memory.
+_MOST_PIXELS = 13_000_000
+_MOST_ASPECT = 4
+_MOST_BYTES = 8 << 20
+
+
+def is_plain_jpeg(data: bytes, max_pixels: int) -> bool:
+    """Whole, upright, grey or in colour, and of a usual size. Anything else is left to Pillow."""
+    if not (data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")):
+        return False
+    try:
+        image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+        is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    except Exception:  # Pillow will name the cause when it is asked to decode.
+        return False
+    shorter, longer = sorted(image.size)
+    is_usual = (
+        shorter * longer <= min(max_pixels, _MOST_PIXELS) and longer <= _MOST_ASPECT * shorter
+    )
+    # An Adobe marker may declare colour spaces that decoders read differently.
+    is_ycbcr = image.mode in ("L", "RGB") and image.info.get("adobe_transform", 1) == 1
+    return is_upright and is_usual and is_ycbcr and len(data) <= _MOST_BYTES

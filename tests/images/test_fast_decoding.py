@@ -1,0 +1,85 @@
+"""Reduced-size and on-device decoding, against Pillow at full size."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.support import pictures
+from tests.support.running import serving
+from trustlora.engine.device_jpeg import decode_jpegs
+from trustlora.images.decode import decode
+from trustlora.images.plain_jpeg import is_plain_jpeg
+from trustlora.images.preprocess import Preprocessing
+
+steps = st.builds(
+    Preprocessing,
+    resize=st.sampled_from([24, 29]),
+    view_size=st.just(24),
+    input_size=st.sampled_from([24, 56]),
+    keep_aspect=st.booleans(),
+    crop_offset=st.sampled_from(["floor", "round"]),
+    interpolation=st.sampled_from(["bilinear", "bicubic"]),
+    mean=st.just((0, 0, 0)),
+    std=st.just((1, 1, 1)),
+)
+
+
+def jpeg(width=80, height=60, orientation=1, mode="RGB", **options):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    picture = pictures.noise(width, height).convert(mode)
+    return pictures.encode(picture, "JPEG", exif=exif, quality=92, subsampling=0, **options)
+
+
+def gap(ours, theirs):
+    return np.abs(np.asarray(ours, int) - theirs).mean()
+
+
+@given(steps, st.integers(120, 700), st.integers(120, 700), st.integers(1, 8))
+def test_a_reduced_jpeg_gives_the_same_view_in_every_orientation(steps, width, height, orientation):
+    file = jpeg(width, height, orientation)
+    reduced, full = decode(file, enough_edge=steps.enough_edge), decode(file)
+    assert steps.enough_edge <= min(reduced.size) < min(full.size)
+    assert gap(steps.view(reduced), steps.view(full)) < 1
+
+
+@given(steps, st.integers(15, 200), st.integers(15, 200), st.sampled_from(["RGB", "L"]))
+def test_torchvision_gives_pillows_input(steps, width, height, mode):
+    file = jpeg(width, height, mode=mode)
+    (ours,) = decode_jpegs([file], steps, torch.device("cpu"))
+    assert gap(ours, steps.enlarge(steps.view(decode(file)))) < 0.5
+
+
+def test_only_whole_upright_jpegs_of_a_usual_kind_are_left_to_the_device():
+    assert all(
+        is_plain_jpeg(file, 4800) for file in (jpeg(), jpeg(mode="L"), jpeg(progressive=True))
+    )
+    others = [jpeg(orientation=6), jpeg(mode="CMYK"), jpeg()[:-9], jpeg(81), jpeg(200, 20), b""]
+    others += [pictures.samples(1)[0], b"\xff\xd8\xff\xff\xd9"]
+    assert not any(is_plain_jpeg(file, 4800) for file in others)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"decoder": "reduced"}, {"decoder": "device", "backend": "onnx"}], ids=str
+)
+def test_the_service_decides_alike_on_each_path(model_folder, tmp_path, settings):
+    random = np.random.default_rng(0)
+    large = [pictures.known(label, random).resize((150, 131)) for label in [*pictures.COLOURS] * 6]
+    files = [pictures.encode(picture, "JPEG") for picture in large]
+    files += [jpeg(orientation=6), pictures.samples(1)[0], files[0][:400]]
+    replies = []
+    for own in ({"decoder": "exact"}, settings):
+        with serving(model_folder, tmp_path, **own) as client:
+            assert client.get("/v1/model").json().items() >= own.items()
+            replies.append(client.predict(*files)["results"])
+            assert client.predict(files[0], trust=True)["results"][0]["trust"]
+            assert client.post("/v1/tenants/default/explain", content=files[0]).is_success
+    exact, fast = replies
+    assert exact.pop()["error"] == fast.pop()["error"]
+    assert [(r["label"], r["decision"]) for r in fast] == [
+        (r["label"], r["decision"]) for r in exact
+    ]
+    assert [r["score"] for r in fast] == pytest.approx([r["score"] for r in exact], abs=0.15)

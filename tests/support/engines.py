@@ -1,0 +1,50 @@
+"""Engines whose choices do not depend on a clock."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from trustlora.engine.choice import choose
+from trustlora.engine.engine import Engine
+from trustlora.engine.graphs import GraphRunner
+from trustlora.engine.routes import Cost, Costs
+from trustlora.lora.mix import Mix, coefficients
+from trustlora.monitoring.metrics import Metrics
+from trustlora.settings import Settings
+
+COSTS = {
+    "merged": Costs(Cost(1, 1), None),
+    "per_row": Costs(Cost(1, 1), Cost(0, 0.5)),
+    "either": Costs(Cost(1, 1), Cost(1.2, 1.3)),
+}
+
+
+def mix_at(model, alpha):
+    return Mix.of(model.digest, model.adapters, coefficients(alpha))
+
+
+def replaying(run):
+    """Like a CUDA graph, it reads only what the pass read, and returns the same tensors."""
+    outputs = run()
+
+    def replay():
+        for fixed, fresh in zip(outputs, run(), strict=True):
+            fixed.copy_(fresh)
+        return outputs
+
+    return replay
+
+
+def engine_for(model, way="either", *, room=2, lanes=1, metrics=None, record=None, **settings):
+    setup = choose(model, Settings(**{"backend": "torch", "precision": "float32"} | settings))
+    assert setup.costs.per_row is not None
+    runner = GraphRunner(setup.runner.network, [1, 4, 32], record) if record else setup.runner
+    setup = replace(
+        setup, runner=runner, costs=COSTS[way], threads=lanes, lanes=lanes, batch_size=8
+    )
+    size = room * runner.network.base.flat.nbytes
+    return Engine(setup, model.manifest.preprocessing, size, metrics or Metrics())
+
+
+def logits_of(engine, mixes, images):
+    return np.stack([logits for logits, _ in engine.launch(mixes, list(images))()])
