@@ -55,8 +55,8 @@ def choose(model: Model, settings: Settings) -> Setup:
         cpu.keep_freed_memory()
     probe, most = Probe(model), settings.max_batch_size
     sizes, many = ([], min(3, most)) if on_cpu else (warmed_sizes(most), most)
-    runners = _working_runners(model, settings, probe, sizes)
     with cpu.using_threads(threads // lanes):
+        runners = _working_runners(model, settings, probe, sizes)
         pixels = probe.batch(min(many, 2) if on_cpu else many)
         passes = [partial(r.merged, pixels, r.network.base) for r in runners.values()]
         times = _best_seconds(passes) if len(passes) > 1 else [0]
