@@ -1,10 +1,11 @@
 PYTHON ?= python3
 # With an NVIDIA GPU: make install EXTRAS=gpu,dev
 EXTRAS ?= cpu,dev
+WORK ?= build/benchmarks
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install serve test lint
+.PHONY: install serve test lint gpu
 
 install: $(INSTALLED)
 
@@ -20,6 +21,15 @@ serve: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# The CUDA tests, then the benchmarks. DATA is as docs/speed.md describes.
+gpu:
+	$(MAKE) install EXTRAS=gpu,dev,bench
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "No CUDA device."'
+	$(BIN)/pytest tests/engine -k cuda
+	$(BIN)/python -m benchmarks.agreement $(DATA) $(WORK)
+	$(BIN)/python -m benchmarks.trust_cost $(DATA)
+	$(BIN)/python -m benchmarks.serving $(DATA)/photos $(WORK) --plot $(WORK)/speed.png
 
 lint: install
 	$(BIN)/ruff check .

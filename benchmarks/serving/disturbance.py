@@ -4,13 +4,16 @@ import asyncio
 import io
 import itertools
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import safetensors.numpy
+import torch
 from PIL import Image
 
 from benchmarks.serving.load import Target, alpha_of, closed_loop, open_loop
@@ -69,16 +72,24 @@ def disturbances(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
 
 
 def ceiling(tiny: Path, pace: Pace) -> dict:
-    """Images a second with almost nothing to decode or run, by images in a request."""
+    """With almost nothing to decode or run: images a second, and the service's own µs for each."""
     files = []
     for pixels in np.random.default_rng(0).integers(0, 256, (1000, 8, 8, 3), np.uint8):
         Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
         files.append(file.getvalue())
-    with started(OURS, tiny) as server, server.awake():
-        server.add_tenants(1)
-        return {
-            size: asyncio.run(
-                closed_loop(Target(server.url, files, 1, size), 256 // size, 2 * pace.seconds)
-            )
-            for size in (1, 16)
-        }
+    figures = {}
+    for front_ends in (0, 4 if torch.cuda.is_available() else 1):
+        with started(OURS, tiny, "--front-ends", str(front_ends)) as server, server.awake():
+            server.add_tenants(1)
+            process = psutil.Process(server.process.pid)
+            for size in (1, 16):
+                before, begun = sum(process.cpu_times()[:2]), time.perf_counter()
+                rate = asyncio.run(
+                    closed_loop(Target(server.url, files, 1, size), 256 // size, 2 * pace.seconds)
+                )
+                share = (sum(process.cpu_times()[:2]) - before) / (time.perf_counter() - begun)
+                figures[f"{front_ends} front ends, {size} a request"] = (
+                    round(rate),
+                    round(1e6 * share / rate),
+                )
+    return figures

@@ -38,9 +38,17 @@ def _rate(loops: Sequence[Callable[[], int]], seconds: float) -> float:
 
 
 class Limits:
-    def __init__(self, folder: Path, files: Sequence[bytes], backend: str, precision: str) -> None:
+    def __init__(self, folder: Path, files: Sequence[bytes], served: dict) -> None:
+        """`served` is the reply of the service's /v1/model."""
         self._model = load_model(folder, pick_device("auto"))
-        self._setup = choose(self._model, Settings(backend=backend, precision=precision))
+        self._setup = choose(
+            self._model,
+            Settings(
+                backend=served["backend"],
+                precision=served["precision"],
+                max_batch_size=served["limits"]["max_batch_size"],
+            ),
+        )
         self._steps, self._files = self._model.manifest.preprocessing, itertools.cycle(files)
         self.on_gpu = self._model.network.device.type == "cuda"
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks.serving.limits import Limits
 from benchmarks.serving.load import Target, closed_loop, open_loop
-from benchmarks.serving.servers import OURS, PEERS, Server, started
+from benchmarks.serving.servers import OURS, PEERS, PEFT, Server, started
 
-PEFT = "LitServe, PEFT, half"
 ENTRIES = [(OURS, 1), (OURS, 16), (OURS, 64), (OURS, 1000)]
 ENTRIES += [
     (name, tenants) for name in PEERS for tenants in ((1, 16, 64) if name == PEFT else (1,))
@@ -28,14 +28,18 @@ class Pace:
 
 def race(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
     with ExitStack() as stack:
-        servers = {name: stack.enter_context(started(name, folder)) for name in (OURS, *PEERS)}
+        options = (
+            ["--front-ends", "4", "--max-batch-size", "64"] if torch.cuda.is_available() else []
+        )
+        servers = {OURS: stack.enter_context(started(OURS, folder, *options))}
+        servers |= {name: stack.enter_context(started(name, folder)) for name in PEERS}
         with servers[OURS].awake():
             servers[OURS].add_tenants(1000)
             chosen = servers[OURS].client.get("/v1/model").json()
-        limits = Limits(folder, files, chosen["backend"], chosen["precision"])
+        limits = Limits(folder, files, chosen)
 
         # Enough to fill every lane's batch while as many again are being decoded.
-        callers = max(4 * chosen["batch_size"], 32)
+        callers = max(4 * chosen["batch_size"], 24)
 
         def turns() -> Iterator[tuple[str, Target]]:
             for name, tenants in ENTRIES:
@@ -54,9 +58,10 @@ def race(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
         # A rate that every server can keep up with.
         rate = 0.6 * min(np.mean(rates[f"{name}/{tenants}"]) for name, tenants in ENTRIES)
         for key, target in turns():
-            latencies[key] += asyncio.run(open_loop(target, rate, 2 * pace.seconds))
+            latencies[key] += asyncio.run(open_loop(target, rate, max(2 * pace.seconds, 50 / rate)))
         with servers[OURS].awake():
-            lone = asyncio.run(open_loop(Target(servers[OURS].url, files, 1), 8, pace.seconds))
+            seldom = min(np.mean(rates[f"{OURS}/1"]) / 4, 20)
+            lone = asyncio.run(open_loop(Target(servers[OURS].url, files, 1), seldom, 15 / seldom))
             cache_mib = _metric(servers[OURS], "trustlora_cache_bytes") / 2**20
         return {
             "chosen": {

@@ -7,13 +7,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.markdown import header, row
-from benchmarks.serving.race import ENTRIES, PEFT
-from benchmarks.serving.servers import OURS
+from benchmarks.serving.race import ENTRIES
+from benchmarks.serving.servers import MERGED, OURS, PEFT
 
 BARE = {"forward": "The bare forward pass", "decoding": "Bare decoding", "limit": "Both: the limit"}
 RATIOS = {
-    "Against LitServe, float32": (f"{OURS}/1", "LitServe, merged, float32/1"),
-    "Against LitServe, half": (f"{OURS}/1", "LitServe, merged, half/1"),
+    "Against LitServe on one model": (f"{OURS}/1", f"{MERGED}/1"),
     "Against LitServe with PEFT, 16 tenants": (f"{OURS}/16", f"{PEFT}/16"),
     "Against the limit": (f"{OURS}/1", "limit"),
     "64 tenants against 1": (f"{OURS}/64", f"{OURS}/1"),

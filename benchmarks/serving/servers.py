@@ -14,15 +14,19 @@ from pathlib import Path
 
 import httpx
 import psutil
+import torch
 
 from benchmarks.serving.load import alpha_of
+from trustlora.engine.cpu import has_bfloat16
 
 OURS = "trustlora"
+# The peers get half precision wherever the hardware has it, as the service would.
+_HALF = ["--half"] * (torch.cuda.is_available() or has_bfloat16())
+MERGED, PEFT = "LitServe, one merged model", "LitServe with PEFT"
 PEERS = {
-    "LitServe, merged, float32": ["merged"],
-    "LitServe, merged, half": ["merged", "--half"],
-    "LitServe, PEFT, half": ["peft", "--half"],
-    "FastAPI, merged, half": ["fastapi", "--half"],
+    MERGED: ["merged", *_HALF],
+    PEFT: ["peft", *_HALF],
+    "FastAPI, one merged model": ["fastapi", *_HALF],
 }
 
 

@@ -1,6 +1,7 @@
 """The service's settings. Each is also read from a TRUSTLORA_* variable."""
 
 import ipaddress
+import os
 from pathlib import Path
 from typing import Literal, Self
 
@@ -43,6 +44,7 @@ class Settings(BaseSettings):
     precision: Precision = "auto"
     decoder: Decoder = "auto"
     cuda_graphs: bool = True
+    front_ends: int = Field(0, ge=0, le=64)
     admin_key: SecretStr | None = None
 
     max_batch_size: PositiveInt = 32
@@ -64,6 +66,8 @@ class Settings(BaseSettings):
                 f"Without TRUSTLORA_ADMIN_KEY everyone is the admin, so the service will not "
                 f"bind to {self.host}. Set that key, or use --host 127.0.0.1"
             )
+        if self.front_ends and os.name != "posix":
+            raise ValueError("--front-ends needs Linux or macOS")
         if self.queue_size < self.max_request_images:
             raise ValueError(
                 f"--queue-size {self.queue_size} cannot hold one request of "

@@ -34,8 +34,16 @@ def _response(
     return Response(body, status, headers, "application/json")
 
 
+def status_of(error: TrustLoraError) -> int:
+    return next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
+
+
+def defect() -> Response:
+    return _response(500, "internal", "The service failed. Its log has the cause.")
+
+
 def refusal(error: TrustLoraError) -> Response:
-    status = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
+    status = status_of(error)
     return _response(status, error.code, str(error), _HEADERS.get(status))
 
 
@@ -59,6 +67,6 @@ def install_error_handlers(app: FastAPI) -> None:
         return _response(400, "disconnected", "The caller left before sending the whole body.")
 
     @app.exception_handler(Exception)
-    async def defect(*_: object) -> Response:
+    async def unexpected(*_: object) -> Response:
         # Starlette raises it again afterwards, and the server logs the traceback.
-        return _response(500, "internal", "The service failed. Its log has the cause.")
+        return defect()

@@ -3,10 +3,13 @@
 import gc
 import signal
 import socket
+import tempfile
+from contextlib import ExitStack
 
 import uvicorn
 
 from trustlora.api.app import create_app
+from trustlora.api.front_ends.pool import ServerWithFrontEnds
 from trustlora.errors import Conflict
 from trustlora.serving.service import Service
 
@@ -41,6 +44,8 @@ class Running:
         self.address = address(listener)
         self._listener = listener
         self._server = create_server(service)
+        if service.settings.front_ends:
+            self._server = ServerWithFrontEnds(self._server.config, service, listener)
         # uvicorn raises a stop signal again once it has drained, which would skip our clean-up.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, self._server.handle_exit)
@@ -49,10 +54,13 @@ class Running:
         # A full collection would otherwise walk torch's million objects, and stall every request.
         gc.collect()
         gc.freeze()
-        try:
-            self._server.run([self._listener])
-        finally:
-            self._listener.close()
+        with self._listener, ExitStack() as stack:
+            own = self._listener
+            if self.service.settings.front_ends:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="trustlora-"))
+                own = stack.enter_context(socket.socket(socket.AF_UNIX))
+                own.bind(f"{folder}/socket")
+            self._server.run([own])
 
     def stop(self) -> None:
         self._server.should_exit = True

@@ -28,5 +28,4 @@ class Timing:
         finally:
             # The route's template, never the path: callers must not be able to mint series.
             route = getattr(scope.get("route"), "path", "other")
-            seconds = time.perf_counter() - started
-            self._metrics.request_seconds.labels(route, f"{status // 100}xx").observe(seconds)
+            self._metrics.observe_request(route, status, time.perf_counter() - started)

@@ -17,13 +17,14 @@ from torch.overrides import TorchFunctionMode
 _LARGE_WEIGHT = 1 << 16
 _MOST_TOKENS = 1024
 _threads = threading.local()
+_FEATURES = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+_IS_INTEL = "intel" in str(_FEATURES.get("cpu_name")).lower()
 
 
 def has_bfloat16() -> bool:
     """In hardware. Emulated, it is many times slower than float32."""
-    if hasattr(torch.cpu, "get_capabilities"):
-        features = torch.cpu.get_capabilities()
-        return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    if _FEATURES:
+        return any(_FEATURES.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
@@ -82,7 +83,8 @@ class CpuKernels(TorchFunctionMode):
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """By oneDNN. In float32 torch would call MKL, which takes twice as long on AMD's processors."""
-    if weight.numel() < _LARGE_WEIGHT or not input.is_contiguous():
+    is_mkl_quicker = _IS_INTEL and weight.dtype == torch.float32
+    if is_mkl_quicker or weight.numel() < _LARGE_WEIGHT or not input.is_contiguous():
         return None
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import functional
 
-from trustlora.engine.folding import fold_batch_norms
 from trustlora.engine.packed import Packed
+from trustlora.engine.shortcuts import fold_batch_norms, skip_unread_tokens
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
 from trustlora.model.network import Network
@@ -37,7 +37,7 @@ class FastNetwork(nn.Module):
         self.size = network.preprocessing.input_size
         self._mean, self._std, self.head = network.mean, network.std, network.head
         self._exact = {n: network.backbone.layer(n).weight.data for n in network.backbone.layers}
-        backbone, self._scales = _folded_copy(network)
+        backbone, self._scales = _shortened_copy(network)
         self.backbone = backbone.to(dtype=dtype, memory_format=layout)  # type: ignore[call-overload]
         blank = torch.zeros(1, 3, self.size, self.size, dtype=dtype, device=self.device)
         _fix_positions(backbone, blank)
@@ -130,13 +130,12 @@ def _fix_positions(backbone: Backbone, probe: Tensor) -> None:
             vars(module)[name] = lambda *_, fixed=positions: fixed
 
 
-def _folded_copy(network: Network) -> tuple[Backbone, dict[str, Tensor]]:
+def _shortened_copy(network: Network) -> tuple[Backbone, dict[str, Tensor]]:
     backbone, size = copy.deepcopy(network.backbone), network.preprocessing.input_size
-    if not any(type(module) is nn.BatchNorm2d for module in backbone.modules()):
-        return backbone, {}
     probe = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
     expected = backbone(probe := probe.to(network.device))
+    skip_unread_tokens(backbone, probe, expected)
     scales = fold_batch_norms(backbone, probe)
-    if (backbone(probe) - expected).norm() <= 1e-3 * expected.norm():
+    if not scales or (backbone(probe) - expected).norm() <= 1e-3 * expected.norm():
         return backbone, scales
     return copy.deepcopy(network.backbone), {}

@@ -1,5 +1,6 @@
 """Tells from its header whether a JPEG needs nothing but decoding."""
 
+import hashlib
 import io
 
 from PIL import ExifTags, JpegImagePlugin
@@ -8,6 +9,26 @@ from PIL import ExifTags, JpegImagePlugin
 _MOST_PIXELS = 13_000_000
 _MOST_ASPECT = 4
 _MOST_BYTES = 8 << 20
+
+
+class PlainJpeg(bytes):
+    """A file that has been looked at, so that no other process or thread need do so again."""
+
+    fingerprint: int
+
+
+def file_fingerprint(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True)
+
+
+def as_plain_jpeg(data: bytes, max_pixels: int) -> PlainJpeg | None:
+    if isinstance(data, PlainJpeg):
+        return data
+    if not is_plain_jpeg(data, max_pixels):
+        return None
+    plain = PlainJpeg(data)
+    plain.fingerprint = file_fingerprint(data)
+    return plain
 
 
 def is_plain_jpeg(data: bytes, max_pixels: int) -> bool:

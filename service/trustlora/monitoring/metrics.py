@@ -40,7 +40,7 @@ class Metrics:
         )
         self._tenants: set[str] = set()
 
-        self.request_seconds = histogram(
+        self._request_seconds = histogram(
             "request_duration_seconds", "Time to answer.", ["route", "status"], buckets=_SECONDS
         )
         self.queue_images = gauge("queue_images", "Images admitted and not yet answered.")
@@ -60,6 +60,9 @@ class Metrics:
         self.cache_evictions = counter("cache_evictions", "Mixes dropped to make room.")
         self.cache_bytes = gauge("cache_bytes", "Size of the cached merged weights.")
         self.cache_mixes = gauge("cache_mixes", "Mixes in the cache.")
+
+    def observe_request(self, route: str, status: int, seconds: float) -> None:
+        self._request_seconds.labels(route, f"{status // 100}xx").observe(seconds)
 
     def set_tenant(
         self, tenant: str, expected_coverage: float, *, certified: bool, uncalibrated: bool

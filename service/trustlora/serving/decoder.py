@@ -1,7 +1,6 @@
 """A request's files to the engine's inputs: on a pool of threads, or left for the device."""
 
 import asyncio
-import hashlib
 import logging
 import os
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from weakref import WeakValueDictionary
 from trustlora.engine.inputs import Image, why_not_on_device
 from trustlora.errors import InvalidInput, TooLarge, TrustLoraError
 from trustlora.images.decode import decode
-from trustlora.images.plain_jpeg import is_plain_jpeg
+from trustlora.images.plain_jpeg import as_plain_jpeg, file_fingerprint
 from trustlora.model.network import Network
 from trustlora.settings import Settings
 
@@ -80,8 +79,8 @@ class Decoder:
         return self._for_device(file) if on_device and len(file) <= _MOST_BYTES_INLINE else None
 
     def _for_device(self, file: bytes) -> Prepared | None:
-        is_plain = is_plain_jpeg(file, self._settings.max_image_pixels)
-        return Prepared(file, _fingerprint(file)) if is_plain else None
+        plain = as_plain_jpeg(file, self._settings.max_image_pixels)
+        return Prepared(plain, plain.fingerprint) if plain else None
 
     def _prepare(self, file: bytes, on_device: bool) -> Outcome:
         if on_device and (prepared := self._for_device(file)):
@@ -91,7 +90,7 @@ class Decoder:
             picture = decode(file, self._settings.max_image_pixels, enough)
         except TrustLoraError as error:
             return error
-        return Prepared(self._steps.enlarge(self._steps.view(picture)), _fingerprint(file))
+        return Prepared(self._steps.enlarge(self._steps.view(picture)), file_fingerprint(file))
 
 
 def _choose(network: Network, settings: Settings) -> str:
@@ -103,7 +102,3 @@ def _choose(network: Network, settings: Settings) -> str:
             raise InvalidInput(f"--decoder device cannot be used: {obstacle}")
         _log.warning("JPEGs are decoded on the CPU, since on the device %s", obstacle)
     return "reduced" if wanted == "auto" else wanted
-
-
-def _fingerprint(file: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(file).digest()[:8], "little", signed=True)

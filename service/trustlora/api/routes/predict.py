@@ -1,37 +1,23 @@
 """Predictions."""
 
-import asyncio
 import base64
 import io
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import to_json
+from pydantic import ValidationError
 
 from trustlora.api.bodies import EncodedImages, read_images
 from trustlora.api.dependencies import TenantName, TheService
-from trustlora.api.schemas import Failure, Prediction
-from trustlora.errors import InvalidInput, TrustLoraError, describe
-from trustlora.serving.answers import Question
+from trustlora.api.predictions import NO_QUERY, PredictQuery, reply_to
+from trustlora.api.schemas import Prediction
+from trustlora.errors import InvalidInput, describe
 from trustlora.serving.explain import Explanation
 from trustlora.serving.service import Service
 from trustlora.serving.tenants import DEFAULT_TENANT
 
 router = APIRouter(tags=["Predict"])
-
-
-class PredictQuery(BaseModel):
-    # A misspelt `alpha` must not be answered as if it had been applied.
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    alpha: float | None = Field(None, ge=0, le=1, description="For this request only.")
-    top_k: int = Field(1, ge=1, description="How many labels to list in `top`.")
-    trust: bool = Field(False, description="Add a TRUST score, at many times the cost.")
-
-
-_NO_QUERY = PredictQuery.model_validate({})
 
 
 def _body_forms() -> dict[str, Any]:
@@ -63,7 +49,7 @@ def _parameters() -> dict[str, Any]:
 
 def _query(request: Request) -> PredictQuery:
     if not request.scope["query_string"]:
-        return _NO_QUERY
+        return NO_QUERY
     try:
         return PredictQuery.model_validate(dict(request.query_params))
     except ValidationError as error:
@@ -81,26 +67,8 @@ async def predict(request: Request) -> Response:
     """
     service: Service = request.app.state.service
     query, images = _query(request), await read_images(request, service.settings)
-    tenant = service.tenants.get(request.headers.get("x-tenant", DEFAULT_TENANT))
-    other_plan = None
-    if query.alpha is not None:
-        # Not Starlette's pool, which writes can fill while they wait for one another.
-        other_plan = await asyncio.to_thread(service.tenants.plan_at, tenant, query.alpha)
-    question = Question(images, query.top_k, query.trust, other_plan)
-    results, drift = await service.answerer.answer(tenant, question)
-    plan = other_plan or tenant.plan
-    if len(results) == 1 and isinstance(results[0], TrustLoraError):
-        raise results[0]
-    reply = {
-        "tenant": tenant.name,
-        "revision": tenant.revision,
-        "alpha": plan.policy.alpha,
-        "mix": plan.mix.id,
-        "calibration": plan.calibration,
-        "drift": drift,
-        "results": [Failure.of(r) if isinstance(r, TrustLoraError) else r for r in results],
-    }
-    return Response(to_json(reply), media_type="application/json")
+    reply = await reply_to(service, request.headers.get("x-tenant"), images, query)
+    return Response(reply, media_type="application/json")
 
 
 @router.post("/v1/tenants/{name}/explain", openapi_extra=_body_forms())

@@ -1,6 +1,6 @@
-"""Folds each BatchNorm into the convolution before it, which saves a pass over the activations."""
+"""Changes to a copy of the backbone that save work and leave its features as they are."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
@@ -9,8 +9,24 @@ from torch import Tensor, nn
 from trustlora.model.backbone import Backbone
 
 
+def skip_unread_tokens(backbone: Backbone, probe: Tensor, expected: Tensor) -> None:
+    """Where the features are the class token's, the last MLP need not run on the other tokens."""
+    blocks = [m for path, m in backbone.module.named_modules() if path.endswith(".mlp")]
+    if not blocks:
+        return
+    hook = blocks[-1].register_forward_pre_hook(_first_token)
+    with suppress(RuntimeError, ValueError):  # What follows needs every token.
+        if (backbone(probe) - expected).norm() <= 1e-5 * expected.norm():
+            return
+    hook.remove()
+
+
+def _first_token(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return (inputs[0][:, :1].contiguous(), *inputs[1:]) if inputs[0].ndim == 3 else inputs
+
+
 def fold_batch_norms(backbone: Backbone, probe: Tensor) -> dict[str, Tensor]:
-    """Changes `backbone`, and returns the factor on each folded layer's output channels.
+    """Folds each into the convolution before it, and returns the factors on its output channels.
 
     A delta to such a layer needs the same factor. The caller must check the result, since a
     convolution's output may also have been used without its norm.

@@ -1,0 +1,119 @@
+"""Whether each fast path decides as float32 eager with Pillow does, on the starter's test images.
+
+    python -m benchmarks.agreement DATA WORK
+
+DATA and WORK are as for `benchmarks.monitoring`. It uses CUDA where there is one.
+"""
+
+import argparse
+import asyncio
+import io
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from benchmarks.markdown import header, row
+from benchmarks.monitoring.pools import DEFAULT, Pools
+from benchmarks.saved import saved
+from trustlora.calibration.tables import run_in_batches
+from trustlora.engine.reference import Reference
+from trustlora.engine.routes import Cost, Costs
+from trustlora.images.decode import decode
+from trustlora.monitoring.metrics import Metrics
+from trustlora.serving.plan import Plan, Planner
+from trustlora.serving.predictor import Predictor
+from trustlora.settings import Settings
+
+JPEG_SIZE = (331, 300)
+HALF = "float16" if torch.cuda.is_available() else "bfloat16"
+PATHS = [
+    ("torch", HALF, True),
+    ("torch", HALF, False),
+    ("torch", "float32", False),
+    ("onnx", "float32", False),
+]
+PATHS += [("onnx", HALF, True)] * torch.cuda.is_available()
+"""Back end, precision, and whether it runs merged."""
+
+
+def encoded(view: np.ndarray, *, as_jpeg: bool) -> bytes:
+    """The test images are too small for a decoder to reduce, so the JPEGs are enlarged copies."""
+    picture, file = Image.fromarray(view), io.BytesIO()
+    if as_jpeg:
+        picture.resize(JPEG_SIZE, Image.Resampling.LANCZOS).save(file, "JPEG", quality=90)
+    else:
+        picture.save(file, "PNG")
+    return file.getvalue()
+
+
+def answers(
+    pools: Pools, plan: Plan, files: list[bytes], is_merged: bool, settings: Settings
+) -> list:
+    """Labels and scores, by the path that requests take."""
+    with closing(Predictor(pools.model, settings, Metrics())) as predictor:
+        engine, found = predictor.worker.engine, []
+        engine.setup = replace(
+            engine.setup, costs=Costs(Cost(1, 1), None if is_merged else Cost(0, 0))
+        )
+        engine.cache.merge_now(plan.mix)
+        for start in range(0, len(files), 64):
+            found += asyncio.run(predictor.predict("t", plan, files[start : start + 64], 1))
+    return [np.array([getattr(f.verdict, name) for f in found]) for name in ("label", "score")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--images", type=int, default=5000, help="At most 5,000.")
+    options = parser.parse_args()
+    pools, work = Pools(options.data, options.work), options.work / f"agreement-{options.images}"
+    planner, steps = Planner(pools.model), pools.model.manifest.preprocessing
+    plan = planner.plan(planner.defaults, pools.model.adapters)
+    counts = {name: round(share * options.images) for name, share in DEFAULT.items()}
+    views, truth = zip(
+        *(pair for name, n in counts.items() for pair in pools.images(name, n)), strict=True
+    )
+    truth, exact = np.array(truth), Reference(pools.model.network)
+
+    def decided(files: list[bytes]) -> list[np.ndarray]:
+        exact_views = (steps.view(decode(file)) for file in files)
+        logits, features = run_in_batches(
+            lambda batch: exact.run(plan.mix, steps.batch(batch)), exact_views, 16
+        )
+        return [logits.argmax(axis=1), plan.decider.table.scorer("fused", logits, features)[0]]
+
+    def compare(title: str, ours: list, reference: list, labels: np.ndarray) -> None:
+        accepts, should = (scores >= plan.threshold for _, scores in (ours, reference))
+        same = (accepts == should) & (~should | (ours[0] == reference[0]))
+        risks = (
+            f"{np.mean((own != labels)[a]):.2%}"
+            for own, a in ((ours[0], accepts), (reference[0], should))
+        )
+        gap = np.abs(ours[1] - reference[1]).mean()
+        print(row(title, f"{len(same):,}", f"{same.mean():.2%}", f"{gap:.3f}", *risks), flush=True)
+
+    print(header("Path", "Images", "Same decision", "Mean score gap", "Risk", "The reference's"))
+    files = [encoded(view, as_jpeg=False) for view in views]
+    reference = saved(work / "reference.npz", decided, files)
+    for backend, precision, is_merged in PATHS:
+        title = f"{backend}, {precision}, {'merged' if is_merged else 'unmerged'}"
+        settings = Settings(backend=backend, precision=precision)
+        rows = slice(None, None, 1 if is_merged else 4)
+        ours = saved(work / f"{title}.npz", answers, pools, plan, files[rows], is_merged, settings)
+        compare(title, ours, [column[rows] for column in reference], truth[rows])
+
+    jpegs = [encoded(view, as_jpeg=True) for view in views[::2]]
+    reference = saved(work / "jpeg.npz", decided, jpegs)
+    for decoder in ("reduced", "device"):
+        settings = Settings(backend="torch", precision="float32", decoder=decoder)
+        ours = saved(work / f"{decoder}.npz", answers, pools, plan, jpegs, True, settings)
+        compare(f"torch, float32, `{decoder}` JPEGs", ours, reference, truth[::2])
+
+
+if __name__ == "__main__":
+    main()
