@@ -20,7 +20,7 @@ serve: install
 	$(BIN)/trustlora serve $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 # The CUDA tests, then the benchmarks. DATA is as docs/speed.md describes.
 gpu:

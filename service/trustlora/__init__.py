@@ -1,6 +1,7 @@
 """An image classification service that accepts or rejects each answer.
 
-The command line and the HTTP API are the public interface. Every submodule is private.
+The public interface is the command line, the HTTP API, `trustlora.client` and
+`trustlora.ray_serve.app`. Every other submodule is private.
 """
 
 from importlib.metadata import version

@@ -82,6 +82,22 @@ class StaleRevision(TrustLoraError):
 class Overloaded(TrustLoraError):
     code = "overloaded"
 
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class RateLimited(Overloaded):
+    code = "rate_limited"
+
+
+class SlowBody(TrustLoraError):
+    code = "slow_body"
+
+
+class DeadlineExceeded(TrustLoraError):
+    code = "deadline_exceeded"
+
 
 class Unavailable(TrustLoraError):
     code = "unavailable"

@@ -3,9 +3,9 @@
 import ipaddress
 import os
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, SecretStr, model_validator
+from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 MIB = 1 << 20
@@ -15,6 +15,9 @@ Device = Literal["auto", "cpu", "cuda"]
 Backend = Literal["auto", "torch", "onnx"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 Decoder = Literal["auto", "exact", "reduced", "device"]
+LogFormat = Literal["auto", "json", "text"]
+
+_Positive = Annotated[float, Field(ge=0.001, le=1e9)]
 
 
 def starter_folder() -> Path:
@@ -32,11 +35,13 @@ def is_loopback(host: str) -> bool:
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TRUSTLORA_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="TRUSTLORA_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
 
     model: Path = Field(default_factory=starter_folder)
     state_dir: Path = Path(".trustlora")
-    database_url: str | None = None
+    database_url: str | None = Field(None, repr=False)
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     device: Device = "auto"
@@ -46,6 +51,9 @@ class Settings(BaseSettings):
     cuda_graphs: bool = True
     front_ends: int = Field(0, ge=0, le=64)
     admin_key: SecretStr | None = None
+    metrics_key: SecretStr | None = None
+    log_format: LogFormat = "auto"
+    access_log: bool = False
 
     max_batch_size: PositiveInt = 32
     queue_size: PositiveInt = 512
@@ -58,6 +66,24 @@ class Settings(BaseSettings):
     max_request_bytes: PositiveInt = 128 * MIB
     max_adapter_bytes: PositiveInt = 256 * MIB
     max_tenants: PositiveInt = 10_000
+    max_buffered_bytes: PositiveInt = 1024 * MIB
+    max_pending_tables: PositiveInt = 64
+    rate_limit: _Positive | None = None
+
+    body_timeout: _Positive = 30
+    request_timeout: _Positive = 300
+    worker_timeout: _Positive = 60
+    drain_seconds: int = Field(2, ge=0, le=3600)
+
+    @field_validator("admin_key", "metrics_key")
+    @classmethod
+    def _trimmed(cls, key: SecretStr | None) -> SecretStr | None:
+        """A key from a file often ends in a newline, which no header can carry."""
+        if key is None:
+            return None
+        if not (text := key.get_secret_value().strip()):
+            raise ValueError("The key is blank")
+        return SecretStr(text)
 
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
@@ -66,6 +92,8 @@ class Settings(BaseSettings):
                 f"Without TRUSTLORA_ADMIN_KEY everyone is the admin, so the service will not "
                 f"bind to {self.host}. Set that key, or use --host 127.0.0.1"
             )
+        if self.metrics_key is not None and self.metrics_key == self.admin_key:
+            raise ValueError("TRUSTLORA_METRICS_KEY must differ from TRUSTLORA_ADMIN_KEY")
         if self.front_ends and os.name != "posix":
             raise ValueError("--front-ends needs Linux or macOS")
         if self.queue_size < self.max_request_images:

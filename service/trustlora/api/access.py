@@ -1,44 +1,69 @@
-"""Who may call. With an admin key, its holder; without one, programs on this machine."""
+"""Turns a request's key into its caller. With no admin key, programs on this machine are admins."""
 
 import secrets
 from functools import lru_cache
 from urllib.parse import urlsplit
 
+from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from trustlora.api.callers import Caller, is_open
 from trustlora.api.errors import refusal
+from trustlora.api.scopes import route_path
 from trustlora.errors import Forbidden, TrustLoraError, Unauthorized
-from trustlora.settings import Settings, is_loopback
+from trustlora.serving.grants import KEY_PREFIX
+from trustlora.serving.service import Service
+from trustlora.settings import is_loopback
 
-DOCS_ASSETS = "/docs/assets"
-_OPEN_PATHS = {"/", "/healthz", "/readyz", "/docs", "/openapi.json", "/dashboard"}
-_OPEN_FOLDERS = (f"{DOCS_ASSETS}/", "/dashboard/")
+_ANYONE = Caller("admin")
+_ADMIN = Caller("admin", key_id="admin")
+_SCRAPER = Caller("metrics", key_id="metrics")
 
 
 class Access:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
-        self._key = settings.admin_key
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["type"] == "http":
-                self._check(scope["path"], Headers(scope=scope))
+                admit(self._service, scope)
         except TrustLoraError as error:
-            await refusal(error)(scope, receive, send)
+            await refusal(error, scope)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
-    def _check(self, path: str, headers: Headers) -> None:
-        if self._key is None:
-            _check_local(headers)
-        elif path not in _OPEN_PATHS and not path.startswith(_OPEN_FOLDERS):
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            expected = self._key.get_secret_value().encode()
-            matches = secrets.compare_digest(given.strip().encode("latin-1"), expected)
-            if scheme.lower() != "bearer" or not matches:
-                raise Unauthorized("The key is missing or wrong. Send `Authorization: Bearer KEY`.")
+
+def admit(service: Service, scope: Scope) -> None:
+    """Sets the scope's `caller`, except on an open path."""
+    path, headers = route_path(scope), Headers(scope=scope)
+    if service.settings.admin_key is None:
+        _check_local(headers)
+    if not is_open(path):
+        caller = scope["caller"] = _identify(service, headers.get("authorization", ""))
+        caller.check(scope["method"], path, headers.get("x-tenant"))
+
+
+def _identify(service: Service, authorization: str) -> Caller:
+    scheme, _, text = authorization.partition(" ")
+    given = text.strip(" \t").encode("latin-1") if scheme.lower() == "bearer" else b""
+    if _is_key(given, service.settings.admin_key):
+        return _ADMIN
+    if _is_key(given, service.settings.metrics_key):
+        return _SCRAPER
+    # An issued key binds its holder with no admin key too, so that it can be tried out locally.
+    if given.startswith(KEY_PREFIX.encode()):
+        if key := service.grants.key_for(given):
+            return Caller(key.scope, key.tenant, key.id)
+    elif service.settings.admin_key is None:
+        return _ANYONE
+    raise Unauthorized("The key is missing, wrong or revoked. Send `Authorization: Bearer KEY`.")
+
+
+def _is_key(given: bytes, key: SecretStr | None) -> bool:
+    return key is not None and secrets.compare_digest(given, key.get_secret_value().encode())
 
 
 @lru_cache(maxsize=16)

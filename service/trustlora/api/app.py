@@ -1,35 +1,67 @@
 """The HTTP application."""
 
-from fastapi import FastAPI, Security
-from fastapi.security import HTTPBearer
+from functools import cache
+from typing import Any
+
+from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
+from starlette.types import Scope
 
 from trustlora import __version__
-from trustlora.api.access import DOCS_ASSETS, Access
+from trustlora.api import openapi
+from trustlora.api.access import Access
+from trustlora.api.callers import DOCS_ASSETS
 from trustlora.api.errors import install_error_handlers
-from trustlora.api.routes import adapters, dashboard, monitoring, predict, status, tenants
+from trustlora.api.limits import Limits
+from trustlora.api.observing import Observing
+from trustlora.api.predictions import tenant_named
+from trustlora.api.routes import (
+    adapters,
+    dashboard,
+    grants,
+    inference,
+    monitoring,
+    predict,
+    status,
+    tenants,
+)
 from trustlora.api.schemas import Failure
-from trustlora.api.timing import Timing
+from trustlora.api.scopes import route_path
 from trustlora.serving.service import Service
 
 
-def create_app(service: Service) -> FastAPI:
-    # `Access` checks the key. This only gives /docs a field to type it into.
-    key_field = [Security(HTTPBearer(auto_error=False))] if service.settings.admin_key else []
+def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
     app = FastAPIOffline(
         title="trustlora",
         version=__version__,
         summary="Classifies images, and accepts or rejects each answer.",
         redoc_url=None,
         static_url=DOCS_ASSETS,
-        dependencies=key_field,
-        responses={"4XX": {"model": Failure, "description": "The message names the cause."}},
+        responses={
+            status: {"model": Failure, "description": "The message names the cause."}
+            for status in ("4XX", "5XX")
+        },
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
     )
     app.state.service = service
-    for routes in (predict, tenants, monitoring, adapters, status, dashboard):
+    for routes in (predict, tenants, grants, monitoring, adapters, status, inference, dashboard):
         app.include_router(routes.router)
     install_error_handlers(app)
-    app.add_middleware(Access, settings=service.settings)
-    app.add_middleware(Timing, metrics=service.metrics)
+    app.add_middleware(Limits, settings=service.settings, owner=_whose_body)
+    app.add_middleware(Access, service=service)
+    app.add_middleware(Observing, service=service, sends_request_id=sends_request_id)
+
+    generate = app.openapi
+
+    @cache
+    def completed() -> dict[str, Any]:
+        openapi.complete(document := generate())
+        return document
+
+    app.openapi = completed  # type: ignore[method-assign]
     return app
+
+
+def _whose_body(scope: Scope) -> str:
+    path = route_path(scope)
+    return path.split("/")[3] if path.startswith("/v2/models/") else tenant_named(scope)

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -14,6 +14,7 @@ from trustlora.errors import InvalidImage, InvalidInput, TooLarge, TrustLoraErro
 from trustlora.settings import MIB, Settings
 
 _MAX_POLICY_BYTES = MIB
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class EncodedImages(BaseModel):
@@ -31,12 +32,12 @@ async def read_images(request: Request, settings: Settings) -> list[bytes | Trus
         chunks = _limited(request, limit, "--max-request-bytes")
         images = [*(await read_files(request.headers["content-type"], chunks, ["file"]))["file"]]
     elif media_type == "application/json":
-        body = await _read(request, limit, "--max-request-bytes")
+        body = await read_body(request, limit, "--max-request-bytes")
         images = await asyncio.to_thread(_decode_json, body, settings.max_request_images)
     else:
         # Whatever the type says: curl calls a raw upload a form, and many clients send none.
         option = "--max-image-bytes" if settings.max_image_bytes < limit else "--max-request-bytes"
-        body = await _read(request, min(settings.max_image_bytes, limit), option)
+        body = await read_body(request, min(settings.max_image_bytes, limit), option)
         if body[:64].lstrip().startswith(b"{"):
             raise InvalidInput("The body looks like JSON. Send `Content-Type: application/json`.")
         images = [body] if body else []
@@ -45,7 +46,7 @@ async def read_images(request: Request, settings: Settings) -> list[bytes | Trus
             "The request has no image. Send one as the body, as multipart `file` parts, "
             'or as JSON {"images": [base64, ...]}.'
         )
-    _check_count(len(images), settings.max_request_images)
+    check_count(len(images), settings.max_request_images)
     return images
 
 
@@ -65,7 +66,7 @@ async def read_adapter_files(request: Request, settings: Settings) -> tuple[byte
 
 async def read_object(request: Request, most_bytes: int = _MAX_POLICY_BYTES) -> dict[str, Any]:
     """A JSON object under any Content-Type, so that a plain `curl -d` works. No body is {}."""
-    body = await _read(request, most_bytes, None)
+    body = await read_body(request, most_bytes, None)
     try:
         fields = json.loads(body) if body.strip() else {}
     except RecursionError:
@@ -75,6 +76,13 @@ async def read_object(request: Request, most_bytes: int = _MAX_POLICY_BYTES) -> 
     if not isinstance(fields, dict):
         raise InvalidInput("The body must be a JSON object: {...}. See /docs for its fields.")
     return fields
+
+
+async def read_model(request: Request, kind: type[_Model]) -> _Model:
+    try:
+        return kind.model_validate(await read_object(request))
+    except ValidationError as error:
+        raise InvalidInput(describe(error.errors())) from None
 
 
 def _media_type(request: Request) -> str:
@@ -94,11 +102,11 @@ async def _limited(request: Request, limit: int, option: str | None) -> AsyncGen
         yield chunk
 
 
-async def _read(request: Request, limit: int, option: str | None) -> bytes:
+async def read_body(request: Request, limit: int, option: str | None) -> bytes:
     return b"".join([chunk async for chunk in _limited(request, limit, option)])
 
 
-def _decode_json(body: bytes, most: int) -> list[bytes | TrustLoraError]:
+def check_values(body: bytes, most: int) -> None:
     # Parsing millions of values would hold the interpreter for minutes. An image has at most one
     # comma of its own, in a data: URL.
     if body.count(b",") > 2 * most + 100:
@@ -106,17 +114,21 @@ def _decode_json(body: bytes, most: int) -> list[bytes | TrustLoraError]:
             f"The JSON has more values than {most} images need. Send each as one base64 string, "
             "and split the request or raise --max-request-images."
         )
+
+
+def _decode_json(body: bytes, most: int) -> list[bytes | TrustLoraError]:
+    check_values(body, most)
     try:
         encoded = EncodedImages.model_validate_json(body).images
     except ValidationError as error:
         raise InvalidInput(
             f'Expected JSON {{"images": [base64, ...]}}. {describe(error.errors())}'
         ) from None
-    _check_count(len(encoded), most)
-    return [_decode_base64(text) for text in encoded]
+    check_count(len(encoded), most)
+    return [decode_base64(text) for text in encoded]
 
 
-def _decode_base64(text: str) -> bytes | TrustLoraError:
+def decode_base64(text: str) -> bytes | TrustLoraError:
     """Also takes a data: URL, wrapped lines, the URL-safe alphabet and missing padding."""
     if text.startswith("data:"):
         text = text.partition(",")[2]
@@ -127,7 +139,7 @@ def _decode_base64(text: str) -> bytes | TrustLoraError:
         return InvalidImage("The image is not valid base64. Send its bytes, not a path or URL.")
 
 
-def _check_count(count: int, most: int) -> None:
+def check_count(count: int, most: int) -> None:
     if count > most:
         raise TooLarge(
             f"The request has {count:,} images, over the limit of {most}. "

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import Depends, Header, Path, Request
 
+from trustlora.api.callers import Caller
 from trustlora.serving.policy import NAME_PATTERN
 from trustlora.serving.service import Service
 from trustlora.serving.tenants import Writer
@@ -13,14 +14,19 @@ async def _service(request: Request) -> Service:
     return request.app.state.service
 
 
+async def _caller(request: Request) -> Caller:
+    return request.scope["caller"]
+
+
 TheService = Annotated[Service, Depends(_service)]
+TheCaller = Annotated[Caller, Depends(_caller)]
 
 
-async def _writer(service: TheService, if_match: Annotated[str | None, Header()] = None) -> Writer:
-    key = "admin" if service.settings.admin_key else None
-    if if_match is None:
-        return Writer(key)
-    return Writer(key, [tag.strip().removeprefix("W/").strip('"') for tag in if_match.split(",")])
+async def _writer(caller: TheCaller, if_match: Annotated[str | None, Header()] = None) -> Writer:
+    tags = None
+    if if_match is not None:
+        tags = [tag.strip().removeprefix("W/").strip('"') for tag in if_match.split(",")]
+    return Writer(caller.key_id, tags, may_create=caller.role == "admin")
 
 
 TheWriter = Annotated[Writer, Depends(_writer)]

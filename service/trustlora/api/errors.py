@@ -1,4 +1,4 @@
-"""Every failure leaves as {"error": {"code", "message"}}."""
+"""Every failure leaves as {"error": {"code", "message"}}, or under /v2 as {"error": message}."""
 
 import json
 from collections.abc import Mapping
@@ -8,29 +8,35 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from trustlora import errors
+from trustlora.api.scopes import route_path
 from trustlora.errors import TrustLoraError, describe
 
+CALLER_LEFT = 400
 _STATUS: dict[type, int] = {
     errors.Unauthorized: 401,
     errors.Forbidden: 403,
     errors.NotFound: 404,
+    errors.SlowBody: 408,
     errors.Conflict: 409,
     errors.StaleRevision: 412,
     errors.TooLarge: 413,
     errors.InvalidInput: 422,
     errors.Overloaded: 429,
     errors.Unavailable: 503,
+    errors.DeadlineExceeded: 504,
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}}
 
 
 def _response(
-    status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    scope: Scope, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
 ) -> Response:
+    is_v2 = f"{route_path(scope)}/".startswith("/v2/")
     # ASCII-escaped, as a message may quote input that is not valid Unicode.
-    body = json.dumps({"error": {"code": code, "message": message}})
+    body = json.dumps({"error": message if is_v2 else {"code": code, "message": message}})
     return Response(body, status, headers, "application/json")
 
 
@@ -38,35 +44,33 @@ def status_of(error: TrustLoraError) -> int:
     return next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
 
 
-def defect() -> Response:
-    return _response(500, "internal", "The service failed. Its log has the cause.")
+def defect(scope: Scope) -> Response:
+    return _response(scope, 500, "internal", "The service failed. Its log has the cause.")
 
 
-def refusal(error: TrustLoraError) -> Response:
+def refusal(error: TrustLoraError, scope: Scope) -> Response:
     status = status_of(error)
-    return _response(status, error.code, str(error), _HEADERS.get(status))
+    headers = _HEADERS.get(status)
+    if isinstance(error, errors.Overloaded):
+        headers = {"Retry-After": str(error.retry_after)}
+    return _response(scope, status, error.code, str(error), headers)
 
 
 def install_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(TrustLoraError)
-    async def expected(_: Request, error: TrustLoraError) -> Response:
-        return refusal(error)
+    async def expected(request: Request, error: TrustLoraError) -> Response:
+        return refusal(error, request.scope)
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> Response:
-        return refusal(errors.InvalidInput(describe(error.errors())))
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        return refusal(errors.InvalidInput(describe(error.errors())), request.scope)
 
     @app.exception_handler(HTTPException)
     async def routing(request: Request, error: HTTPException) -> Response:
         code = HTTPStatus(error.status_code).name.lower()
         message = f"{error.detail}: {request.method} {request.scope['path'][:200]}. See /docs."
-        return _response(error.status_code, code, message, error.headers)
+        return _response(request.scope, error.status_code, code, message, error.headers)
 
     @app.exception_handler(ClientDisconnect)
-    async def caller_left(*_: object) -> Response:
-        return _response(400, "disconnected", "The caller left before sending the whole body.")
-
-    @app.exception_handler(Exception)
-    async def unexpected(*_: object) -> Response:
-        # Starlette raises it again afterwards, and the server logs the traceback.
-        return defect()
+    async def caller_left(request: Request, _: ClientDisconnect) -> Response:
+        return _response(request.scope, CALLER_LEFT, "disconnected", "The caller has left.")

@@ -2,15 +2,18 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
+from starlette.types import Scope
 
 from trustlora.api.schemas import Failure
+from trustlora.api.scopes import header
 from trustlora.errors import TrustLoraError
-from trustlora.serving.answers import Question
+from trustlora.serving.answers import Answer, Question
 from trustlora.serving.service import Service
-from trustlora.serving.tenants import DEFAULT_TENANT
+from trustlora.serving.stored_policies import DEFAULT_TENANT
 
 
 class PredictQuery(BaseModel):
@@ -25,15 +28,35 @@ class PredictQuery(BaseModel):
 NO_QUERY = PredictQuery.model_validate({})
 
 
-async def reply_to(
-    service: Service,
-    name: str | None,
-    images: Sequence[bytes | TrustLoraError],
-    query: PredictQuery,
-) -> bytes:
-    """A `Prediction` as JSON. Building that model would only check our own values again."""
-    tenant = service.tenants.get(DEFAULT_TENANT if name is None else name)
-    other_plan = None
+class Predicted(NamedTuple):
+    facts: dict[str, Any]
+    """What a `Prediction` says of all its results."""
+    results: list[Answer | TrustLoraError]
+
+    def as_json(self) -> bytes:
+        """Building a `Prediction` would only check our own values again."""
+        results = [Failure.of(r) if isinstance(r, TrustLoraError) else r for r in self.results]
+        return to_json(self.facts | {"results": results})
+
+
+def tenant_named(scope: Scope) -> str:
+    """By the key, or else by X-Tenant."""
+    if (caller := scope.get("caller")) and caller.tenant:
+        return caller.tenant
+    given = header(scope, b"x-tenant")
+    return DEFAULT_TENANT if given is None else given.decode("latin-1")
+
+
+def check_room(service: Service, scope: Scope, name: str) -> None:
+    """Before the body is read, so that a flood is turned away at little cost."""
+    scope["tenant"] = service.tenants.get(name).name
+    service.answerer.check_room(name)
+
+
+async def predict_for(
+    service: Service, name: str, images: Sequence[bytes | TrustLoraError], query: PredictQuery
+) -> Predicted:
+    tenant, other_plan = service.tenants.get(name), None
     if query.alpha is not None:
         # Not Starlette's pool, which writes can fill while they wait for one another.
         other_plan = await asyncio.to_thread(service.tenants.plan_at, tenant, query.alpha)
@@ -42,14 +65,12 @@ async def reply_to(
     plan = other_plan or tenant.plan
     if len(results) == 1 and isinstance(results[0], TrustLoraError):
         raise results[0]
-    return to_json(
-        {
-            "tenant": tenant.name,
-            "revision": tenant.revision,
-            "alpha": plan.policy.alpha,
-            "mix": plan.mix.id,
-            "calibration": plan.calibration,
-            "drift": drift,
-            "results": [Failure.of(r) if isinstance(r, TrustLoraError) else r for r in results],
-        }
-    )
+    facts = {
+        "tenant": tenant.name,
+        "revision": tenant.revision,
+        "alpha": plan.policy.alpha,
+        "mix": plan.mix.id,
+        "calibration": plan.calibration,
+        "drift": drift,
+    }
+    return Predicted(facts, results)

@@ -85,7 +85,7 @@ class TuneReply(BaseModel):
 class Change(BaseModel):
     revision: int
     created_at: datetime
-    key: str | None = Field(description="Null where the service had no admin key.")
+    key: str | None = Field(description="`admin`, a key's id, or null where none was needed.")
     action: str
     policy: Policy
 

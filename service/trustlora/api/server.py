@@ -6,9 +6,7 @@ import socket
 import tempfile
 from contextlib import ExitStack
 
-import uvicorn
-
-from trustlora.api.app import create_app
+from trustlora.api.draining import DrainingServer
 from trustlora.api.front_ends.pool import ServerWithFrontEnds
 from trustlora.errors import Conflict
 from trustlora.serving.service import Service
@@ -31,11 +29,6 @@ def address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def create_server(service: Service) -> uvicorn.Server:
-    config = uvicorn.Config(create_app(service), log_level="warning", access_log=False, ws="none")
-    return uvicorn.Server(config)
-
-
 class Running:
     """A command's server. From its creation on, SIGINT and SIGTERM stop it gracefully."""
 
@@ -43,9 +36,10 @@ class Running:
         self.service = service
         self.address = address(listener)
         self._listener = listener
-        self._server = create_server(service)
-        if service.settings.front_ends:
-            self._server = ServerWithFrontEnds(self._server.config, service, listener)
+        has_front_ends = service.settings.front_ends > 0
+        self._server = (
+            ServerWithFrontEnds(service, listener) if has_front_ends else DrainingServer(service)
+        )
         # uvicorn raises a stop signal again once it has drained, which would skip our clean-up.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, self._server.handle_exit)

@@ -39,6 +39,7 @@ class TenantSummary(_Condition):
 class Overview(BaseModel):
     span: SpanName
     total: int = Field(description="Tenants that match, of which `limit` are listed.")
+    replicas: int = Field(description="Counts cover them all. Drift is the answering one's.")
     tenants: list[TenantSummary]
 
 

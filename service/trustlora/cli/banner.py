@@ -8,7 +8,7 @@ from trustlora.images.samples import CAT, shipped_photo
 from trustlora.model.folder import Model
 from trustlora.serving.plan import Plan, Planner
 from trustlora.serving.service import Service
-from trustlora.serving.tenants import DEFAULT_TENANT
+from trustlora.serving.stored_policies import DEFAULT_TENANT
 
 _MOST_LABELS = 20
 
@@ -26,7 +26,7 @@ def banner(service: Service, address: str) -> str:
         f"  Classes  {some(manifest.labels, _MOST_LABELS)}",
         f"  Images   seen at {manifest.preprocessing.view_size} px, whatever size you send",
         f"  Default  {describe_plan(service.tenants.get(DEFAULT_TENANT).plan)}",
-        f"  State    {service.database_path}",
+        f"  State    {service.database_name}",
         "",
         "Try this photo of a cat, or one of your own:",
         f"  curl{key} --data-binary {shlex.quote(f'@{photo}')} {address}/v1/predict",

@@ -57,7 +57,7 @@ def calibrate(
     from trustlora.serving.plan import Planner
     from trustlora.store.adapters import AdapterStore
     from trustlora.store.calibrations import CalibrationStore
-    from trustlora.store.database import open_database
+    from trustlora.store.opening import open_database
 
     _check_options(model, tenant, alpha_step, no_images)
     manifest = read_manifest(model)
@@ -65,11 +65,11 @@ def calibrate(
     loaded = load_model(model, pick_device(device))
     with ExitStack() as stack:
         if tenant is not None:
-            path = existing_database(state_dir, database_url)
-            database = stack.enter_context(open_database(path, exclusive=False))
+            location = existing_database(state_dir, database_url)
+            database = stack.enter_context(open_database(location, exclusive=False))
             planner = Planner(loaded)
             if not (policy := policies_in(database, planner).get(tenant)):
-                raise NotFound(f"{path} has no tenant named {tenant!r}. Create it first.")
+                raise NotFound(f"{database.name} has no tenant named {tenant!r}. Create it first.")
         views = stack.enter_context(closing(ViewFile.temporary(manifest.preprocessing.view_size)))
         progress = stack.enter_context(progress_bars())
         reader = Reader(manifest.preprocessing, views, progress, say)

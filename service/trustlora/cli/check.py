@@ -32,19 +32,20 @@ def check(
     from trustlora.monitoring.metrics import Metrics
     from trustlora.serving.check import outlook
     from trustlora.serving.predictor import Predictor
-    from trustlora.serving.tenants import DEFAULT_TENANT
+    from trustlora.serving.stored_policies import DEFAULT_TENANT
     from trustlora.settings import Settings
-    from trustlora.store.database import scratch_copy
+    from trustlora.store.copies import scratch_copy
+    from trustlora.store.location import name_of
 
     try:
-        path = existing_database(state_dir, database_url)
+        location = existing_database(state_dir, database_url)
     except NotFound:
         if state_dir or database_url:
             raise
-        path = None
+        location = None
     loaded = load_model(model, pick_device(device))
     read_fingerprints(loaded)
-    with scratch_copy(path) as database:
+    with scratch_copy(location) as database:
         found = outlook(loaded, database)
     with closing(
         Predictor(loaded, Settings.model_construct(backend="torch", precision="float32"), Metrics())
@@ -58,7 +59,9 @@ def check(
         f"{model} is whole: base {loaded.digest[:12]} on {manifest.backbone.name}.",
         f"Labels: {some(manifest.labels, 20)}",
         f"Tables: {len(loaded.tables)}. Calibration images {images}.",
-        f"Tenants of {path}:" if path else "There is no database here. A new one would have:",
+        f"Tenants of {name_of(location)}:"
+        if location
+        else "There is no database here. A new one would have:",
         *(f"  {name}: {describe_outcome(plan)}" for name, plan in found.plans.items()),
         *found.notices,
     ]

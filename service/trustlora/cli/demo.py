@@ -45,18 +45,19 @@ def demo(
     with tempfile.TemporaryDirectory(prefix="trustlora-demo-") as state:
         # Whatever the environment says, the demo must not touch a real service's database.
         own = {"state_dir": state, "database_url": None, "host": "127.0.0.1", "admin_key": None}
+        plain = {"metrics_key": None, "rate_limit": None, "drain_seconds": 0}
         chosen = {"port": port, "device": device} | ({"model": model} if model else {})
-        settings = build(Settings, own | chosen)
+        settings = build(Settings, {**own, **plain, **chosen})
         pictures = _pictures(settings.model, data, unknown, unknown_class or [])
+        say(f"Loading {settings.model} ...")
         with (
             listening(settings) as running,
             httpx.Client(base_url=running.address, timeout=None, trust_env=False) as client,
             ThreadPoolExecutor(1) as pool,
         ):
             tell(f"Open {running.address}/dashboard and watch. Ctrl+C stops the demo.")
-            logging.getLogger("trustlora.serving").setLevel(
-                logging.ERROR
-            )  # The demo tells of alarms.
+            # The demo tells of alarms itself.
+            logging.getLogger("trustlora.serving").setLevel(logging.ERROR)
             stop = threading.Event()
             sending = pool.submit(Traffic(client, pictures, tell).send, rounds, interval, stop)
             sending.add_done_callback(lambda _: running.stop())

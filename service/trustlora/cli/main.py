@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from trustlora import __version__
+from trustlora.cli.backup import backup, restore
 from trustlora.cli.calibrate import calibrate
 from trustlora.cli.check import check
 from trustlora.cli.demo import demo
@@ -18,7 +19,7 @@ from trustlora.cli.serve import serve
 from trustlora.errors import TrustLoraError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, demo, predict, fit, calibrate, evaluate, check):
+for command in (serve, demo, predict, fit, calibrate, evaluate, check, backup, restore):
     app.command()(command)
 
 

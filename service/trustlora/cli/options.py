@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from pydantic import BaseModel, ValidationError
 
 from trustlora.errors import InvalidInput, NotFound, describe
 from trustlora.settings import Device, Settings
+
+if TYPE_CHECKING:
+    from trustlora.store.location import Location
 
 _Options = TypeVar("_Options", bound=BaseModel)
 
@@ -34,13 +37,17 @@ StateDir = Annotated[Path | None, option("state-dir", "The service's. Default: .
 DatabaseUrl = Annotated[str | None, option("database-url", "Instead of --state-dir.")]
 
 
-def existing_database(state_dir: Path | None, database_url: str | None) -> Path:
-    from trustlora.store.database import database_path
+def database_at(state_dir: Path | None, database_url: str | None) -> "Location":
+    from trustlora.store.location import locate
 
-    path = database_path(state_dir or Settings.model_fields["state_dir"].default, database_url)
-    if not path.is_file():
-        raise NotFound(f"There is no database at {path}. Pass the service's --state-dir.")
-    return path
+    return locate(state_dir or Settings.model_fields["state_dir"].default, database_url)
+
+
+def existing_database(state_dir: Path | None, database_url: str | None) -> "Location":
+    location = database_at(state_dir, database_url)
+    if isinstance(location, Path) and not location.is_file():
+        raise NotFound(f"There is no database at {location}. Pass the service's --state-dir.")
+    return location
 
 
 def parse_shares(text: str) -> dict[str, float]:

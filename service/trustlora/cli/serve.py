@@ -1,5 +1,6 @@
 """`trustlora serve`."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from trustlora.cli.options import build, option
-from trustlora.cli.output import say
-from trustlora.settings import Backend, Decoder, Device, Precision, Settings
+from trustlora.logs import logging_as
+from trustlora.settings import Backend, Decoder, Device, LogFormat, Precision, Settings
 
 if TYPE_CHECKING:
     from trustlora.api.server import Running
+
+_log = logging.getLogger(__name__)
 
 
 def _setting(name: str, text: str) -> Any:
@@ -26,7 +29,7 @@ def serve(
     model: Annotated[Path | None, _setting("model", "Model folder. Default: the starter.")] = None,
     state_dir: Annotated[Path | None, _setting("state-dir", "Folder for the database.")] = None,
     database_url: Annotated[
-        str | None, _setting("database-url", "A sqlite:/// URL, instead of --state-dir.")
+        str | None, _setting("database-url", "postgresql:// or sqlite:///, instead of --state-dir.")
     ] = None,
     host: Annotated[
         str | None, _setting("host", "Beyond loopback needs TRUSTLORA_ADMIN_KEY.")
@@ -55,11 +58,38 @@ def serve(
     max_request_bytes: Annotated[int | None, _setting("max-request-bytes", "Per request.")] = None,
     max_adapter_bytes: Annotated[int | None, _setting("max-adapter-bytes", "Per upload.")] = None,
     max_tenants: Annotated[int | None, _setting("max-tenants", "In all.")] = None,
+    max_buffered_bytes: Annotated[
+        int | None, _setting("max-buffered-bytes", "Of all bodies held.")
+    ] = None,
+    max_pending_tables: Annotated[
+        int | None, _setting("max-pending-tables", "Calibration work waiting.")
+    ] = None,
+    rate_limit: Annotated[
+        float | None, _setting("rate-limit", "Images a second, for each tenant.")
+    ] = None,
+    body_timeout: Annotated[
+        float | None, _setting("body-timeout", "Longest pause in a body, in seconds.")
+    ] = None,
+    request_timeout: Annotated[
+        float | None, _setting("request-timeout", "Seconds for an upload or an answer.")
+    ] = None,
+    worker_timeout: Annotated[
+        float | None, _setting("worker-timeout", "Seconds until a batch counts as hung.")
+    ] = None,
+    drain_seconds: Annotated[
+        int | None, _setting("drain-seconds", "Of serving on after SIGTERM.")
+    ] = None,
+    log_format: Annotated[
+        LogFormat | None, _setting("log-format", "auto is text on a terminal.")
+    ] = None,
+    access_log: Annotated[
+        bool | None, typer.Option("--access-log", help="Log every request, not only changes.")
+    ] = None,
 ) -> None:
     """Serve a model over HTTP."""
     given = dict(locals())
     settings = build(Settings, {name: value for name, value in given.items() if value is not None})
-    with listening(settings) as running:
+    with logging_as(settings.log_format), listening(settings) as running:
         from trustlora.cli.banner import banner
 
         print(banner(running.service, running.address), flush=True)
@@ -68,7 +98,7 @@ def serve(
 
 @contextmanager
 def listening(settings: Settings) -> Iterator["Running"]:
-    say(f"Loading {settings.model} ...")
+    _log.info("Loading %s ...", settings.model)
 
     from trustlora.api.server import Running, bind
     from trustlora.serving.service import open_service

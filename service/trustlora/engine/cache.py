@@ -51,6 +51,15 @@ class MergedCache:
             self._add(mix, merged)
             return merged
 
+    def clear(self) -> None:
+        with self._merging, self._lock:
+            self._metrics.cache_evictions.inc(len(self._entries))
+            self._entries.clear()
+            self._wanted.clear()
+            self._unfinished = None
+            self._metrics.cache_mixes.set(0)
+            self._metrics.cache_bytes.set(0)
+
     def want(self, mix: Mix) -> None:
         with self._lock:
             if self._room and len(self._wanted) < _MOST_WANTED:

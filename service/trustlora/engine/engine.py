@@ -1,5 +1,7 @@
 """Runs a batch in which every image may have another mix."""
 
+import logging
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,11 +14,13 @@ from trustlora.decision.arrays import Floats
 from trustlora.engine.banks import Banks, adapters_in
 from trustlora.engine.cache import MergedCache
 from trustlora.engine.fast_network import Outputs
+from trustlora.engine.faults import BatchLimit, is_fatal, is_out_of_memory
 from trustlora.engine.inputs import Image, gather
 from trustlora.engine.packed import Packed
 from trustlora.engine.routes import Costs
 from trustlora.engine.runners import Runner
 from trustlora.engine.transfer import Transfer
+from trustlora.errors import Unavailable
 from trustlora.images.preprocess import Preprocessing
 from trustlora.lora.mix import Mix
 from trustlora.monitoring.metrics import Metrics
@@ -27,6 +31,9 @@ Result = tuple[Floats, Floats] | Exception
 # Every image in an unmerged pass pays for all of its adapters.
 _MOST_ADAPTERS_A_PASS = 4
 _QUICK_TO_MERGE_BYTES = 4 << 20
+NO_MEMORY = "The device has no memory even for one image. Lower --cache-bytes, or give it more."
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,17 +65,20 @@ class Engine:
         self.device = network.device
         self.overlaps = network.device.type == "cuda"
         self.cache = MergedCache(network, cache_bytes, metrics)
+        self.batch_limit = BatchLimit(setup.batch_size)
         self._steps = steps
         self._metrics = metrics
         self._banks = Banks(network)
         self._transfer = Transfer(network.device)
         self._runners = [setup.runner]
-        self._runners += [setup.runner.for_another_thread() for _ in range(setup.lanes - 1)]
+        self.has_express_lane = not self.overlaps
+        others = setup.lanes - 1 + self.has_express_lane
+        self._runners += [setup.runner.for_another_thread() for _ in range(others)]
         is_small = network.base.flat.nbytes <= _QUICK_TO_MERGE_BYTES
         self._merges_at_once = is_small or setup.costs.per_row is None
 
     def launch(
-        self, mixes: Sequence[Mix], images: Sequence[Image], lane: int = 0
+        self, mixes: Sequence[Mix], images: Sequence[Image], lane: int = 0, last_try: bool = False
     ) -> Callable[[], list[Result]]:
         """On CUDA this returns before the device is done. Call what it returns for the results."""
         try:
@@ -81,6 +91,13 @@ class Engine:
                 results = wait()
             except Exception as error:
                 results = [error] * len(images)
+                traceback.clear_frames(error.__traceback__)  # They hold the batch's tensors.
+            if is_fatal(results[0]):
+                return results
+            if any(map(is_out_of_memory, results)):
+                return (
+                    [Unavailable(NO_MEMORY)] if last_try else self._in_halves(mixes, images, lane)
+                )
             # One mix's failure, or its overflow times another's zero, must not be the others'.
             spoilt = {
                 mix.id for mix, result in zip(mixes, results, strict=True) if _is_spoilt(result)
@@ -93,6 +110,17 @@ class Engine:
             return results
 
         return finish
+
+    def _in_halves(self, mixes: Sequence[Mix], images: Sequence[Image], lane: int) -> list[Result]:
+        """A lone image gets the cache's memory instead."""
+        _log.warning("A batch of %d did not fit in memory, and is run in less.", len(images))
+        self._metrics.out_of_memory.inc()
+        self.batch_limit.lower(len(images))
+        if len(images) == 1:
+            self.cache.clear()
+            return self.launch(mixes, images, lane, True)()
+        halves = slice(len(images) // 2), slice(len(images) // 2, None)
+        return [r for half in halves for r in self.launch(mixes[half], images[half], lane)()]
 
     @torch.no_grad()
     def _launch(

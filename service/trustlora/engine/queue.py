@@ -2,8 +2,9 @@
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,13 +15,22 @@ from trustlora.lora.mix import Mix
 TURNS_BEFORE_BACKGROUND = 7
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     tenant: str | None
     """None for background work."""
     mix: Mix
     image: Image
     outputs: Future[Any] = field(default_factory=Future)
+
+
+def settle(batch: Sequence[Job], results: Sequence[object]) -> None:
+    for job, result in zip(batch, results, strict=True):
+        with suppress(InvalidStateError):  # Cancelled, or given up on during a hang.
+            if isinstance(result, Exception):
+                job.outputs.set_exception(result)
+            else:
+                job.outputs.set_result(result)
 
 
 class FairQueue:
@@ -71,6 +81,26 @@ class FairQueue:
                 else:
                     return None
             return batch
+
+    def take_quiet(self, most: int, flood: int) -> list[Job] | None:
+        """All of a tenant that has at most `most` waiting, while another has `flood` or more."""
+        with self._lock:
+            if self._count <= flood:
+                return None
+            counts = {name: sum(map(len, mixes.values())) for name, mixes in self._lanes.items()}
+            quiet = next((name for name, count in counts.items() if count <= most), None)
+            if quiet is None or max(counts.values()) < flood:
+                return None
+            self._count -= counts[quiet]
+            jobs = [job for lane in self._lanes.pop(quiet).values() for job in lane]
+            return [job for job in jobs if job.outputs.set_running_or_notify_cancel()]
+
+    def drain(self) -> list[Job]:
+        with self._lock:
+            lanes = [lane for mixes in self._lanes.values() for lane in mixes.values()]
+            jobs = [job for lane in (*lanes, self._background) for job in lane]
+            self._lanes, self._background, self._count = OrderedDict(), deque(), 0
+            return jobs
 
     def close(self) -> None:
         with self._lock:

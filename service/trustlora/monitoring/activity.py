@@ -5,6 +5,7 @@ import secrets
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -148,9 +149,13 @@ class ActivityLog:
         return totals
 
     def forget(self, tenant: str) -> None:
-        with self.storing, self._counting:
-            self._periods.pop(tenant, None)
-            self._unstored = {key for key in self._unstored if key[0] != tenant}
+        with self.storing:
+            with self._counting:
+                self._periods.pop(tenant, None)
+                self._unstored = {key for key in self._unstored if key[0] != tenant}
+            # This replica may have stored some after another deleted the tenant.
+            with suppress(Unavailable):
+                self._store.forget(tenant, self._writer)
 
     def _let_go(self, now: float) -> None:
         for tenant, periods in list(self._periods.items()):

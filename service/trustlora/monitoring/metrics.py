@@ -17,6 +17,7 @@ disable_created_metrics()
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _TENTHS = [step / 10 for step in range(1, 11)]
 _DECISIONS = ("accept", "reject")
+_LIMIT_STATUSES = (408, 413, 429, 504)
 
 
 class Metrics:
@@ -43,6 +44,13 @@ class Metrics:
         self._request_seconds = histogram(
             "request_duration_seconds", "Time to answer.", ["route", "status"], buckets=_SECONDS
         )
+        self._refusals = counter("refusals", "Requests that met a limit.", ["status"])
+        for status in _LIMIT_STATUSES:
+            self._refusals.labels(status)
+        self.worker_up = gauge("worker_up", "0 while the worker is dead or stuck.")
+        self.database_up = gauge("database_up", "0 while the database cannot be read.")
+        self.replicas = gauge("replicas", "Living replicas on this database.")
+        self.out_of_memory = counter("out_of_memory", "Batches that did not fit in memory.")
         self.queue_images = gauge("queue_images", "Images admitted and not yet answered.")
         self.pending_tables = gauge("pending_tables", "Calibration tables still to be made.")
         self.batch_size = histogram(
@@ -63,6 +71,8 @@ class Metrics:
 
     def observe_request(self, route: str, status: int, seconds: float) -> None:
         self._request_seconds.labels(route, f"{status // 100}xx").observe(seconds)
+        if status in _LIMIT_STATUSES:
+            self._refusals.labels(status).inc()
 
     def set_tenant(
         self, tenant: str, expected_coverage: float, *, certified: bool, uncalibrated: bool

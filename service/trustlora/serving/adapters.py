@@ -51,11 +51,11 @@ class Adapters:
         self._predictor = predictor
 
     def all(self) -> list[AdapterInfo]:
-        with self._tenants.writing:
+        with self._tenants.steady:
             return [self.get(name) for name in sorted(self._tenants.adapters)]
 
     def get(self, name: str) -> AdapterInfo:
-        with self._tenants.writing:
+        with self._tenants.steady:
             if not (adapter := self._tenants.adapters.get(name)):
                 raise NotFound(f"There is no adapter named {name}.")
             versions = self._store.versions(name)
@@ -82,7 +82,7 @@ class Adapters:
             )
         # Written anew, so that it carries layer names that outlast a transformers upgrade.
         files = serialise_adapter(adapter, self._model.layers, self._model.manifest.backbone.name)
-        with self._tenants.writing:
+        with self._tenants.writing():
             number, previous = 1, None
             if name in self._tenants.adapters:
                 current = self.get(name)
@@ -94,7 +94,7 @@ class Adapters:
             return self._swap_in(name, adapter), previous is None
 
     def roll_back(self, name: str) -> AdapterInfo:
-        with self._tenants.writing:
+        with self._tenants.writing():
             current = self.get(name)
             previous = next(v.previous for v in current.versions if v.version == current.version)
             if previous is None:
@@ -104,7 +104,7 @@ class Adapters:
             return self._swap_in(name, adapter)
 
     def delete(self, name: str) -> None:
-        with self._tenants.writing:
+        with self._tenants.writing():
             users = self.get(name).used_by
             if name in self._model.adapters:
                 raise Conflict(f"{name} is part of the model. Roll it back, or give it weight 0.")
@@ -116,6 +116,19 @@ class Adapters:
             self._store.delete(name)
             kept = {other: a for other, a in self._tenants.adapters.items() if other != name}
             self._tenants.use_adapters(kept)
+
+    def follow(self, name: str) -> None:
+        """Takes up the stored version, if that is news."""
+        present = self._tenants.adapters
+        adapter = self._model.adapters.get(name)
+        if number := self._store.active().get(name):
+            digest = next((v.digest for v in self._store.versions(name) if v.version == number), "")
+            if name in present and present[name].digest == digest:
+                return
+            adapter = _load(self._model, self._store, name, number)
+        if adapter is not present.get(name):
+            others = {other: own for other, own in present.items() if other != name}
+            self._tenants.use_adapters(others | ({name: adapter} if adapter else {}))
 
     def _swap_in(self, name: str, adapter: Adapter) -> AdapterInfo:
         self._tenants.use_adapters({**self._tenants.adapters, name: adapter})

@@ -15,6 +15,7 @@ from trustlora.serving.decisions import Candidate
 from trustlora.serving.monitors import Monitors
 from trustlora.serving.plan import Plan
 from trustlora.serving.predictor import Finding, Predictor
+from trustlora.serving.rate_limits import RateLimits
 from trustlora.serving.receipts import Notary, Receipt
 from trustlora.serving.tenants import Tenant
 from trustlora.serving.trust import Trust, TrustScorer
@@ -49,12 +50,26 @@ def reason_under_drift(plan: Plan, reason: Reason | None, drift: bool) -> Reason
 
 class Answerer:
     def __init__(
-        self, predictor: Predictor, trust: TrustScorer, monitors: Monitors, notary: Notary
+        self,
+        predictor: Predictor,
+        trust: TrustScorer,
+        monitors: Monitors,
+        notary: Notary,
+        rate_limits: RateLimits,
     ) -> None:
+        self.rate_limits = rate_limits
         self._predictor = predictor
         self._trust = trust
         self._monitors = monitors
         self._notary = notary
+
+    def check_room(self, tenant: str, images: int = 1, *, spend: bool = False) -> None:
+        """Also before a body is read, so that a refusal costs little.
+
+        A request that the queue refuses does not count against the rate limit.
+        """
+        self._predictor.admission.check(tenant, images)
+        self.rate_limits.check(tenant, images, spend=spend)
 
     async def answer(
         self, tenant: Tenant, question: Question
@@ -63,6 +78,7 @@ class Answerer:
         wants_trust = question.trust or tenant.plan.policy.trust
         room = self._trust.admission.hold(tenant.name, len(question.images))
         with room if wants_trust else nullcontext():
+            self.check_room(tenant.name, len(question.images), spend=True)
             return await self._answer(tenant, question, wants_trust)
 
     async def _answer(

@@ -19,6 +19,8 @@ from trustlora.images.views import ViewFile
 from trustlora.model.folder import Model
 from trustlora.model.table_file import parse_table, serialise_table
 from trustlora.store.calibrations import CalibrationStore
+from trustlora.store.database import Database
+from trustlora.store.recalibrations import RecalibrationStore
 
 Owner = Literal["model", "tenant"]
 
@@ -50,6 +52,7 @@ class Calibration:
         # A table stays in memory only while some plan uses it.
         self._loaded: WeakValueDictionary[str, Table] = WeakValueDictionary()
         self._unstored: dict[str, Table] = {}
+        self._damaged: set[str] = set()
 
     def table(self, mix: str) -> Table | None:
         table = self.fallbacks.get(mix) or self._unstored.get(mix) or self._loaded.get(mix)
@@ -60,6 +63,8 @@ class Calibration:
             except Exception as error:  # It can be made again, so a request need not fail.
                 _log.warning("The stored table of the mix %s cannot be read: %s", mix, error)
                 self._stored.discard(mix)
+                if not isinstance(error, Unavailable):
+                    self._damaged.add(mix)
         return table
 
     def can_make(self, mix: str) -> bool:
@@ -68,15 +73,27 @@ class Calibration:
     def add(self, table: Table) -> None:
         assert self.images is not None
         try:
-            self.images.store.add_table(self.images.name, table.mix, serialise_table(table))
+            content, is_damaged = serialise_table(table), table.mix in self._damaged
+            self.images.store.add_table(self.images.name, table.mix, content, replace=is_damaged)
+            self._damaged.discard(table.mix)
             self._stored.add(table.mix)
         except Unavailable:
             self._unstored[table.mix] = table
 
+    def follow(self) -> set[str]:
+        """The mixes whose tables another replica has stored."""
+        assert self.images is not None
+        new = set(self.images.store.mixes(self.images.name)) - self._stored
+        self._stored |= new
+        for mix in new:
+            self._unstored.pop(mix, None)
+        return new
+
 
 class Calibrations:
-    def __init__(self, model: Model, store: CalibrationStore, audited: dict[str, Audited]) -> None:
-        self._store = store
+    def __init__(self, model: Model, database: Database) -> None:
+        self._store = store = CalibrationStore(database, model.digest)
+        self._recalibrations = RecalibrationStore(database, model.digest)
         self._view_size = model.manifest.preprocessing.view_size
         self._held_out, images = None, None
         if kept := model.manifest.held_out:
@@ -85,27 +102,34 @@ class Calibrations:
             self._held_out = held_out
             images = Images(kept.digest, lambda: nullcontext(held_out), store)
         self.of_model = Calibration("model", model.tables, images)
-        self._of_tenants: dict[str, Calibration] = {}
-        self.audited: dict[str, Audited] = {}
+        self._of_tenants = {n: self._load(n, own) for n, own in store.tenants_sets().items()}
+        self.audited: dict[str, Audited] = self._recalibrations.all()
         """By tenant: the labels of its last recalibration."""
-        self.refresh()
-        self.audited.update(audited)
 
     def of(self, tenant: str) -> Calibration:
         return self._of_tenants.get(tenant, self.of_model)
 
-    def refresh(self) -> set[str]:
-        """Follows the database, which a command may write to. Returns the tenants that changed."""
-        stored = self._store.tenants_sets()
-        before = {name: own.images and own.images.name for name, own in self._of_tenants.items()}
-        changed = {name for name in {*stored, *before} if stored.get(name) != before.get(name)}
-        self._of_tenants = {
-            name: self._load(name, images) if name in changed else self._of_tenants[name]
-            for name, images in stored.items()
-        }
-        for name in changed:
-            self.audited.pop(name, None)
-        return changed
+    def follow(self, tenant: str) -> bool:
+        """Takes up its stored images and recalibration. True if either is news."""
+        before = self._of_tenants.get(tenant), self.audited.get(tenant)
+        own, images = before[0], self._store.tenants_sets().get(tenant)
+        if images != (own and own.images and own.images.name):
+            own = self._load(tenant, images) if images else None
+        audited = self._recalibrations.of(tenant, before[1])
+        if (own, audited) == before:
+            return False
+        self.forget(tenant)
+        if own:
+            self._of_tenants[tenant] = own
+        if audited:
+            self.audited[tenant] = audited
+        return True
+
+    def follow_tables(self, images: str) -> set[str]:
+        for calibration in (self.of_model, *self._of_tenants.values()):
+            if calibration.images and calibration.images.name == images:
+                return calibration.follow()
+        return set()
 
     def take_from(self, tenant: str) -> None:
         self._store.take_from_tenant(tenant)

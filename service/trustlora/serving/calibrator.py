@@ -9,7 +9,7 @@ import numpy as np
 
 from trustlora.calibration.tables import Outputs, make_table, run_in_batches
 from trustlora.engine.worker import Worker
-from trustlora.errors import TrustLoraError, Unavailable
+from trustlora.errors import Overloaded, TrustLoraError, Unavailable
 from trustlora.images.preprocess import Pixels
 from trustlora.model.folder import Model
 from trustlora.monitoring.metrics import Metrics
@@ -35,24 +35,41 @@ def _key(plan: Plan) -> _Key:
 
 
 class Calibrator:
-    """One thread, and one table at a time, in the order in which they were first needed."""
+    """One thread, and one table at a time, in the order in which they were first needed.
 
-    def __init__(self, model: Model, tenants: Tenants, worker: Worker, metrics: Metrics) -> None:
+    Those for mixes in use go before those for tuning.
+    """
+
+    def __init__(
+        self, model: Model, tenants: Tenants, worker: Worker, metrics: Metrics, most_pending: int
+    ) -> None:
+        self._most_pending = most_pending
         self._model = model
         self._tenants = tenants
         self._worker = worker
         self._requested: dict[str, list[Plan]] = {}
         self._waiting: dict[_Key, Plan] = {}
         self._looked_at = 0.0
-        self._last_failure = ""
         metrics.pending_tables.set_function(lambda: len(self._waiting))
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._work, name="trustlora-calibrator", daemon=True)
         self._thread.start()
 
     def request(self, tenant: str, plans: Iterable[Plan]) -> None:
-        """Tables for mixes that it does not use yet. They replace those it asked for before."""
-        self._requested[tenant] = list(plans)
+        """Tables for mixes that it does not use yet. They replace those it asked for before.
+
+        These are capped. The table for a tenant's present mix is not: each has only one.
+        """
+        plans = list(plans)
+        asked = (own for name, own in self._requested.copy().items() if name != tenant)
+        others = {_key(plan) for own in asked for plan in own}
+        if others and len(others.union(map(_key, plans))) > max(self._most_pending, len(others)):
+            raise Overloaded(
+                f"{len(others)} calibration tables are being made for others' tuning. Retry later, "
+                "or raise --max-pending-tables.",
+                retry_after=60,
+            )
+        self._requested[tenant] = plans
 
     def close(self) -> None:
         self._stop.set()
@@ -71,22 +88,20 @@ class Calibrator:
 
     def _look(self) -> None:
         self._looked_at = time.monotonic()
-        try:
-            self._tenants.follow_calibrations()
-        except TrustLoraError as error:
-            if str(error) != self._last_failure:
-                _log.warning("Tenants' own calibrations cannot be read: %s", error)
-            self._last_failure = str(error)
         tenants = self._tenants.all()
         plans = [tenant.plan for tenant in tenants if tenant.plan.awaits_table]
+        in_use = set(map(_key, plans))
         sources = {tenant.name: tenant.plan.source for tenant in tenants}
         for name, requested in self._requested.copy().items():
             missing = [p for p in requested if p.source is sources.get(name) and _is_missing(p)]
             if not missing and self._requested.get(name) is requested:
                 del self._requested[name]
+            elif self._requested.get(name) is requested:
+                self._requested[name] = missing
             plans += missing
         wanted = {_key(plan): plan for plan in plans}
-        self._waiting = {key: wanted[key] for key in [*self._waiting, *wanted] if key in wanted}
+        order = sorted([*self._waiting, *wanted], key=lambda key: key not in in_use)
+        self._waiting = {key: wanted[key] for key in order if key in wanted}
 
     def _make(self, plan: Plan) -> None:
         try:

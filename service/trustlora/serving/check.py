@@ -8,11 +8,10 @@ from trustlora.serving.adapters import active_adapters
 from trustlora.serving.calibrations import Calibrations
 from trustlora.serving.plan import Plan, Planner
 from trustlora.serving.policy import Policy
-from trustlora.serving.tenants import DEFAULT_TENANT, chosen_policies
+from trustlora.serving.stored_policies import policies_at_start
 from trustlora.store.adapters import AdapterStore
 from trustlora.store.calibrations import CalibrationStore
 from trustlora.store.database import Database
-from trustlora.store.recalibrations import RecalibrationStore
 from trustlora.store.tenants import TenantStore
 
 
@@ -39,19 +38,15 @@ def left_behind(model: Model, database: Database) -> list[str]:
 
 
 def policies_in(database: Database, planner: Planner) -> dict[str, Policy]:
-    stored = chosen_policies(TenantStore(database), planner.defaults)
-    return {DEFAULT_TENANT: planner.defaults} | {name: p for name, (_, p) in stored.items()}
+    return policies_at_start(TenantStore(database), planner.defaults)
 
 
 def outlook(model: Model, database: Database) -> Outlook:
     planner = Planner(model)
     adapters = active_adapters(model, AdapterStore(database, model.digest))
     policies = policies_in(database, planner)
-    store, audited = (
-        CalibrationStore(database, model.digest),
-        RecalibrationStore(database, model.digest).all(),
-    )
-    with closing(Calibrations(model, store, audited)) as calibrations:
+    with closing(Calibrations(model, database)) as calibrations:
+        audited = calibrations.audited
         plans = {
             name: planner.plan(policies[name], adapters, calibrations.of(name), audited.get(name))
             for name in sorted(policies)

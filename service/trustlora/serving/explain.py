@@ -21,6 +21,7 @@ from trustlora.serving.predictor import Finding, Predictor
 from trustlora.serving.tenants import Tenant, Tenants
 
 _ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
+IMAGES_RUN = len(_ALPHAS)
 _TOP = 3
 
 

@@ -65,7 +65,7 @@ class Feedback:
         outcomes: list[Recorded | TrustLoraError] = []
         rows = {}
         # So that no tenant is deleted between the check of an id and its write.
-        with self._tenants.writing:
+        with self._tenants.writing():
             if only_for is not None:
                 self._tenants.get(only_for)
             for item in items:

@@ -9,7 +9,7 @@ from trustlora.errors import TrustLoraError
 from trustlora.images.folders import read_file
 from trustlora.serving.plan import Plan
 from trustlora.serving.predictor import Finding, Predictor
-from trustlora.serving.tenants import DEFAULT_TENANT
+from trustlora.serving.stored_policies import DEFAULT_TENANT
 from trustlora.settings import Settings
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trustlora.admission import Admission
 from trustlora.calibration.tables import all_finite
 from trustlora.decision.decider import Verdict
-from trustlora.engine.admission import Admission
 from trustlora.engine.choice import choose
 from trustlora.engine.engine import Engine
 from trustlora.engine.inputs import Image
@@ -41,12 +41,13 @@ class Predictor:
     def __init__(self, model: Model, settings: Settings, metrics: Metrics) -> None:
         self._decisions = Decisions(model.manifest.labels)
         self._size = model.manifest.preprocessing.input_size
-        self._admission = Admission(settings.queue_size)
-        metrics.queue_images.set_function(lambda: self._admission.total)
+        # It counts images from before decoding, which is work and memory too.
+        self.admission = Admission(settings.queue_size, "queue", "--queue-size")
+        metrics.queue_images.set_function(lambda: self.admission.total)
         self.decoder = Decoder(model.network, settings)
         self.setup = choose(model, settings)
         engine = Engine(self.setup, model.manifest.preprocessing, settings.cache_bytes, metrics)
-        self.worker = Worker(engine, Reference(model.network), metrics)
+        self.worker = Worker(engine, Reference(model.network), metrics, settings.worker_timeout)
 
     async def predict(
         self,
@@ -58,7 +59,7 @@ class Predictor:
         needs_pixels: bool = False,
     ) -> list[Finding | TrustLoraError]:
         """A finding or an error in each image's place. An error that comes in passes through."""
-        with self._admission.hold(tenant, len(files)):
+        with self.admission.hold(tenant, len(files)):
             prepared = await self.decoder.prepare(tenant, files, needs_pixels=needs_pixels)
             sound = {place: p for place, p in enumerate(prepared) if isinstance(p, Prepared)}
             futures = self.worker.submit(tenant, plan.mix, [own.image for own in sound.values()])

@@ -50,7 +50,7 @@ class Recalibrator:
         self._monitors = monitors
 
     def recalibrate(self, name: str, writer: Writer, since: datetime | None) -> Recalibration:
-        with self._tenants.writing:
+        with self._tenants.writing():
             tenant = self._tenants.get(name)
             self._tenants.check_revision(name, writer)
             present = tenant.plan

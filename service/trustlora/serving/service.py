@@ -1,10 +1,10 @@
 """The service's parts, put together."""
 
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 from trustlora.model.folder import Model, load_model
 from trustlora.model.network import pick_device
@@ -18,21 +18,26 @@ from trustlora.serving.calibrator import Calibrator
 from trustlora.serving.check import left_behind
 from trustlora.serving.explain import Explainer
 from trustlora.serving.feedback import Feedback
+from trustlora.serving.grants import Grants
 from trustlora.serving.monitors import Monitors
 from trustlora.serving.plan import Planner
 from trustlora.serving.predictor import Predictor
+from trustlora.serving.rate_limits import RateLimits
 from trustlora.serving.recalibration import Recalibrator
 from trustlora.serving.receipts import Notary
+from trustlora.serving.replication import Replication
 from trustlora.serving.stats import Stats
-from trustlora.serving.tenants import DEFAULT_TENANT, Tenants
+from trustlora.serving.stored_policies import DEFAULT_TENANT
+from trustlora.serving.tenants import Tenants
 from trustlora.serving.trust import TrustScorer
 from trustlora.serving.tuning import Tuner
 from trustlora.settings import Settings
+from trustlora.store.access import AccessStore
 from trustlora.store.activity import ActivityStore
 from trustlora.store.adapters import AdapterStore
-from trustlora.store.calibrations import CalibrationStore
-from trustlora.store.database import database_path, open_database
 from trustlora.store.feedback import FeedbackStore
+from trustlora.store.location import locate
+from trustlora.store.opening import open_database
 from trustlora.store.recalibrations import RecalibrationStore
 from trustlora.store.secrets import shared_secret
 from trustlora.store.tenants import TenantStore
@@ -44,7 +49,7 @@ _log = logging.getLogger(__name__)
 class Service:
     settings: Settings
     model: Model
-    database_path: Path
+    database_name: str
     metrics: Metrics
     predictor: Predictor
     tenants: Tenants
@@ -55,43 +60,64 @@ class Service:
     feedback: Feedback
     recalibrator: Recalibrator
     stats: Stats
+    grants: Grants
+    replication: Replication
+    draining: threading.Event = field(default_factory=threading.Event)
+    """Set once it has been told to stop, so that load balancers turn elsewhere."""
 
 
 @contextmanager
 def open_service(settings: Settings) -> Iterator[Service]:
     with ExitStack() as stack:
-        path = database_path(settings.state_dir, settings.database_url)
-        database = stack.enter_context(open_database(path))
+        location = locate(settings.state_dir, settings.database_url)
+        database = stack.enter_context(open_database(location))
         model = load_model(settings.model, pick_device(settings.device))
         for notice in left_behind(model, database):
             _log.warning("%s", notice)
         metrics, planner = Metrics(), Planner(model)
+        replication = Replication(database, metrics)
         uploads = AdapterStore(database, model.digest)
         labels, recalibrations = FeedbackStore(database), RecalibrationStore(database, model.digest)
-        tables = CalibrationStore(database, model.digest)
-        calibrations = Calibrations(model, tables, recalibrations.all())
-        stack.enter_context(closing(calibrations))
+        calibrations = stack.enter_context(closing(Calibrations(model, database)))
         monitors = Monitors(metrics, ActivityLog(ActivityStore(database)), Audits(labels))
         stack.enter_context(closing(monitors))
         active = active_adapters(model, uploads)
         tenants = Tenants(
-            TenantStore(database), planner, active, calibrations, monitors, settings.max_tenants
+            *(TenantStore(database), planner, active, calibrations, monitors, replication),
+            settings.max_tenants,
         )
         predictor = stack.enter_context(closing(Predictor(model, settings, metrics)))
         # So that the first caller does not pay for the merge and torch's lazy set-up.
         predictor.runs_finitely(tenants.get(DEFAULT_TENANT).plan.mix)
-        calibrator = Calibrator(model, tenants, predictor.worker, metrics)
+        calibrator = Calibrator(
+            model, tenants, predictor.worker, metrics, settings.max_pending_tables
+        )
         stack.enter_context(closing(calibrator))
         trust = TrustScorer(predictor.worker, model.manifest.preprocessing, settings, metrics)
         stack.enter_context(closing(trust))
         notary = Notary(shared_secret(database, "prediction ids"), model.digest)
+        adapters = Adapters(model, uploads, tenants, predictor)
+        grants = Grants(AccessStore(database), tenants)
+        following = replication.following(
+            {
+                # First, so that a deleted tenant's key never reaches a new one of the same name.
+                "access": grants.follow,
+                "adapter": adapters.follow,
+                "tables": tenants.follow_tables,
+                "tenant": tenants.follow,
+                "labels": lambda tenant: monitors.audits.labels_came([tenant]),
+            }
+        )
+        stack.enter_context(following)
+        rate_limits = RateLimits(settings.rate_limit, grants.rate_limit)
         yield Service(
-            *(settings, model, path, metrics, predictor, tenants),
-            Adapters(model, uploads, tenants, predictor),
+            *(settings, model, database.name, metrics, predictor, tenants, adapters),
             Tuner(planner, tenants, calibrator),
-            Answerer(predictor, trust, monitors, notary),
+            Answerer(predictor, trust, monitors, notary, rate_limits),
             Explainer(predictor, tenants, monitors),
             Feedback(model.manifest.labels, notary, labels, tenants, monitors.audits),
             Recalibrator(recalibrations, planner, tenants, monitors),
             Stats(tenants, monitors),
+            grants,
+            replication,
         )

@@ -80,10 +80,12 @@ class Stats:
         self._tenants = tenants
         self._monitors = monitors
 
-    def overview(self, span: Span, containing: str, most: int) -> tuple[list[Summary], int]:
+    def overview(
+        self, span: Span, containing: str, most: int, only: str | None
+    ) -> tuple[list[Summary], int]:
         """Those in the worst health first, and how many have such a name in all."""
         ranked = []
-        for tenant in self._tenants.all():
+        for tenant in self._tenants.all() if only is None else [self._tenants.get(only)]:
             watch = self._monitors.watch(tenant.name, tenant.plan)
             if watch and containing.lower() in tenant.name.lower():
                 audit = self._monitors.audits.last_known(tenant.name, tenant.plan)
@@ -100,7 +102,7 @@ class Stats:
         return summaries, len(ranked)
 
     def details(self, name: str, span: Span) -> Details:
-        with self._tenants.writing:
+        with self._tenants.steady:
             tenant = self._tenants.get(name)
             if not (watch := self._monitors.watch(name, tenant.plan)):
                 raise NotFound(f"There is no tenant named {name!r}.")

@@ -1,25 +1,26 @@
 """The tenants: stored durably, served from memory."""
 
 import logging
-import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import ValidationError
 from sqlalchemy import Connection
 
-from trustlora.errors import Conflict, InvalidPolicy, NotFound, StaleRevision, describe
+from trustlora.errors import Conflict, NotFound, StaleRevision
 from trustlora.lora.adapter import Adapter
 from trustlora.serving.calibrations import Calibrations
 from trustlora.serving.monitors import Monitors
 from trustlora.serving.plan import Plan, Planner
 from trustlora.serving.policy import Policy, amend
+from trustlora.serving.replication import Replication
+from trustlora.serving.stored_policies import (
+    DEFAULT_TENANT,
+    RECALIBRATE,
+    ensure_default,
+    stored_policy,
+)
 from trustlora.store.tenants import Revision, TenantStore
-
-DEFAULT_TENANT = "default"
-_OWN_ACTIONS = ("create", "reset")
-_RECALIBRATE = "recalibrate"
 
 _log = logging.getLogger(__name__)
 
@@ -42,30 +43,7 @@ class Writer:
     key: str | None = None
     if_match: Collection[str] | None = None
     """Revision numbers, or "*" for any."""
-
-
-def _stored_policy(stored: Revision) -> Policy:
-    try:
-        return Policy.model_validate(stored.policy)
-    except ValidationError as error:
-        raise InvalidPolicy(
-            f"The stored policy of the tenant {stored.tenant} cannot be read. Did a newer release "
-            f"write it? {describe(error.errors())}"
-        ) from None
-
-
-def chosen_policies(store: TenantStore, defaults: Policy) -> dict[str, tuple[int, Policy]]:
-    """Each tenant's revision and policy, less a `default` that is another model's leftover."""
-    policies = {}
-    for stored in store.current():
-        policy = _stored_policy(stored)
-        is_untouched = False
-        if stored.tenant == DEFAULT_TENANT:
-            actions = [r.action for r in store.history(DEFAULT_TENANT) if r.action != _RECALIBRATE]
-            is_untouched = actions[-1] in _OWN_ACTIONS
-        if policy == defaults or not is_untouched:
-            policies[stored.tenant] = stored.revision, policy
-    return policies
+    may_create: bool = True
 
 
 class Tenants:
@@ -78,9 +56,11 @@ class Tenants:
         adapters: Mapping[str, Adapter],
         calibrations: Calibrations,
         monitors: Monitors,
+        replication: Replication,
         limit: int,
     ) -> None:
-        self.writing = threading.RLock()
+        self.steady = replication.steady
+        self.writing = replication.writing
         """Held for adapter changes too, so that no policy can name an adapter as it is deleted."""
         self.adapters = adapters
         self._store = store
@@ -89,13 +69,11 @@ class Tenants:
         self._monitors = monitors
         self._limit = limit
         self._tenants: dict[str, Tenant] = {}
-        deletions = store.deletions()
-        for name, (revision, policy) in chosen_policies(store, planner.defaults).items():
-            self._publish(name, revision, self._plan(name, policy), deletions.get(name, 0) + 1)
-        if DEFAULT_TENANT not in self._tenants:
-            action = "reset" if store.history(DEFAULT_TENANT, most=1) else "create"
-            revision = store.append(DEFAULT_TENANT, planner.defaults.model_dump(), action, None)
-            self._publish(DEFAULT_TENANT, revision, self._plan(DEFAULT_TENANT, planner.defaults), 1)
+        with self.writing():
+            ensure_default(store, planner.defaults)
+        for stored, first in store.current():
+            plan = self._plan(stored.tenant, stored_policy(stored))
+            self._publish(stored.tenant, stored.revision, plan, first)
 
     def all(self) -> list[Tenant]:
         return sorted(self._tenants.copy().values(), key=lambda tenant: tenant.name)
@@ -121,8 +99,10 @@ class Tenants:
     def put(self, name: str, fields: Mapping[str, Any], writer: Writer) -> tuple[Tenant, bool]:
         """The tenant, and whether it is new."""
         defaults = self._planner.defaults
-        with self.writing:
+        with self.writing():
             is_new = name not in self._tenants
+            if not writer.may_create:
+                self.get(name)
             self.check_revision(name, writer)
             if is_new and len(self._tenants) >= self._limit:
                 raise Conflict(
@@ -146,7 +126,7 @@ class Tenants:
         return self._change(name, changes, "negate" if negated else "unnegate", writer)
 
     def delete(self, name: str, writer: Writer) -> None:
-        with self.writing:
+        with self.writing():
             self.get(name)
             self.check_revision(name, writer)
             if name == DEFAULT_TENANT:
@@ -161,9 +141,9 @@ class Tenants:
     ) -> Tenant:
         """A new revision of the same policy, so that its history shows when the threshold moved."""
         assert plan.decider.audited is not None
-        with self.writing:
+        with self.writing():
             policy = plan.policy.model_dump()
-            revision = self._store.append(name, policy, _RECALIBRATE, writer.key, store_labels)
+            revision = self._store.append(name, policy, RECALIBRATE, writer.key, store_labels)
             self._calibrations.audited[name] = plan.decider.audited
             return self._publish(name, revision, plan)
 
@@ -172,20 +152,36 @@ class Tenants:
             in_play = {*tenant.plan.policy.coefficients, *tenant.plan.policy.negate}
             return any(adapters.get(name) is not tenant.adapters.get(name) for name in in_play)
 
-        with self.writing:
+        with self.steady:
             self.adapters = adapters
             self._replan(is_touched)
             for tenant in self.all():
                 self._tenants[tenant.name] = replace(tenant, adapters=adapters)
 
-    def follow_calibrations(self) -> None:
-        with self.writing:
-            if changed := self._calibrations.refresh():
-                self.replan(lambda tenant: tenant.name in changed)
+    def follow(self, name: str) -> None:
+        """Takes up what is stored for it, if that is news."""
+        stored, first = next(iter(self._store.current(name)), (None, None))
+        present = self._tenants.get(name)
+        if present and present.first_revision != first:
+            with self._monitors.dropping(name):
+                del self._tenants[name]
+            self._calibrations.forget(name)
+            present = None
+        if not stored:
+            return
+        policy, is_recalibrated = stored_policy(stored), self._calibrations.follow(name)
+        if is_recalibrated or not present or present.revision != stored.revision:
+            self._publish(name, stored.revision, self._plan(name, policy), first)
+        if is_recalibrated:
+            self._planner.release_tables()
+
+    def follow_tables(self, images: str) -> None:
+        if new := self._calibrations.follow_tables(images):
+            self.replan(lambda tenant: tenant.plan.mix.id in new)
 
     def drop_calibration(self, name: str, writer: Writer) -> Tenant:
         """Back to the model's own tables."""
-        with self.writing:
+        with self.writing():
             self.get(name)
             self.check_revision(name, writer)
             self._calibrations.take_from(name)
@@ -198,7 +194,7 @@ class Tenants:
         self._replan(is_affected)
 
     def _replan(self, is_affected: Callable[[Tenant], bool]) -> None:
-        with self.writing:
+        with self.steady:
             for tenant in filter(is_affected, self.all()):
                 plan = self._plan(tenant.name, tenant.plan.policy)
                 if tenant.plan.calibration == "certified" != plan.calibration:
@@ -218,7 +214,7 @@ class Tenants:
     def _change(
         self, name: str, changes: Callable[[Policy], Mapping[str, Any]], action: str, writer: Writer
     ) -> Tenant:
-        with self.writing:
+        with self.writing():
             policy = self.get(name).plan.policy
             self.check_revision(name, writer)
             amended = amend(policy, changes(policy), self._planner.defaults)
@@ -238,6 +234,8 @@ class Tenants:
         current = self._tenants.get(name)
         if current and current.plan.policy == plan.policy:
             return current
+        if current and self._store.history(name, most=1)[0].revision != current.revision:
+            raise Conflict(f"This replica cannot read {name}'s last change. Its log says why.")
         revision = self._store.append(name, plan.policy.model_dump(), action, writer.key)
         return self._publish(name, revision, plan)
 

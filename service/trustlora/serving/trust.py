@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from trustlora.admission import Admission
 from trustlora.calibration.tables import Outputs, run_in_batches
 from trustlora.decision.trust import TRUST, TrustReference
-from trustlora.engine.admission import Admission
 from trustlora.engine.worker import Worker
 from trustlora.errors import InvalidPolicy, TrustLoraError, Unavailable
 from trustlora.images.preprocess import Pixels, Preprocessing

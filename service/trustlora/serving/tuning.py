@@ -26,7 +26,7 @@ class Tuner:
         self._calibrator = calibrator
 
     def tune(self, name: str, writer: Writer, *, apply: bool) -> Tuning:
-        with self._tenants.writing:
+        with self._tenants.writing() if apply else self._tenants.steady:
             tuning = self._measure(self._tenants.get(name))
             if not apply or tuning.alpha is None:
                 return tuning

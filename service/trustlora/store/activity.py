@@ -33,6 +33,10 @@ class ActivityStore:
                 is_old = activity.c.step == step, activity.c.start < start
                 connection.execute(delete(activity).where(*is_old))
 
+    def forget(self, tenant: str, writer: str) -> None:
+        with self._database.transaction() as connection:
+            connection.execute(delete(activity).filter_by(tenant=tenant, writer=writer))
+
     def read(
         self, tenants: Collection[str], step: int, since: int
     ) -> dict[Period, dict[str, float]]:

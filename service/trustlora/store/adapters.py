@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import ColumnElement, and_, delete, insert, select, update
 
+from trustlora.store.changes import announce
 from trustlora.store.database import Database
 from trustlora.store.tables import adapter_versions as versions
 
@@ -60,16 +61,19 @@ class AdapterStore:
                 update(versions).where(self._named(name), versions.c.active).values(active=False)
             )
             connection.execute(insert(versions).values(**row, **asdict(version), active=True))
+            announce(connection, "adapter", [name])
 
     def activate(self, name: str, version: int) -> None:
         chosen = versions.c.version == version
         changing = update(versions).where(self._named(name), versions.c.active != chosen)
         with self._database.transaction() as connection:
             connection.execute(changing.values(active=chosen))
+            announce(connection, "adapter", [name])
 
     def delete(self, name: str) -> None:
         with self._database.transaction() as connection:
             connection.execute(delete(versions).where(self._named(name)))
+            announce(connection, "adapter", [name])
 
     def _named(self, name: str) -> ColumnElement[bool]:
         return and_(versions.c.base == self._base, versions.c.name == name)

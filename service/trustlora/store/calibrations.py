@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from sqlalchemy import Connection, delete, insert, select
 
 from trustlora.errors import NotFound
+from trustlora.store.changes import announce
 from trustlora.store.database import Database, upsert
 from trustlora.store.tables import calibration_tables as tables
 from trustlora.store.tables import calibration_views as views
@@ -23,6 +24,7 @@ def forget_tenant(connection: Connection, tenant: str, base: str | None = None) 
         connection.execute(delete(table).where(table.c.images.in_(sets)))
     for table in (owners, recalibrations):
         connection.execute(delete(table).filter_by(**chosen))
+    announce(connection, "tenant", [tenant])
 
 
 class CalibrationStore:
@@ -51,11 +53,13 @@ class CalibrationStore:
         with self._database.reading() as connection:
             return connection.execute(query).scalar_one()
 
-    def add_table(self, images: str, mix: str, content: bytes) -> None:
+    def add_table(self, images: str, mix: str, content: bytes, *, replace: bool) -> None:
+        """The first one stays, so that replicas which each made it come to one threshold."""
         row = {"images": images, "mix": mix}
         with self._database.transaction() as connection:
-            connection.execute(delete(tables).filter_by(**row))
-            connection.execute(insert(tables).values(**row, is_fallback=False, content=content))
+            if replace or connection.scalar(select(tables.c.mix).filter_by(**row)) is None:
+                upsert(connection, tables, [row | {"is_fallback": False, "content": content}])
+                announce(connection, "tables", [images])
 
     def trust_reference(self, images: str, mix: str) -> bytes | None:
         query = select(trust_references.c.content).filter_by(images=images, mix=mix)

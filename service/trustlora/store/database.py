@@ -1,127 +1,119 @@
-"""Opens the database and brings it to the current schema."""
+"""Transactions that behave alike on SQLite and PostgreSQL: one writer at a time."""
 
 import logging
-import sqlite3
-import tempfile
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import alembic.command
-import alembic.config
-import alembic.util
-import filelock
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
-from sqlalchemy.dialects.sqlite import insert
-from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
+from sqlalchemy import Connection, Engine, Table, exc
+from sqlalchemy.dialects import postgresql, sqlite
 
-from trustlora.errors import Conflict, InvalidInput, Unavailable
+from trustlora.errors import Unavailable
+
+# PostgreSQL's advisory locks. Every release must use these numbers.
+_WRITE_LOCK, _TURN_LOCK = 0x7472_7573_0001, 0x7472_7573_0002
+_DEFECTS = (exc.IntegrityError, exc.ProgrammingError, exc.DataError)
+_SECONDS_BETWEEN_COMPLAINTS = 30
 
 _log = logging.getLogger(__name__)
 
 
 class Database:
-    def __init__(self, path: Path, engine: Engine) -> None:
-        self.path = path
+    def __init__(self, name: str, engine: Engine) -> None:
+        self.name = name
+        self.is_shared = engine.dialect.name == "postgresql"
+        """Whether other replicas may be using it."""
         self._engine = engine
+        self._turn = threading.local()
+        self._complain_from = 0.0
 
     def transaction(self) -> AbstractContextManager[Connection]:
         """Durable once it exits. It takes the write lock first, so that it waits its turn."""
-        return self._begin("BEGIN IMMEDIATE")
+        lock = f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})"
+        return self._begin(lock if self.is_shared else "BEGIN IMMEDIATE")
 
     def reading(self) -> AbstractContextManager[Connection]:
-        return self._begin("BEGIN")
+        """Of one moment's state."""
+        snapshot = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+        return self._begin(snapshot if self.is_shared else "BEGIN")
+
+    def unlocked(self) -> AbstractContextManager[Connection]:
+        """For rows that only this process writes."""
+        return self._begin("SET LOCAL synchronous_commit = off" if self.is_shared else "BEGIN")
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Keeps other replicas from their turns, over any number of this thread's transactions.
+
+        Those share the lock's connection, so none can commit once the lock is lost.
+        """
+        if not self.is_shared:
+            yield
+            return
+        with self._failing_clearly(), self._engine.connect() as connection:
+            # The server takes the lock from a replica that hangs.
+            connection.exec_driver_sql("SET idle_session_timeout = '60s'")
+            connection.exec_driver_sql(f"SELECT pg_advisory_lock({_TURN_LOCK})")
+            connection.commit()
+            self._turn.connection = connection
+            try:
+                yield
+            finally:
+                self._turn.connection = None
+                _end_turn(connection)
 
     @contextmanager
     def _begin(self, statement: str) -> Iterator[Connection]:
+        held: Connection | None = getattr(self._turn, "connection", None)
+        if held is not None and held.invalidated:
+            raise Unavailable("The connection to the database was lost. Retry shortly.")
+        with (
+            self._failing_clearly(),
+            self._engine.connect() if held is None else nullcontext(held) as connection,
+            connection.begin(),
+        ):
+            connection.exec_driver_sql(statement)
+            yield connection
+
+    @contextmanager
+    def _failing_clearly(self) -> Iterator[None]:
         try:
-            with self._engine.begin() as connection:
-                connection.exec_driver_sql(statement)
-                yield connection
-        except OperationalError as error:
-            _log.error("The database failed: %s", error.orig)
-            raise Unavailable(f"The database failed ({error.orig}). Nothing changed.") from error
+            yield
+        except _DEFECTS:
+            raise
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            cause = cause_of(error)
+            if time.monotonic() >= self._complain_from:
+                self._complain_from = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
+                _log.error("The database failed: %s", cause)
+            # A server's errors name its host and user. And a commit may outlive its connection.
+            outcome = ", so a write may not have been stored" if self.is_shared else f" ({cause})"
+            raise Unavailable(f"The database failed{outcome}. Retry shortly.") from error
+
+
+def _end_turn(connection: Connection) -> None:
+    if connection.invalidated:
+        return
+    try:
+        connection.exec_driver_sql("RESET idle_session_timeout; SELECT pg_advisory_unlock_all()")
+        connection.commit()
+    except exc.DBAPIError:  # What was committed stands, and closing the connection unlocks too.
+        connection.invalidate()
+
+
+def cause_of(error: BaseException) -> str:
+    return str(getattr(error, "orig", error)).strip().partition("\n")[0]
 
 
 def upsert(
     connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]], *changing: str
 ) -> None:
     """Where a row exists, its `changing` columns are replaced. By default that is all of them."""
-    statement = insert(table)
+    statement = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
     names = changing or [column.name for column in table.c if not column.primary_key]
     changes = {name: statement.excluded[name] for name in names}
     connection.execute(
         statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes), rows
     )
-
-
-def database_path(state_dir: Path, url: str | None) -> Path:
-    if url is None:
-        return (state_dir / "trustlora.db").resolve()
-    try:
-        parsed = make_url(url)
-    except (ArgumentError, ValueError):
-        parsed = None
-    if not parsed or parsed.drivername != "sqlite" or parsed.database in (None, "", ":memory:"):
-        raise InvalidInput("--database-url must name a SQLite file, as in sqlite:///state.db.")
-    return Path(str(parsed.database)).resolve()
-
-
-@contextmanager
-def open_database(path: Path, *, exclusive: bool = True) -> Iterator[Database]:
-    """A service is `exclusive`. It serves from memory, so a second would miss its writes."""
-    with ExitStack() as stack:
-        engine = create_engine(URL.create("sqlite", database=str(path)))
-        event.listen(engine, "connect", _configure)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if exclusive:
-                lock = filelock.FileLock(f"{path}.lock", timeout=0, thread_local=False)
-                stack.enter_context(lock)
-            stack.callback(engine.dispose)
-            with engine.begin() as connection:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-                _migrate(connection)
-        except filelock.Timeout:
-            raise Conflict(
-                f"Another trustlora is using {path}. Stop it, or pass another --state-dir."
-            ) from None
-        except alembic.util.CommandError as error:
-            raise InvalidInput(f"{path} is from a newer release ({error}). Upgrade.") from error
-        except (DBAPIError, OSError) as error:
-            cause = getattr(error, "orig", error)
-            raise InvalidInput(f"The database {path} cannot be opened: {cause}.") from error
-        yield Database(path, engine)
-
-
-@contextmanager
-def scratch_copy(path: Path | None) -> Iterator[Database]:
-    """Of a database that may be in use, or an empty one. Only the copy is migrated."""
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "copy.db")
-        if path is not None:
-            try:
-                with (
-                    closing(sqlite3.connect(path)) as source,
-                    closing(sqlite3.connect(copy)) as target,
-                ):
-                    source.backup(target)
-            except sqlite3.Error as error:
-                raise InvalidInput(f"The database {path} cannot be read: {error}.") from error
-        with open_database(copy) as database:
-            yield database
-
-
-def _configure(connection: sqlite3.Connection, _: object) -> None:
-    # The driver would leave schema changes outside transactions, so we issue BEGIN ourselves.
-    connection.isolation_level = None
-    connection.execute("PRAGMA journal_mode=WAL")
-    connection.execute("PRAGMA synchronous=FULL")
-
-
-def _migrate(connection: Connection) -> None:
-    config = alembic.config.Config(attributes={"connection": connection})
-    location = str(Path(__file__).with_name("migrations"))
-    config.set_main_option("script_location", location.replace("%", "%%"))
-    alembic.command.upgrade(config, "head")

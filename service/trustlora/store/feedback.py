@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from trustlora.decision.arrays import Flags, Floats, Integers
+from trustlora.store.changes import announce
 from trustlora.store.database import Database, upsert
 from trustlora.store.tables import feedback
 
@@ -73,6 +74,8 @@ class FeedbackStore:
         """A later label for a prediction replaces the earlier one."""
         with self._database.transaction() as connection:
             upsert(connection, feedback, [row | {"used": False} for row in rows], "label", "wrong")
+            if audited := [row["tenant"] for row in rows if row["audit"]]:
+                announce(connection, "labels", audited)
 
     def tenants(self) -> set[str]:
         with self._database.reading() as connection:

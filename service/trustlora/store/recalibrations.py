@@ -28,6 +28,15 @@ class RecalibrationStore:
             rows = connection.execute(select(recalibrations).filter_by(base=self._base))
             return {row.tenant: _parse(row.tenant, row.content) for row in rows}
 
+    def of(self, tenant: str, known: Audited | None) -> Audited | None:
+        """`known` itself, if that is what is stored."""
+        query = select(recalibrations.c.content).filter_by(base=self._base, tenant=tenant)
+        with self._database.reading() as connection:
+            content = connection.scalar(query)
+        if content is None:
+            return None
+        return known if known and _serialise(known) == content else _parse(tenant, content)
+
     def unused_labels(self, tenant: str, scale: str, since: float, most: int) -> Labels:
         """None from `?alpha=` requests, which belong to no series."""
         own = feedback.c.tenant == tenant, feedback.c.scale == scale, feedback.c.series != 0

@@ -141,3 +141,39 @@ activity = Table(
     Column("counts", JSON, nullable=False),
     Index("activity_by_age", "step", "start"),
 )
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("tenant", String(64), nullable=False),
+    Column("scope", String(16), nullable=False),
+    Column("digest", String(64), nullable=False),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Index("keys_by_tenant", "tenant"),
+)
+
+rate_limits = Table(
+    "rate_limits",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("images_per_second", Double, nullable=False),
+)
+
+# Only the last change of each thing, which is all that a follower needs.
+changes = Table(
+    "changes",
+    metadata,
+    Column("kind", String(16), primary_key=True),
+    Column("name", String(64), primary_key=True),
+    Column("number", BigInteger, nullable=False),
+    Index("changes_by_number", "number"),
+)
+
+replicas = Table(
+    "replicas",
+    metadata,
+    Column("id", String(16), primary_key=True),
+    Column("seen", BigInteger, nullable=False),
+    Column("seen_at", Double, nullable=False),
+)

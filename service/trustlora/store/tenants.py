@@ -8,8 +8,9 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, func, insert, select, tuple_
 
 from trustlora.store.calibrations import forget_tenant
+from trustlora.store.changes import announce
 from trustlora.store.database import Database
-from trustlora.store.tables import activity, feedback, recalibration_tries
+from trustlora.store.tables import activity, feedback, keys, rate_limits, recalibration_tries
 from trustlora.store.tables import tenant_revisions as log
 
 
@@ -46,24 +47,23 @@ class TenantStore:
             connection.execute(insert(log).values(**row, key=key, action=action, policy=policy))
             if policy is None:
                 forget_tenant(connection, tenant)
-                for table in (feedback, recalibration_tries, activity):
+                for table in (feedback, recalibration_tries, activity, keys, rate_limits):
                     connection.execute(delete(table).filter_by(tenant=tenant))
+                announce(connection, "access", [tenant])
             along(connection)
+            announce(connection, "tenant", [tenant])
         return revision
 
-    def current(self) -> list[Revision]:
+    def current(self, tenant: str | None = None) -> list[tuple[Revision, int]]:
+        """Of one tenant or of all: the last revision, and the first since any deletion."""
         latest = select(log.c.tenant, func.max(log.c.revision)).group_by(log.c.tenant)
+        latest = latest if tenant is None else latest.where(log.c.tenant == tenant)
         query = select(log).where(
             tuple_(log.c.tenant, log.c.revision).in_(latest), log.c.policy.is_not(None)
         )
         with self._database.reading() as connection:
-            return [_revision(row) for row in connection.execute(query)]
-
-    def deletions(self) -> dict[str, int]:
-        """The revision at which each name was last deleted."""
-        query = select(log.c.tenant, func.max(log.c.revision)).where(log.c.policy.is_(None))
-        with self._database.reading() as connection:
-            return {row[0]: row[1] for row in connection.execute(query.group_by(log.c.tenant))}
+            deleted = {r[0]: r[1] for r in connection.execute(latest.where(log.c.policy.is_(None)))}
+            return [(_revision(r), deleted.get(r.tenant, 0) + 1) for r in connection.execute(query)]
 
     def history(self, tenant: str, most: int | None = None) -> list[Revision]:
         """Oldest first, and none from an earlier tenant of the same name."""

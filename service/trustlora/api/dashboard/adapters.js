@@ -1,6 +1,6 @@
 // Negation for one tenant; upload and rollback for all.
 
-import { call, tenantPath } from "./api.js";
+import { call, caller, tenantPath } from "./api.js";
 import { byId, el, show, tell } from "./dom.js";
 import { plural } from "./format.js";
 
@@ -37,10 +37,11 @@ export function adaptersPanel(refresh) {
   function item(tenant, adapter) {
     const isNegated = tenant.negate.includes(adapter.name);
     const weight = tenant.coefficients_in_use[adapter.name];
+    const isAdmin = caller.role === "admin";
     const hasPrevious = adapter.versions.some((each) => each.version === adapter.version && each.previous !== null);
     const button = (text, more) =>
       el("button", { type: "button", "data-key": `${text} ${adapter.name}`, "aria-label": `${text} ${adapter.name}`, ...more }, text);
-    const facts = `Version ${adapter.version}, ${weight === undefined ? "not in this mix" : `weight ${weight}`}, ${plural(adapter.used_by.length, "tenant")}`;
+    const facts = `Version ${adapter.version}, ${weight === undefined ? "not in this mix" : `weight ${weight}`}${isAdmin ? `, ${plural(adapter.used_by.length, "tenant")}` : ""}`;
     return el(
       "li",
       { class: "row split" },
@@ -49,7 +50,7 @@ export function adaptersPanel(refresh) {
         "span",
         { class: "row" },
         weight !== undefined && button("Negate", { "aria-pressed": isNegated, onclick: () => negate(adapter, isNegated) }),
-        hasPrevious && button("Roll back", { onclick: () => rollBack(adapter) }),
+        isAdmin && hasPrevious && button("Roll back", { onclick: () => rollBack(adapter) }),
       ),
     );
   }
@@ -60,6 +61,7 @@ export function adaptersPanel(refresh) {
       tell(outcome, "");
     },
     render(tenant, adapters) {
+      byId("uploading").hidden = caller.role !== "admin";
       const items = adapters.map((adapter) => item(tenant, adapter));
       show(byId("adapters"), items.length ? items : el("li", { class: "quiet" }, "This model has none, so α changes nothing."));
     },

@@ -8,7 +8,15 @@ export class Refusal extends Error {
 }
 
 export const hasKey = () => sessionStorage.getItem("key") !== null;
-export const useKey = (key) => sessionStorage.setItem("key", key);
+/** What the service says of the key: its `role` and `tenant`. */
+export const caller = {};
+
+export function useKey(key) {
+  if (key === null) sessionStorage.removeItem("key");
+  else sessionStorage.setItem("key", key);
+  delete caller.role;
+}
+
 export const tenantPath = (name) => `tenants/${encodeURIComponent(name)}`;
 
 export async function call(method, path, { json, body, revision } = {}) {

@@ -29,8 +29,8 @@ export function healthPill({ health, drift }) {
   return drift.images_needed ? pill("plain", "Too few images to judge") : pill("good", "No drift");
 }
 
-export function firstSteps(tenant, hasKey) {
-  const key = hasKey ? ' -H "Authorization: Bearer $TRUSTLORA_ADMIN_KEY"' : "";
+export function firstSteps(tenant, caller) {
+  const key = caller.key_id ? ` -H "Authorization: Bearer $${caller.tenant ? "KEY" : "TRUSTLORA_ADMIN_KEY"}"` : "";
   const address = new URL("v1/predict", location.href);
   return [
     el("p", { class: "lead" }, "No traffic in this time span"),

@@ -1,12 +1,13 @@
 // Picks the page from the address, and keeps it fresh.
 
-import { call, hasKey, useKey } from "./api.js";
+import { Refusal, call, caller, hasKey, useKey } from "./api.js";
 import { byId, show } from "./dom.js";
 import { plural } from "./format.js";
 import { overviewPage } from "./overview.js";
 import { tenantPage } from "./tenant.js";
 
 const REFRESH_MS = 2000;
+const WEAK_KEY = "That key cannot read statistics. Use a tenant's full key, or the admin key.";
 const tenantView = tenantPage(refresh);
 let page, data, timer, hasMoved;
 let latest = 0;
@@ -19,9 +20,12 @@ function redraw() {
   if (data && !page.section.hidden) page.render(data);
 }
 
-async function describeModel() {
-  if (byId("model").textContent) return;
+async function introduce() {
+  if (caller.role) return;
+  const who = await call("GET", "whoami").catch((error) => (error.status === 403 ? {} : Promise.reject(error)));
+  if (!["admin", "tenant"].includes(who.role)) throw new Refusal(401, WEAK_KEY);
   const model = await call("GET", "model");
+  Object.assign(caller, who);
   show(byId("model"), `${model.backbone}, ${plural(model.labels.length, "label")}, on ${model.device.toUpperCase()}`);
 }
 
@@ -30,20 +34,22 @@ async function refresh() {
   const turn = ++latest;
   let loaded, failure;
   try {
-    [loaded] = await Promise.all([page.load(byId("span").value), describeModel()]);
+    await introduce();
+    loaded = await page.load(byId("span").value);
   } catch (error) {
     failure = error;
   }
   if (turn !== latest) return;
   byId("trouble").hidden = !failure || failure.status === 401;
+  byId("sign-out").hidden = !hasKey() || failure?.status === 401;
   if (failure?.status === 401) {
     reveal(byId("sign-in"));
-    show(byId("key-outcome"), hasKey() && "That key is wrong.");
+    show(byId("key-outcome"), hasKey() && (failure.message === WEAK_KEY ? WEAK_KEY : "That key is wrong or revoked."));
     return byId("key").focus();
   }
   timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
   if (failure) {
-    if (failure.status === 404) data = undefined;
+    if ([403, 404].includes(failure.status)) data = undefined;
     if (!data) reveal(null);
     return show(byId("trouble"), failure.message, data ? " The figures below are out of date." : null);
   }
@@ -89,6 +95,10 @@ byId("sign-in").addEventListener("submit", (event) => {
   byId("key").value = "";
   hasMoved = true;
   refresh();
+});
+byId("sign-out").addEventListener("click", () => {
+  useKey(null);
+  location.reload();
 });
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);
 addEventListener("resize", redraw);

@@ -1,6 +1,6 @@
 // Every tenant, one to a row.
 
-import { call, hasKey } from "./api.js";
+import { call, caller } from "./api.js";
 import { sparkline } from "./charts.js";
 import { byId, el, show } from "./dom.js";
 import { count, firstSteps, healthPill, percent, plural, rule } from "./format.js";
@@ -32,13 +32,14 @@ export const overviewPage = {
 
   load: (span) => call("GET", `stats?${new URLSearchParams({ span, name: byId("filter").value.trim() })}`),
 
-  render({ tenants, total }) {
+  render({ tenants, total, replicas }) {
     const unwell = tenants.filter((summary) => summary.health !== "ok").length;
     const alarms = unwell ? `${unwell === tenants.length && total > unwell ? "at least " : ""}${count(unwell)} with an alarm` : "none with an alarm";
     const cut = total > tenants.length ? ` Showing ${tenants.length}, alarms first.` : "";
-    show(byId("overview-summary"), total ? `${plural(total, "tenant")}, ${alarms}.${cut}` : "No tenant has such a name.");
+    const spread = replicas > 1 ? ` Answers are summed over ${replicas} replicas. Drift is the answering one's.` : "";
+    show(byId("overview-summary"), total ? `${plural(total, "tenant")}, ${alarms}.${cut}${spread}` : "No tenant has such a name.");
     byId("overview-empty").hidden = !total || tenants.some(({ totals }) => totals.accepted + totals.rejected);
-    show(byId("overview-empty"), firstSteps(tenants[0]?.tenant.name, hasKey()));
+    show(byId("overview-empty"), firstSteps(tenants[0]?.tenant.name, caller));
     show(byId("tenant-rows"), tenants.map(row));
   },
 };

@@ -1,7 +1,7 @@
 // One tenant's page.
 
 import { adaptersPanel } from "./adapters.js";
-import { call, hasKey, tenantPath } from "./api.js";
+import { call, caller, tenantPath } from "./api.js";
 import { latencyChart, rejectionChart, scoreChart } from "./charts.js";
 import { byId, el, meter, pill, show, tell } from "./dom.js";
 import { STANDINGS, count, duration, firstSteps, healthPill, percent, plural, rule } from "./format.js";
@@ -97,7 +97,7 @@ export function tenantPage(refresh) {
       byId("tenant-problem").hidden = !stats.problem;
       show(byId("tenant-problem"), stats.problem);
       byId("tenant-empty").hidden = totals.accepted + totals.rejected > 0;
-      show(byId("tenant-empty"), firstSteps(tenant.name, hasKey()));
+      show(byId("tenant-empty"), firstSteps(tenant.name, caller));
       show(byId("figures"), figures(stats));
       show(byId("drift-words"), driftWords(stats));
       show(byId("audit-words"), auditWords(stats));

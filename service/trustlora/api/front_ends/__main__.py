@@ -4,11 +4,18 @@ import asyncio
 import signal
 import socket
 import sys
+from types import FrameType
 
 import uvicorn
 
 from trustlora.api.front_ends.app import FrontEnd
-from trustlora.api.front_ends.link import Link
+from trustlora.api.front_ends.link import Link, Stop
+from trustlora.logs import logging_as
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A signal often goes to the whole group. The service alone says when to stop."""
 
 
 async def _serve(listener: socket.socket, end: socket.socket) -> None:
@@ -16,24 +23,30 @@ async def _serve(listener: socket.socket, end: socket.socket) -> None:
     messages = link.messages()
     if (opening := await anext(messages, None)) is None:
         return
-    app = FrontEnd(link, *opening)
-    config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none", lifespan="off")
-    server = uvicorn.Server(config)
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, server.handle_exit)
+    settings, service_socket, sniffs = opening
+    app = FrontEnd(link, settings, service_socket, sniffs)
+    server = _Server(
+        uvicorn.Config(app, log_config=None, access_log=False, ws="none", lifespan="off")
+    )
 
     async def listen() -> None:
-        async for reply in messages:
-            app.take(reply)
+        async for message in messages:
+            if isinstance(message, Stop):
+                server.config.timeout_lame_duck, server.should_exit = message.drain_seconds, True
+            else:
+                app.take(message)
         app.cut_off()
         server.should_exit = True
 
     listening = asyncio.create_task(listen())
-    await server.serve([listener])
+    with logging_as(settings.log_format):
+        await server.serve([listener])
     listening.cancel()
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Until it serves. The service then stops it.
-    with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
+    loops = uvicorn.Config("", log_config=None).get_loop_factory()
+    with asyncio.Runner(loop_factory=loops) as runner:
         runner.run(_serve(*(socket.socket(fileno=int(number)) for number in sys.argv[1:])))

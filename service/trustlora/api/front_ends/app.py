@@ -6,48 +6,60 @@ It never imports torch, so it starts in a moment and takes little memory.
 import asyncio
 import itertools
 import time
+from contextlib import suppress
 
-import httpx
-from starlette.background import BackgroundTask
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from trustlora.api.access import Access
 from trustlora.api.bodies import read_images
 from trustlora.api.errors import defect, refusal
-from trustlora.api.front_ends.link import Ask, Link, Reply
-from trustlora.errors import TrustLoraError, Unavailable
+from trustlora.api.front_ends.link import Ask, Cancel, Credentials, Link, Reply
+from trustlora.api.front_ends.proxy import GONE, Proxy
+from trustlora.api.limits import Limits, while_wanted
+from trustlora.api.scopes import REQUEST_ID, request_id_of
+from trustlora.errors import Forbidden, TrustLoraError, Unauthorized, Unavailable
 from trustlora.images.plain_jpeg import as_plain_jpeg
 from trustlora.settings import Settings
 
-_GONE = "The service behind this front end has stopped. Retry shortly."
-# These describe one connection, and uvicorn writes the last two itself.
-_NOT_PASSED_ON = {b"connection", b"keep-alive", b"transfer-encoding", b"expect", b"date", b"server"}
+_CREDENTIALS = {b"authorization", b"x-tenant", b"host", b"origin"}
+_MOST_PROVEN = 20_000
+_MOST_PROVEN_BYTES = 1024
+
+_Outcome = bytes | TrustLoraError | None
+
+
+def _credentials(scope: Scope) -> Credentials:
+    return tuple(pair for pair in scope["headers"] if pair[0] in _CREDENTIALS)
 
 
 class FrontEnd:
+    """It reads a body only for credentials that the service has accepted before.
+
+    So strangers cannot fill its memory. The service still checks each request.
+    """
+
     def __init__(self, link: Link, settings: Settings, service_socket: str, sniffs: bool) -> None:
         self._link = link
         self._settings = settings
         self._sniffs = sniffs
-        self._access = Access(self._predict, settings)
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._service = httpx.AsyncHTTPTransport(uds=service_socket, limits=limits)
+        self._proxy = Proxy(service_socket, settings)
+        self._limited = Limits(self._predict, settings, lambda s: str(hash(_credentials(s))))
+        self._proven: set[Credentials] = set()
         self._numbers = itertools.count()
-        self._waiting: dict[int, asyncio.Future[bytes | TrustLoraError | None]] = {}
+        self._waiting: dict[int, asyncio.Future[_Outcome]] = {}
         self._is_cut_off = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_plain = (scope["method"], scope["path"], scope["query_string"]) == (
-            "POST",
-            "/v1/predict",
-            b"",
-        )
-        try:
-            await (self._access if is_plain else self._pass_on)(scope, receive, send)
-        except ClientDisconnect:
-            return
+        asked = scope["method"], scope["path"], scope["query_string"]
+        is_plain, credentials = asked == ("POST", "/v1/predict", b""), _credentials(scope)
+        with suppress(ClientDisconnect):
+            if is_plain and credentials in self._proven:
+                return await self._limited(scope, receive, send)
+            response = await self._proxy.pass_on(scope, receive)
+            if is_plain and response.status_code in (200, 429):
+                self._remember(credentials)
+            await response(scope, receive, send)
 
     def take(self, reply: Reply) -> None:
         if (future := self._waiting.pop(reply.number, None)) and not future.done():
@@ -56,52 +68,52 @@ class FrontEnd:
     def cut_off(self) -> None:
         self._is_cut_off = True
         for number in list(self._waiting):
-            self.take(Reply(number, Unavailable(_GONE)))
+            self.take(Reply(number, Unavailable(GONE)))
+
+    def _remember(self, credentials: Credentials) -> None:
+        if len(self._proven) >= _MOST_PROVEN:
+            self._proven.clear()
+        if sum(len(name + value) for name, value in credentials) <= _MOST_PROVEN_BYTES:
+            self._proven.add(credentials)
 
     async def _predict(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun, request, number = time.perf_counter(), Request(scope, receive), next(self._numbers)
+        begun, own_id, credentials = time.perf_counter(), request_id_of(scope), _credentials(scope)
         files: list[bytes | TrustLoraError] | TrustLoraError
         try:
-            files = list(map(self._sniffed, await read_images(request, self._settings)))
+            images = await read_images(Request(scope, receive), self._settings)
+            files = list(map(self._sniffed, images))
         except TrustLoraError as error:
             files = error
-        future = self._waiting[number] = asyncio.get_running_loop().create_future()
-        self._link.send(
-            Ask(number, request.headers.get("x-tenant"), files, time.perf_counter() - begun)
-        )
-        if self._is_cut_off:
-            self.cut_off()
-        match await future:
+        taken = time.perf_counter() - begun
+        ask = Ask(next(self._numbers), own_id, credentials, files, scope["deadline"], taken)
+        match await self._outcome_of(ask, receive):
             case bytes(body):
                 response = Response(body, media_type="application/json")
             case TrustLoraError() as refused:
-                response = refusal(refused)
+                response = refusal(refused, scope)
+                if isinstance(refused, Unauthorized | Forbidden):
+                    self._proven.discard(credentials)
             case _:
-                response = defect()
+                response = defect(scope)
+        response.raw_headers.append((REQUEST_ID, own_id.encode()))
         await response(scope, receive, send)
+
+    async def _outcome_of(self, ask: Ask, receive: Receive) -> _Outcome:
+        future = self._waiting[ask.number] = asyncio.get_running_loop().create_future()
+        self._link.send(ask)
+        if self._is_cut_off:
+            self.cut_off()
+        if isinstance(ask.files, TrustLoraError):
+            return await future
+        try:
+            async with while_wanted(None, receive):
+                return await future
+        except ClientDisconnect:
+            self._waiting.pop(ask.number, None)
+            self._link.send(Cancel(ask.number))
+            raise
 
     def _sniffed(self, file: bytes | TrustLoraError) -> bytes | TrustLoraError:
         if self._sniffs and isinstance(file, bytes):
             return as_plain_jpeg(file, self._settings.max_image_pixels) or file
         return file
-
-    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
-        query = scope["query_string"]
-        request = httpx.Request(
-            scope["method"],
-            "http://localhost",
-            headers=[pair for pair in scope["headers"] if pair[0] not in _NOT_PASSED_ON],
-            content=Request(scope, receive).stream(),
-            extensions={"target": scope["raw_path"] + b"?" * bool(query) + query},
-        )
-        response: Response
-        try:
-            answer = await self._service.handle_async_request(request)
-        except httpx.TransportError:
-            response = refusal(Unavailable(_GONE))
-        else:
-            closing = BackgroundTask(answer.aclose)
-            response = StreamingResponse(answer.aiter_raw(), answer.status_code, background=closing)
-            named = ((name.lower(), value) for name, value in answer.headers.raw)
-            response.raw_headers = [pair for pair in named if pair[0] not in _NOT_PASSED_ON]
-        await response(scope, receive, send)

@@ -13,12 +13,27 @@ _LENGTH = struct.Struct("Q")
 _BUFFER_BYTES = 8 << 20
 
 
+Credentials = tuple[tuple[bytes, bytes], ...]
+"""The headers that say who is calling, and for which tenant."""
+
+
 class Ask(NamedTuple):
     number: int
-    tenant: str | None
+    request_id: str
+    credentials: Credentials
     files: list[bytes | TrustLoraError] | TrustLoraError
     """Or why the front end refuses the request, so that the service counts that too."""
+    deadline: float
+    """On the monotonic clock, which the processes share."""
     seconds_so_far: float
+
+
+class Cancel(NamedTuple):
+    number: int
+
+
+class Stop(NamedTuple):
+    drain_seconds: int
 
 
 class Reply(NamedTuple):

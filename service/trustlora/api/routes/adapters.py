@@ -1,10 +1,13 @@
 """Adapters: upload, hot swap, rollback and deletion."""
 
+from dataclasses import replace
+
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from trustlora.api.bodies import read_adapter_files
-from trustlora.api.dependencies import AdapterName, TheService
+from trustlora.api.callers import Caller
+from trustlora.api.dependencies import AdapterName, TheCaller, TheService
 from trustlora.api.schemas import AdapterList
 from trustlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from trustlora.serving.adapters import AdapterInfo
@@ -24,14 +27,18 @@ _UPLOAD_BODY = {
 }
 
 
+def _as_seen_by(caller: Caller, info: AdapterInfo) -> AdapterInfo:
+    return replace(info, used_by=[user for user in info.used_by if caller.tenant in (None, user)])
+
+
 @router.get("")
-def list_adapters(service: TheService) -> AdapterList:
-    return AdapterList(adapters=service.adapters.all())
+def list_adapters(caller: TheCaller, service: TheService) -> AdapterList:
+    return AdapterList(adapters=[_as_seen_by(caller, info) for info in service.adapters.all()])
 
 
 @router.get("/{name}")
-def get_adapter(name: AdapterName, service: TheService) -> AdapterInfo:
-    return service.adapters.get(name)
+def get_adapter(name: AdapterName, caller: TheCaller, service: TheService) -> AdapterInfo:
+    return _as_seen_by(caller, service.adapters.get(name))
 
 
 @router.put("/{name}", openapi_extra=_UPLOAD_BODY, responses={201: {"model": AdapterInfo}})

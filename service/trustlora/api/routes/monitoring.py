@@ -7,7 +7,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 
 from trustlora.api.bodies import read_object
-from trustlora.api.dependencies import TenantName, TheService, TheWriter
+from trustlora.api.dependencies import TenantName, TheCaller, TheService, TheWriter
 from trustlora.api.schemas import Failure, tenant_reply
 from trustlora.api.stats_schemas import (
     FeedbackReply,
@@ -48,10 +48,15 @@ class RecalibrateQuery(BaseModel):
 
 
 @router.get("/stats")
-def overview(query: Annotated[OverviewQuery, Query()], service: TheService) -> Overview:
+def overview(
+    query: Annotated[OverviewQuery, Query()], caller: TheCaller, service: TheService
+) -> Overview:
     """A summary of each tenant, those with an alarm first."""
-    summaries, total = service.stats.overview(SPANS[query.span], query.name, query.limit)
-    return Overview(span=query.span, total=total, tenants=list(map(TenantSummary.of, summaries)))
+    found, total = service.stats.overview(SPANS[query.span], query.name, query.limit, caller.tenant)
+    tenants = list(map(TenantSummary.of, found))
+    return Overview(
+        span=query.span, total=total, replicas=service.replication.count, tenants=tenants
+    )
 
 
 @router.get("/tenants/{name}/stats")
@@ -64,14 +69,18 @@ def tenant_stats(
 
 @router.post("/feedback", openapi_extra=_FEEDBACK_BODY)
 async def give_feedback(
-    request: Request, service: TheService, x_tenant: Annotated[str | None, Header()] = None
+    request: Request,
+    caller: TheCaller,
+    service: TheService,
+    x_tenant: Annotated[str | None, Header()] = None,
 ) -> FeedbackReply:
     """Label predictions by their ids. The last label for an id wins.
 
     A bad item gets an error in its place in `results`, and the others count.
     """
     items = _items(await read_object(request, most_bytes=_MOST_ITEMS * 1024))
-    outcomes, audits = await run_in_threadpool(service.feedback.record, items, x_tenant)
+    only_for = caller.tenant or x_tenant
+    outcomes, audits = await run_in_threadpool(service.feedback.record, items, only_for)
     results = [Failure.of(o) if isinstance(o, TrustLoraError) else o for o in outcomes]
     refused = sum(isinstance(result, Failure) for result in results)
     return FeedbackReply(

@@ -10,12 +10,13 @@ from pydantic import ValidationError
 
 from trustlora.api.bodies import EncodedImages, read_images
 from trustlora.api.dependencies import TenantName, TheService
-from trustlora.api.predictions import NO_QUERY, PredictQuery, reply_to
+from trustlora.api.limits import while_wanted
+from trustlora.api.predictions import NO_QUERY, PredictQuery, check_room, predict_for, tenant_named
 from trustlora.api.schemas import Prediction
 from trustlora.errors import InvalidInput, describe
-from trustlora.serving.explain import Explanation
+from trustlora.serving.explain import IMAGES_RUN, Explanation
 from trustlora.serving.service import Service
-from trustlora.serving.tenants import DEFAULT_TENANT
+from trustlora.serving.stored_policies import DEFAULT_TENANT
 
 router = APIRouter(tags=["Predict"])
 
@@ -41,6 +42,7 @@ def _parameters() -> dict[str, Any]:
     tenant = {
         "name": "x-tenant",
         "in": "header",
+        "description": "For the admin key. A tenant's key needs none.",
         "schema": {"type": "string", "default": DEFAULT_TENANT},
     }
     query = [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
@@ -66,9 +68,12 @@ async def predict(request: Request) -> Response:
     One bad image alone gets a 4xx. Among several it gets an error in its place in `results`.
     """
     service: Service = request.app.state.service
-    query, images = _query(request), await read_images(request, service.settings)
-    reply = await reply_to(service, request.headers.get("x-tenant"), images, query)
-    return Response(reply, media_type="application/json")
+    query, name = _query(request), tenant_named(request.scope)
+    check_room(service, request.scope, name)
+    images = await read_images(request, service.settings)
+    async with while_wanted(request.scope["deadline"], request.receive):
+        predicted = await predict_for(service, name, images, query)
+    return Response(predicted.as_json(), media_type="application/json")
 
 
 @router.post("/v1/tenants/{name}/explain", openapi_extra=_body_forms())
@@ -77,7 +82,10 @@ async def explain(name: TenantName, request: Request, service: TheService) -> Ex
 
     It is not counted in the tenant's rates or drift, and it gets no id.
     """
+    check_room(service, request.scope, name)
     images = await read_images(request, service.settings)
     if len(images) > 1:
         raise InvalidInput(f"This route explains one image, and the request has {len(images)}.")
-    return await service.explainer.explain(service.tenants.get(name), images[0])
+    service.answerer.rate_limits.check(name, IMAGES_RUN, spend=True)
+    async with while_wanted(request.scope["deadline"], request.receive):
+        return await service.explainer.explain(service.tenants.get(name), images[0])

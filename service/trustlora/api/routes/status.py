@@ -34,12 +34,19 @@ async def describe_model(service: TheService) -> ModelReply:
 
 
 @router.get("/healthz")
-@router.get("/readyz")
 async def health(service: TheService) -> Status:
     """200 while the worker runs. Nothing is answered until the model is loaded and warm."""
-    if not service.predictor.worker.alive:
-        raise Unavailable("The worker has stopped. Restart the service.")
+    if problem := service.predictor.worker.problem:
+        raise Unavailable(problem)
     return Status()
+
+
+@router.get("/readyz", operation_id="health_readyz_get")
+async def readiness(service: TheService) -> Status:
+    """As /healthz, but 503 from the moment that the service is told to stop."""
+    if service.draining.is_set():
+        raise Unavailable("The service is stopping. Use another replica.")
+    return await health(service)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

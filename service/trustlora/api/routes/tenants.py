@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from trustlora.api.bodies import read_object
-from trustlora.api.dependencies import AdapterName, TenantName, TheService, TheWriter
+from trustlora.api.dependencies import AdapterName, TenantName, TheCaller, TheService, TheWriter
 from trustlora.api.schemas import Change, History, TenantList, TenantReply, TuneReply, tenant_reply
 from trustlora.api.stats_schemas import RecalibrationReply
 from trustlora.serving.policy import Policy
@@ -44,8 +44,9 @@ _Fields = Annotated[dict[str, Any], Depends(_policy_fields)]
 
 
 @router.get("")
-def list_tenants(service: TheService) -> TenantList:
-    return TenantList(tenants=[TenantReply.of(tenant) for tenant in service.tenants.all()])
+def list_tenants(caller: TheCaller, service: TheService) -> TenantList:
+    tenants = [service.tenants.get(caller.tenant)] if caller.tenant else service.tenants.all()
+    return TenantList(tenants=list(map(TenantReply.of, tenants)))
 
 
 @router.get("/{name}")

@@ -1,0 +1,83 @@
+"""Tenants' keys and rate limits."""
+
+from datetime import datetime
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.concurrency import run_in_threadpool
+
+from trustlora.api.bodies import read_model
+from trustlora.api.callers import Caller
+from trustlora.api.dependencies import TenantName, TheCaller, TheService
+from trustlora.api.openapi import json_body
+from trustlora.store.access import Scope
+
+router = APIRouter(prefix="/v1", tags=["Keys and limits"])
+
+
+class KeyRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    scope: Scope = Field("tenant", description="A `predict` key can change nothing.")
+
+
+class KeyInfo(BaseModel):
+    id: str
+    scope: Scope
+    created_at: datetime
+
+
+class IssuedKey(KeyInfo):
+    key: str = Field(description="Shown this once.")
+
+
+class KeyList(BaseModel):
+    keys: list[KeyInfo]
+
+
+class RateLimit(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    images_per_second: float | None = Field(
+        None, ge=0.001, le=1e9, description="On each replica. Null goes back to --rate-limit."
+    )
+
+
+@router.get("/whoami")
+async def who_am_i(caller: TheCaller) -> Caller:
+    return caller
+
+
+@router.post("/tenants/{name}/keys", status_code=201, openapi_extra=json_body(KeyRequest))
+async def issue_key(
+    name: TenantName, request: Request, service: TheService, response: Response
+) -> IssuedKey:
+    scope = (await read_model(request, KeyRequest)).scope
+    key, secret = await run_in_threadpool(service.grants.issue, name, scope)
+    response.headers["Cache-Control"] = "no-store"
+    return IssuedKey(id=key.id, scope=key.scope, created_at=key.created_at, key=secret)
+
+
+@router.get("/tenants/{name}/keys")
+def list_keys(name: TenantName, service: TheService) -> KeyList:
+    keys = service.grants.keys_of(name)
+    return KeyList(keys=[KeyInfo.model_validate(key, from_attributes=True) for key in keys])
+
+
+@router.delete("/tenants/{name}/keys/{id}", status_code=204)
+def revoke_key(name: TenantName, id: str, service: TheService) -> None:
+    service.grants.revoke(name, id)
+
+
+@router.get("/tenants/{name}/limits")
+async def get_limits(name: TenantName, service: TheService) -> RateLimit:
+    """The limit in force: its own, or else --rate-limit."""
+    in_force = service.answerer.rate_limits.of(service.tenants.get(name).name)
+    return RateLimit(images_per_second=in_force)
+
+
+@router.put("/tenants/{name}/limits", openapi_extra=json_body(RateLimit))
+async def set_limits(name: TenantName, request: Request, service: TheService) -> RateLimit:
+    asked = await read_model(request, RateLimit)
+    await run_in_threadpool(service.grants.set_rate_limit, name, asked.images_per_second)
+    return await get_limits(name, service)

@@ -1,0 +1,273 @@
+"""A client of the service, sync and async. It needs only httpx and pydantic."""
+
+import asyncio
+import os
+import random
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, ConfigDict
+
+__all__ = [
+    "Answer",
+    "AsyncClient",
+    "Candidate",
+    "Client",
+    "Failure",
+    "FeedbackReply",
+    "Policy",
+    "Prediction",
+    "Problem",
+    "Recorded",
+    "ServiceError",
+    "Trust",
+]
+
+_Image = bytes | str | os.PathLike[str]
+_LONGEST_WAIT = 60
+
+
+class _Reply(BaseModel):
+    # A newer service's fields are kept, as attributes.
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+
+class Problem(_Reply):
+    code: str
+    message: str
+
+
+class Failure(_Reply):
+    """In the place of one image or label that was refused, among others that were not."""
+
+    error: Problem
+
+
+class Candidate(_Reply):
+    label: str
+    probability: float
+
+
+class Trust(_Reply):
+    score: float
+    percentile: float | None
+    steps: int
+
+
+class Answer(_Reply):
+    id: str
+    label: str
+    decision: Literal["accept", "reject"]
+    reason: str | None
+    confidence: float
+    score: float
+    threshold: float | None
+    audit: bool
+    top: list[Candidate]
+    trust: Trust | None
+
+    @property
+    def accepted(self) -> bool:
+        return self.decision == "accept"
+
+
+class Prediction(_Reply):
+    tenant: str
+    revision: int
+    alpha: float
+    mix: str
+    calibration: str
+    drift: bool
+    results: list[Answer | Failure]
+
+
+class Recorded(_Reply):
+    id: str
+    tenant: str
+    correct: bool
+    audit: bool
+
+
+class FeedbackReply(_Reply):
+    recorded: int
+    refused: int
+    results: list[Recorded | Failure]
+
+
+class Policy(_Reply):
+    name: str
+    revision: int
+    alpha: float
+    max_risk: float | None
+    coverage: float | None
+    threshold: float | None
+    calibration: str
+    expected_coverage: float
+
+
+class ServiceError(Exception):
+    """The service refused. Failures of the network are httpx's own exceptions."""
+
+    def __init__(self, status: int, code: str, message: str, request_id: str | None) -> None:
+        super().__init__(status, code, message, request_id)
+        self.status, self.code, self.message, self.request_id = status, code, message, request_id
+
+    def __str__(self) -> str:
+        return f"{self.status} {self.code}: {self.message}"
+
+
+class Client:
+    """`tenant` is for the admin key. A 429 is retried `retries` times, after its Retry-After."""
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        key: str | None = None,
+        tenant: str | None = None,
+        timeout: float = 60,
+        retries: int = 5,
+    ) -> None:
+        self._http = httpx.Client(base_url=url, headers=_headers(key, tenant), timeout=timeout)
+        self._tenant = tenant
+        self._retries = retries
+
+    def predict(
+        self, *images: _Image, alpha: float | None = None, top_k: int = 1, trust: bool = False
+    ) -> Prediction:
+        """Each image is a file's bytes, or its path."""
+        content = _prediction(images, alpha, top_k, trust)
+        return Prediction(**self._call("POST", "v1/predict", **content))
+
+    def feedback(self, labels: Mapping[str, str | None]) -> FeedbackReply:
+        """The true label for each answer's id, or None for none of the classes."""
+        return FeedbackReply(**self._call("POST", "v1/feedback", json=_items(labels)))
+
+    def policy(self) -> Policy:
+        return Policy(**self._call("GET", self._policy_path()))
+
+    def update_policy(self, **changes: Any) -> Policy:
+        return Policy(**self._call("PATCH", self._policy_path(), json=changes))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _policy_path(self) -> str:
+        self._tenant = self._tenant or self._call("GET", "v1/whoami")["tenant"] or "default"
+        return _path_of(self._tenant)
+
+    def _call(self, method: str, path: str, **content: Any) -> dict[str, Any]:
+        response = self._http.request(method, path, **content)
+        for attempt in range(self._retries):
+            if response.status_code != 429:
+                break
+            time.sleep(_pause(response, attempt))
+            response = self._http.request(method, path, **content)
+        return _fields(response)
+
+
+class AsyncClient:
+    """As `Client`, for asyncio."""
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        key: str | None = None,
+        tenant: str | None = None,
+        timeout: float = 60,
+        retries: int = 5,
+    ) -> None:
+        self._http = httpx.AsyncClient(base_url=url, headers=_headers(key, tenant), timeout=timeout)
+        self._tenant = tenant
+        self._retries = retries
+
+    async def predict(
+        self, *images: _Image, alpha: float | None = None, top_k: int = 1, trust: bool = False
+    ) -> Prediction:
+        content = await asyncio.to_thread(_prediction, images, alpha, top_k, trust)
+        return Prediction(**await self._call("POST", "v1/predict", **content))
+
+    async def feedback(self, labels: Mapping[str, str | None]) -> FeedbackReply:
+        return FeedbackReply(**await self._call("POST", "v1/feedback", json=_items(labels)))
+
+    async def policy(self) -> Policy:
+        return Policy(**await self._call("GET", await self._policy_path()))
+
+    async def update_policy(self, **changes: Any) -> Policy:
+        return Policy(**await self._call("PATCH", await self._policy_path(), json=changes))
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _policy_path(self) -> str:
+        self._tenant = self._tenant or (await self._call("GET", "v1/whoami"))["tenant"] or "default"
+        return _path_of(self._tenant)
+
+    async def _call(self, method: str, path: str, **content: Any) -> dict[str, Any]:
+        response = await self._http.request(method, path, **content)
+        for attempt in range(self._retries):
+            if response.status_code != 429:
+                break
+            await asyncio.sleep(_pause(response, attempt))
+            response = await self._http.request(method, path, **content)
+        return _fields(response)
+
+
+def _headers(key: str | None, tenant: str | None) -> dict[bytes, bytes]:
+    named = {b"Authorization": key and f"Bearer {key.strip()}", b"X-Tenant": tenant}
+    return {name: value.encode() for name, value in named.items() if value}
+
+
+def _path_of(tenant: str) -> str:
+    return f"v1/tenants/{quote(tenant, safe='')}"
+
+
+def _prediction(
+    images: tuple[_Image, ...], alpha: float | None, top_k: int, trust: bool
+) -> dict[str, Any]:
+    files = [image if isinstance(image, bytes) else Path(image).read_bytes() for image in images]
+    # Without a query, a front end can take the request off the service's hands.
+    query = {"alpha": alpha, "top_k": None if top_k == 1 else top_k, "trust": trust or None}
+    return {
+        "files": [("file", ("image", file)) for file in files],
+        "params": {name: value for name, value in query.items() if value is not None},
+    }
+
+
+def _items(labels: Mapping[str, str | None]) -> dict[str, Any]:
+    return {"items": [{"id": answer, "label": label} for answer, label in labels.items()]}
+
+
+def _pause(response: httpx.Response, attempt: int) -> float:
+    """With a random part that grows, so that refused callers do not all come back at once."""
+    asked = response.headers.get("retry-after", "")
+    least = int(asked) if asked.isdecimal() else 1
+    return min(least + random.uniform(0, 0.25 * 2 ** min(attempt, 8)), _LONGEST_WAIT)
+
+
+def _fields(response: httpx.Response) -> dict[str, Any]:
+    if response.is_success:
+        return response.json()
+    try:
+        problem = Failure.model_validate_json(response.content).error
+    except ValueError:  # A proxy's page, say.
+        problem = Problem(code="http_error", message=response.text[:200] or response.reason_phrase)
+    request_id = response.headers.get("x-request-id")
+    raise ServiceError(response.status_code, problem.code, problem.message, request_id)

@@ -1,0 +1,137 @@
+"""Keeps memory in step with the database, which other replicas and commands write to as well."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from trustlora.errors import TrustLoraError, Unavailable
+from trustlora.monitoring.metrics import Metrics
+from trustlora.store.changes import Change, ChangeStore, Kind
+from trustlora.store.database import Database
+
+_LOOK_SECONDS = 0.1
+_REPORT_SECONDS = 1
+_RETRY_SECONDS = 5
+_LONGEST_WAIT_FOR_OTHERS = 1
+
+_log = logging.getLogger(__name__)
+
+
+class Replication:
+    """Made before any state is read, so that no change falls between reading and following."""
+
+    def __init__(self, database: Database, metrics: Metrics) -> None:
+        self.steady = threading.RLock()
+        """While it is held, nothing in this process's memory changes."""
+        self.count = 1
+        """Of living replicas."""
+        self._database = database
+        self._store = ChangeStore(database)
+        self._seen = self._store.latest()
+        self._followers: Mapping[Kind, Callable[[str], None]] = {}
+        self._stuck: set[Change] = set()
+        self._is_writing = False
+        self._is_up = True
+        self._reported = self._retried_at = 0.0
+        self._reported_seen = -1
+        metrics.database_up.set_function(lambda: self._is_up)
+        metrics.replicas.set_function(lambda: self.count)
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="trustlora-follower", daemon=True)
+
+    @contextmanager
+    def following(self, followers: Mapping[Kind, Callable[[str], None]]) -> Iterator[None]:
+        """Each is given the name of a thing that may have changed. They are called in order."""
+        self._followers = followers
+        self._report()  # From now on, writers wait for this replica.
+        self._look()
+        self._thread.start()
+        try:
+            yield
+        finally:
+            self._stop.set()
+            self._thread.join()
+            if self._database.is_shared and self._is_up:
+                with suppress(Unavailable):
+                    self._store.leave()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Inside it memory is current and no replica writes. After it all serve what was written.
+
+        One that lags by a second is not waited for.
+        """
+        self._check_up()
+        with self.steady:
+            if self._is_writing:
+                yield
+                return
+            self._check_up()  # Or each waiting writer would sit out a time-out of its own.
+            self._is_writing = True
+            try:
+                with self._database.turn():
+                    self._catch_up()
+                    yield
+                    with suppress(Unavailable):
+                        self._catch_up()
+            finally:
+                self._is_writing = False
+            written = self._seen
+        if self._database.is_shared:
+            deadline = time.monotonic() + _LONGEST_WAIT_FOR_OTHERS
+            with suppress(Unavailable):
+                while min(self._store.others(), default=written) < written:
+                    if time.monotonic() > deadline:
+                        break
+                    time.sleep(_LOOK_SECONDS / 5)
+
+    def _check_up(self) -> None:
+        if not self._is_up:
+            raise Unavailable("The database cannot be reached. Nothing changed. Retry shortly.")
+
+    def _work(self) -> None:
+        while not self._stop.wait(_LOOK_SECONDS):
+            try:
+                self._look()
+            except Unavailable:
+                self._is_up = False
+            except Exception:  # The thread must outlive a defect, or no key would be revoked.
+                _log.exception("Changes in the database could not be followed.")
+                self._stop.wait(_RETRY_SECONDS)
+
+    def _look(self) -> None:
+        has_news = self._store.latest() > self._seen
+        if not self._is_up:
+            _log.warning("The database answers again.")
+            self._is_up = True
+        if has_news or (self._stuck and time.monotonic() > self._retried_at + _RETRY_SECONDS):
+            with self.steady:
+                self._catch_up()
+        if self._seen != self._reported_seen or time.monotonic() > self._reported + _REPORT_SECONDS:
+            self._report()
+
+    def _report(self) -> None:
+        self._reported, self._reported_seen = time.monotonic(), self._seen
+        if self._database.is_shared:
+            with suppress(Unavailable):  # A full disk, say, which must not stop the following.
+                self._store.report(self._reported_seen)
+                self.count = 1 + len(self._store.others())
+
+    def _catch_up(self) -> None:
+        changes, latest = self._store.after(self._seen)
+        self._retried_at, order = time.monotonic(), list(self._followers)
+        # A kind that only a newer release knows is passed over.
+        known = [change for change in changes | self._stuck if change.kind in order]
+        for change in sorted(known, key=lambda change: order.index(change.kind)):
+            try:
+                self._followers[change.kind](change.name)
+                self._stuck.discard(change)
+            except Unavailable:
+                raise
+            except TrustLoraError as error:
+                if change not in self._stuck:
+                    _log.error("A change to %s cannot be followed: %s", change.name, error)
+                self._stuck.add(change)
+        self._seen = latest

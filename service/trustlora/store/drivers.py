@@ -1,0 +1,54 @@
+"""Connections to each kind of database, set up so that a commit is durable and no wait endless."""
+
+import sqlite3
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, Engine, create_engine, event
+
+from trustlora.errors import InvalidInput
+from trustlora.store.location import Location
+
+# A server that vanishes without closing its connections is noticed within seconds.
+_LIBPQ_DEFAULTS = {
+    "application_name": "trustlora",
+    "connect_timeout": "3",
+    "keepalives_idle": "3",
+    "keepalives_interval": "1",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "6000",
+}
+_POSTGRES_SESSION = """
+    SET timezone = 'UTC';
+    SET lock_timeout = '10s';
+    SET idle_in_transaction_session_timeout = '60s';
+    SELECT set_config('synchronous_commit', 'on', false)
+        WHERE current_setting('synchronous_commit') = 'off'
+"""
+
+
+def connect(location: Location) -> Engine:
+    # Parameters are hidden, since errors would otherwise quote secrets and whole adapters.
+    if isinstance(location, Path):
+        engine = create_engine(URL.create("sqlite", database=str(location)), hide_parameters=True)
+        event.listen(engine, "connect", _set_up_sqlite)
+        return engine
+    url = location.set(query=_LIBPQ_DEFAULTS | dict(location.query))
+    try:
+        engine = create_engine(url, hide_parameters=True, pool_pre_ping=True, pool_timeout=10)
+    except ImportError:
+        raise InvalidInput("PostgreSQL needs the `postgres` extra. Install that.") from None
+    event.listen(engine, "connect", _set_up_postgres)
+    return engine
+
+
+def _set_up_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    # The driver would leave schema changes outside transactions, so we issue BEGIN ourselves.
+    connection.isolation_level = None
+    connection.execute("PRAGMA journal_mode=WAL")
+    connection.execute("PRAGMA synchronous=FULL")
+
+
+def _set_up_postgres(connection: Any, _: object) -> None:
+    connection.execute(_POSTGRES_SESSION)
+    connection.commit()

@@ -1,0 +1,59 @@
+"""Opens a database and brings it to the current schema."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import alembic.command
+import alembic.config
+import alembic.util
+import filelock
+from sqlalchemy.exc import DBAPIError
+
+from trustlora.errors import Conflict, InvalidInput, Unavailable
+from trustlora.store.database import Database, cause_of
+from trustlora.store.drivers import connect
+from trustlora.store.location import Location, name_of
+
+
+@contextmanager
+def open_database(
+    location: Location, *, exclusive: bool = True, schema: str | None = "head"
+) -> Iterator[Database]:
+    """A service is `exclusive` on SQLite, which has no turns for replicas.
+
+    With no `schema` to migrate to, the database is left as it is.
+    """
+    name = name_of(location)
+    with ExitStack() as stack:
+        database = Database(name, engine := connect(location))
+        try:
+            if isinstance(location, Path):
+                location.parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(location, Path) and exclusive:
+                lock = filelock.FileLock(f"{location}.lock", timeout=0, thread_local=False)
+                stack.enter_context(lock)
+            stack.callback(engine.dispose)
+            engine.connect().close()
+            if schema:
+                _migrate(database, schema)
+        except filelock.Timeout:
+            raise Conflict(
+                f"Another trustlora is using {name}. Stop it, or pass another --state-dir. "
+                "Replicas need PostgreSQL."
+            ) from None
+        except alembic.util.CommandError as error:
+            raise InvalidInput(f"{name} is from a newer release ({error}). Upgrade.") from error
+        except (Unavailable, DBAPIError, OSError) as error:
+            cause = cause_of(error.__cause__ or error)
+            raise InvalidInput(f"The database {name} cannot be opened: {cause}.") from error
+        yield database
+
+
+def _migrate(database: Database, schema: str) -> None:
+    """Under the write lock and in one transaction, so replicas may start together, or die."""
+    with database.transaction() as connection:
+        config = alembic.config.Config(attributes={"connection": connection})
+        location = str(Path(__file__).with_name("migrations"))
+        config.set_main_option("script_location", location.replace("%", "%%"))
+        alembic.command.upgrade(config, schema)
