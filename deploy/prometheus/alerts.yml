@@ -38,12 +38,38 @@ groups:
   - name: trustlora-service
     rules:
       - alert: TrustloraDown
-        expr: up{job="trustlora"} == 0
+        expr: up{job="trustlora"} == 0 or absent(up{job="trustlora"})
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot be scraped."
+          summary: "{{ or $labels.instance $labels.job }} cannot be scraped."
           action: "Check /healthz and the log. If the service is up, check the key in prometheus.yml."
+
+      - alert: TrustloraWorkerDown
+        expr: trustlora_worker_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }}'s worker is dead or stuck, so it answers no predictions."
+          action: "Restart it. Its log has the cause. If it comes back, check the GPU and its driver."
+
+      - alert: TrustloraDatabaseDown
+        expr: trustlora_database_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read its database. It predicts, but refuses writes."
+          action: "Bring the database back, and restart no replica until then: none can start without it."
+
+      - alert: TrustloraRefusing
+        expr: |
+          sum by (instance) (rate(trustlora_refusals_total{status=~"429|504"}[5m]))
+            / sum by (instance) (rate(trustlora_request_duration_seconds_count[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} turns {{ $value | humanizePercentage }} of its requests away."
+          action: "Read a refusal, which names the limit. Add replicas, or give the busiest tenant a rate limit."
 
       - alert: TrustloraFailing
         expr: |

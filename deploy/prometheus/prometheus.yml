@@ -9,7 +9,7 @@ rule_files:
 scrape_configs:
   # The alerts expect this job name.
   - job_name: trustlora
-    # With TRUSTLORA_ADMIN_KEY set, /metrics needs that key too:
+    # With TRUSTLORA_ADMIN_KEY set, /metrics needs a key. Use TRUSTLORA_METRICS_KEY:
     # authorization:
     #   credentials_file: /etc/prometheus/trustlora-key
     static_configs:

@@ -29,6 +29,7 @@ tests:
     input_series:
       - {series: 'trustlora_drift_alarm{tenant="a", instance="1"}', values: 0 1 1 1 1 0}
       - {series: 'trustlora_drift_alarm{tenant="a", instance="2"}', values: 0x5}
+      - {series: 'up{job="trustlora"}', values: 1x6}
       - {series: 'trustlora_risk_alarm{tenant="a"}', values: 0 1 1 1 1 0}
       - {series: 'trustlora_uncalibrated{tenant="a"}', values: 0 1 1 1 1 0}
     promql_expr_test:
@@ -62,6 +63,12 @@ tests:
               summary: high sends 50% of its images to people, far more than expected.
               action: Read the reasons on its dashboard page, and warn whoever handles the rejected images.
 
+  - name: It is down too when no replica is left to discover
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{alertname="TrustloraDown"}', value: 1}]
+
   - name: Only the sick instance alerts
     interval: 1m
     input_series:
@@ -70,6 +77,12 @@ tests:
       - {series: 'trustlora_request_duration_seconds_count{instance="sick", status="5xx"}', values: 0+10x15}
       - {series: 'trustlora_request_duration_seconds_count{instance="well", status="5xx"}', values: 0+1x15}
       - {series: 'trustlora_request_duration_seconds_count{instance="well", status="2xx"}', values: 0+900x15}
+      - {series: 'trustlora_refusals_total{instance="sick", status="429"}', values: 0+5x15}
+      - {series: 'trustlora_refusals_total{instance="well", status="429"}', values: 0+5x15}
+      - {series: 'trustlora_worker_up{instance="sick"}', values: 0x15}
+      - {series: 'trustlora_worker_up{instance="well"}', values: 1x15}
+      - {series: 'trustlora_database_up{instance="sick"}', values: 0x15}
+      - {series: 'trustlora_database_up{instance="well"}', values: 1x14 0}
       - {series: 'trustlora_queue_images{instance="sick"}', values: 300x15}
       - {series: 'trustlora_queue_images{instance="well"}', values: 300 0 300 300 0 300 300 0 300 300 0 300 300 0 300 300}
     promql_expr_test:
@@ -77,5 +90,8 @@ tests:
         eval_time: 15m
         exp_samples:
           - {labels: '{alertname="TrustloraDown", instance="sick"}', value: 1}
+          - {labels: '{alertname="TrustloraWorkerDown", instance="sick"}', value: 1}
+          - {labels: '{alertname="TrustloraDatabaseDown", instance="sick"}', value: 1}
+          - {labels: '{alertname="TrustloraRefusing", instance="sick"}', value: 1}
           - {labels: '{alertname="TrustloraFailing", instance="sick"}', value: 1}
           - {labels: '{alertname="TrustloraBacklog", instance="sick"}', value: 1}

@@ -1,0 +1,9 @@
+# Fill in a copy outside version control, and apply it first. Pods do not start with a blank admin key.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: trustlora
+stringData:
+  admin-key: ""
+  metrics-key: ""
+  database-url: postgresql://trustlora:PASSWORD@postgres/trustlora
