@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from hypothesis import settings
 from PIL import Image
 
 from tests.support import backbones, pictures
+from tests.support.postgres import postgres_server
+from tests.support.ray_cluster import local_cluster
 from tests.support.running import fit_arguments, run_cli, serving
 from trustlora.model.folder import load_model
 from trustlora.model.manifest import read_manifest, write_manifest
@@ -85,22 +88,47 @@ def uploads(tmp_path_factory, transformer):
 
 
 @pytest.fixture
-def client(model_folder, tmp_path):
-    with serving(model_folder, tmp_path / "state") as client:
+def client(request, model_folder, tmp_path):
+    if getattr(request, "param", None) == "ray":
+        opening = request.getfixturevalue("ray_cluster").serving()
+    else:
+        opening = serving(model_folder, tmp_path / "state")
+    with opening as client:
         yield client
 
 
+def pytest_generate_tests(metafunc):
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    if "client" in metafunc.fixturenames and "on_ray" in marks and "one_replica" not in marks:
+        ray = pytest.param("ray", marks=pytest.mark.xdist_group("ray"))
+        metafunc.parametrize("client", ["uvicorn", ray], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def postgres(program):
+    with postgres_server(Path(program("initdb")).resolve().parent) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(model_folder, postgres):
+    with local_cluster(model_folder, postgres) as cluster:
+        yield cluster
+
+
 def pytest_addoption(parser):
-    text = "Fail, instead of skipping, the tests that need Chromium or Prometheus and lack it."
+    text = "Fail, instead of skipping, the tests that need a program and lack it."
     parser.addoption("--require-programs", action="store_true", help=text)
 
 
 @pytest.fixture(scope="session")
 def program(request):
-    def find(name):
-        if not (path := shutil.which(name)):
-            stop = pytest.fail if request.config.getoption("--require-programs") else pytest.skip
-            stop(f"{name} is not installed.")
+    def find(name, *, from_conda=False):
+        places = [os.environ["PATH"], *map(str, Path("/usr/lib/postgresql").glob("*/bin"))]
+        if not (path := shutil.which(name, path=os.pathsep.join(places))):
+            can_be_had = not from_conda or shutil.which("micromamba")
+            is_required = can_be_had and request.config.getoption("--require-programs")
+            (pytest.fail if is_required else pytest.skip)(f"{name} is not installed.")
         return path
 
     return find

@@ -15,6 +15,7 @@ from tests.support.running import assert_refused, serving
 from trustlora.images.decode import decode
 from trustlora.lora.adapter import Adapter
 
+pytestmark = pytest.mark.on_ray
 IMAGES = samples(4)
 
 
@@ -52,6 +53,7 @@ def test_a_hot_swap_on_warm_caches_equals_a_fresh_start(client, model_folder, up
         assert client.scores(*IMAGES) == fresh.scores(*IMAGES) != stale
 
 
+@pytest.mark.one_replica
 def test_a_swap_withdraws_the_certificate_and_a_rollback_restores_it(client, uploads):
     def state():
         reply = client.predict(*IMAGES)

@@ -211,6 +211,21 @@ def test_it_asks_for_the_key_and_says_when_the_service_is_gone(model_folder, tmp
     expect(page.locator("#trouble")).to_contain_text("out of date")
 
 
+def test_a_tenants_key_shows_that_tenant_alone_until_it_is_forgotten(model_folder, tmp_path, visit):
+    with serving(model_folder, tmp_path, admin_key="s3cret") as client:
+        client.policy("shop")
+        page = visit(client)
+        page.locator("#key").fill(client.issue("shop")["key"])
+        page.keyboard.press("Enter")
+        page.get_by_role("link", name="shop").click()
+        expect(page.get_by_role("slider")).to_be_visible()
+        expect(page.get_by_role("link", name="default")).to_have_count(0)
+        expect(page.locator("#uploading")).to_be_hidden()
+        page.get_by_role("button", name="Forget key").click()
+        expect(page.locator("#key")).to_be_visible()
+        expect(page.get_by_role("slider")).to_be_hidden()
+
+
 def test_only_its_own_files_are_served_and_unchanged_ones_only_once(client):
     script = client.get("/dashboard/main.js")
     assert script.headers["content-type"].startswith("text/javascript")

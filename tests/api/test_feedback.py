@@ -7,6 +7,7 @@ import pytest
 from tests.support.running import assert_refused, run_cli, serving
 from tests.support.traffic import Stream, accepted_error
 
+pytestmark = pytest.mark.on_ray
 RECALIBRATE = "/v1/tenants/default/recalibrate"
 
 
@@ -73,6 +74,7 @@ def test_the_last_label_wins_and_ids_and_labels_outlast_a_restart(model_folder, 
         assert (audit["accepted_labels"], audit["accepted_errors"]) == (2, 1)
 
 
+@pytest.mark.one_replica
 def test_labelling_every_rejection_but_only_audited_acceptances_biases_nothing(client):
     random.seed(0)
     client.policy(audit_rate=0.25)
@@ -91,6 +93,7 @@ def test_labelling_every_rejection_but_only_audited_acceptances_biases_nothing(c
     )
 
 
+@pytest.mark.one_replica
 def test_labels_show_a_fault_that_scores_cannot_and_only_for_the_promise_that_had_it(client):
     client.policy(audit_rate=1)
     stream = Stream(client)

@@ -5,6 +5,7 @@ import pytest
 from tests.support.pictures import samples
 from tests.support.running import assert_refused
 
+pytestmark = pytest.mark.on_ray
 IMAGES = samples(30)
 
 

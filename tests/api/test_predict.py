@@ -10,14 +10,25 @@ from tests.support import pictures
 from tests.support.pictures import encode, noise, samples
 from tests.support.running import assert_refused, serving
 
+pytestmark = pytest.mark.on_ray
 IMAGES = samples(8)
 TRUNCATED = encode(noise(200, 200), "JPEG")[:1500]
 
 
 @pytest.fixture(scope="module")
-def client(model_folder, tmp_path_factory):
+def own_client(model_folder, tmp_path_factory):
     with serving(model_folder, tmp_path_factory.mktemp("state")) as client:
         yield client
+
+
+@pytest.fixture
+def client(request):
+    """These tests can share a service."""
+    if request.param == "uvicorn":
+        yield request.getfixturevalue("own_client")
+    else:
+        with request.getfixturevalue("ray_cluster").serving(shared_by=__name__) as client:
+            yield client
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from tests.support.pictures import samples
 from tests.support.running import assert_refused, serving
 from trustlora.serving.policy import Policy
 
+pytestmark = pytest.mark.on_ray
 IMAGES = samples(6)
 DEFAULT = "/v1/tenants/default"
 
@@ -164,8 +165,9 @@ def test_the_number_of_tenants_is_limited(model_folder, tmp_path):
         assert_refused(client.put("/v1/tenants/second"), 409, "--max-tenants")
 
 
+@pytest.mark.one_replica
 def test_a_write_that_the_database_refuses_changes_nothing(client):
-    with sqlite3.connect(client.service.database_path) as other:
+    with sqlite3.connect(client.service.database_name) as other:
         other.execute("ALTER TABLE tenant_revisions RENAME TO moved")
     other.close()
     assert_refused(client.patch(DEFAULT, json={"alpha": 0}), 503, "database")

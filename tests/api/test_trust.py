@@ -5,6 +5,7 @@ from tests.support.pictures import samples
 from tests.support.running import assert_refused, eventually, serving
 from tests.support.traffic import Stream
 
+pytestmark = pytest.mark.on_ray
 IMAGES = samples(6)
 MMD = "trustlora_trust_mmd", "default"
 
@@ -28,6 +29,7 @@ def test_the_query_and_the_policy_add_trust_and_change_no_decision(client):
     assert mixed[1]["trust"]["score"] == pytest.approx(asked["results"][0]["trust"]["score"])
 
 
+@pytest.mark.one_replica
 def test_percentiles_are_about_flat_and_the_mmd_rises_with_unknowns(client):
     stream = Stream(client)
     stream.send(19, trust=True)
@@ -54,6 +56,7 @@ def test_a_new_mix_gets_its_own_reference_in_the_background_and_keeps_it(
         assert percentile(client) == made
 
 
+@pytest.mark.one_replica
 def test_a_full_trust_queue_refuses_only_trust(client):
     with client.service.answerer._trust.admission.hold("other", 128):
         refused = client.post("/v1/predict?trust=true", content=IMAGES[0])

@@ -1,5 +1,8 @@
+import pytest
+
 from tests.support.running import assert_refused, eventually, serving
 
+pytestmark = pytest.mark.on_ray
 TUNE = "/v1/tenants/default/tune"
 
 

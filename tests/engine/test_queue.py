@@ -1,8 +1,8 @@
 import contextlib
 
 import pytest
-
 from trustlora.engine.admission import Admission
+
 from trustlora.engine.queue import FairQueue, Job
 from trustlora.errors import Overloaded, Unavailable
 from trustlora.lora.mix import Mix

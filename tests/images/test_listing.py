@@ -1,11 +1,13 @@
 import csv
 import io
 import unicodedata
+from contextlib import suppress
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.fuzzing import altered_bytes
 from trustlora.errors import InvalidInput
 from trustlora.images.listing import list_labelled, match_labels
 
@@ -135,3 +137,20 @@ def test_a_lone_split_that_is_read_as_a_class_is_pointed_out(tmp_path):
     notes = []
     list_labelled(tmp_path, notes.append)
     assert "as one class" in notes[0]
+
+
+PIECES = [b'"', b"\r", b"\n", b";", b"\t", b",", b"\xff\xfe", b"sep=", b"/", b"x" * 140_000]
+
+
+@settings(max_examples=500)
+@given(
+    altered_bytes(
+        text_of([[*row, "a", "train"] for row in ROWS])
+        .replace("a,train", "group,split", 1)
+        .encode(),
+        [*PIECES, b"y" * 300],
+    )
+)
+def test_any_damage_to_the_file_is_read_or_refused(root, content):
+    with suppress(InvalidInput):
+        assert all(entry.label for entry in listed(root, content))

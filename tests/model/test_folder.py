@@ -1,13 +1,18 @@
 import json
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
 import transformers
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
+from tests.support.fuzzing import altered_bytes, altered_json
 from trustlora.errors import InvalidModel
 from trustlora.model.backbone import Backbone
 from trustlora.model.folder import load_model
+from trustlora.model.manifest import read_manifest
 from trustlora.model.source import local_source
 
 CPU = torch.device("cpu")
@@ -81,3 +86,24 @@ def test_a_classifiers_checkpoint_gives_the_features_that_its_head_saw(tmp_path)
     backbone, images = Backbone(local_source(tmp_path)), torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(classifier.classifier(backbone(images)), classifier(images).logits)
     assert "vit.encoder.layer.0.attention.attention.query" in backbone.layers
+
+
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_an_altered_manifest_loads_or_is_refused(copy, model_folder, data):
+    fields = json.loads((model_folder / "model.json").read_text())
+    backbone = fields.pop("backbone")  # Another name for it could start a download.
+    altered = data.draw(altered_json(fields)) | {"backbone": backbone}
+    (copy / "model.json").write_text(json.dumps(altered))
+    with suppress(InvalidModel):
+        assert len(load_model(copy, CPU).manifest.labels) == 3
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_any_damage_to_a_manifest_is_read_or_refused(model_folder, tmp_path, data):
+    text = (model_folder / "model.json").read_bytes()
+    documents = altered_json(json.loads(text)).map(lambda fields: json.dumps(fields).encode())
+    (tmp_path / "model.json").write_bytes(data.draw(altered_bytes(text) | documents))
+    with suppress(InvalidModel):
+        assert read_manifest(tmp_path).tables

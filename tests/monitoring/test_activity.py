@@ -4,7 +4,7 @@ import pytest
 from trustlora.errors import Unavailable
 from trustlora.monitoring.activity import SPANS, ActivityLog, latency, of_kind, tally, total
 from trustlora.store.activity import ActivityStore
-from trustlora.store.database import scratch_copy
+from trustlora.store.copies import scratch_copy
 
 NOW = 1_800_000_000
 ONE = tally([("a:b", None)], 0.1, 0.01, drift=False)

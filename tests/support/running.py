@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -13,10 +14,13 @@ from unittest import mock
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from trustlora.api.server import address, bind, create_server
+from trustlora.api.draining import DrainingServer
+from trustlora.api.server import address, bind
 from trustlora.cli.main import main
 from trustlora.serving.service import open_service
 from trustlora.settings import Settings
+
+ADMIN_KEY = "the-admin-key"
 
 
 @dataclass
@@ -55,6 +59,10 @@ def eventually(condition):
         time.sleep(0.05)
 
 
+def bearer(key):
+    return {"Authorization": f"Bearer {key}".encode()}
+
+
 class Client(httpx.Client):
     service = None
 
@@ -81,6 +89,11 @@ class Client(httpx.Client):
         assert response.is_success, response.text
         return response.json()
 
+    def issue(self, tenant, scope="tenant"):
+        response = self.post(f"/v1/tenants/{tenant}/keys", json={"scope": scope})
+        assert response.status_code == 201, response.text
+        return response.json()
+
     def series(self):
         families = text_string_to_metric_families(self.get("/metrics").text)
         return {
@@ -93,9 +106,20 @@ class Client(httpx.Client):
 def assert_refused(response, status, *words):
     assert response.status_code == status, response.text
     error = response.json()["error"]
-    assert set(error) == {"code", "message"}
+    if not response.url.path.startswith("/v2"):
+        assert set(error) == {"code", "message"}
+        error = error["message"]
+    assert isinstance(error, str)
     for word in words:
-        assert word in error["message"]
+        assert word in error
+
+
+def begun_request(client, start, length):
+    """A socket on which a prediction's headers have been sent, and the `start` of its body."""
+    connection = socket.create_connection(("127.0.0.1", client.base_url.port), timeout=120)
+    head = f"POST /v1/predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
+    connection.sendall(head.encode() + start)
+    return connection
 
 
 @contextlib.contextmanager
@@ -103,9 +127,11 @@ def serving(model, state_dir, **settings):
     """A client of real uvicorn in this process. `client.service` is what it serves."""
     settings = Settings(model=model, state_dir=state_dir, **settings)
     with bind("127.0.0.1", 0) as listener, open_service(settings) as service:
-        server = create_server(service)
+        server = DrainingServer(service)
         with Client(base_url=address(listener), timeout=120, trust_env=False) as client:
             client.service = service
+            if settings.admin_key:
+                client.headers.update(bearer(settings.admin_key.get_secret_value()))
             thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
             thread.start()
             try:

@@ -1,0 +1,58 @@
+"""A real PostgreSQL server of the tests' own."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+
+import psycopg
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Postgres:
+    def __init__(self, programs, folder):
+        self._programs, self._folder, self._port = programs, folder, free_port()
+        self._numbers = itertools.count()
+        self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+        if self._user:
+            shutil.chown(folder, self._user)
+        self.run("initdb", "-D", "data", "-U", "tests", "-A", "trust", "-E", "UTF8", "--no-sync")
+
+    def run(self, program, *arguments):
+        command = [self._programs / program, *arguments]
+        done = subprocess.run(
+            command, cwd=self._folder, user=self._user, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self._port} -k ''"
+        self.run("pg_ctl", "start", "-w", "-D", "data", "-l", "log", "-o", options)
+
+    def crash(self):
+        """With no checkpoint, so that the next start has to recover."""
+        self.run("pg_ctl", "stop", "-w", "-D", "data", "-m", "immediate")
+
+    def new_database(self):
+        name, server = f"db{next(self._numbers)}", f"postgresql://tests@127.0.0.1:{self._port}"
+        with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{server}/{name}"
+
+
+@contextlib.contextmanager
+def postgres_server(programs):
+    with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
+        server = Postgres(programs, folder)
+        server.start()
+        try:
+            yield server
+        finally:
+            server.crash()
