@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.running import run_cli, serving
+from tests.support.running import bearer, run_cli, serving
 
 RELEASES = sorted(Path(__file__).with_name("released").iterdir())
 
@@ -45,6 +45,8 @@ def test_its_model_and_database_give_the_same_replies(release):
         images = list(map(base64.b64decode, recorded["images"]))
         for tenant, reply in recorded["predict"].items():
             assert_contains(client.predict(*images, tenant=tenant), reply)
+        for key, reply in recorded.get("whoami", {}).items():
+            assert_contains(client.get("/v1/whoami", headers=bearer(key)).json(), reply)
         if feedback := recorded.get("feedback"):
             given = client.post("/v1/feedback", json={"items": feedback["items"]})
             assert_contains(given.json(), feedback["reply"])

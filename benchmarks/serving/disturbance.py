@@ -18,7 +18,7 @@ from PIL import Image
 
 from benchmarks.serving.load import Target, alpha_of, closed_loop, open_loop
 from benchmarks.serving.race import Pace
-from benchmarks.serving.servers import OURS, started
+from benchmarks.serving.servers import running
 from trustlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from trustlora.model.manifest import read_manifest
 
@@ -29,7 +29,7 @@ SECONDS_BETWEEN = 2
 def disturbances(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
     adapter = folder / read_manifest(folder).adapters["semantic"]
     tensors = safetensors.numpy.load_file(adapter / WEIGHTS_FILE)
-    with started(OURS, folder) as server, server.awake(), ThreadPoolExecutor(1) as pool:
+    with running(folder) as server, ThreadPoolExecutor(1) as pool:
         client, numbers = server.client, itertools.count(TENANTS)
         server.add_tenants(TENANTS + 1)
 
@@ -79,7 +79,7 @@ def ceiling(tiny: Path, pace: Pace) -> dict:
         files.append(file.getvalue())
     figures = {}
     for front_ends in (0, 4 if torch.cuda.is_available() else 1):
-        with started(OURS, tiny, "--front-ends", str(front_ends)) as server, server.awake():
+        with running(tiny, "--front-ends", str(front_ends)) as server:
             server.add_tenants(1)
             process = psutil.Process(server.process.pid)
             for size in (1, 16):

@@ -95,6 +95,14 @@ def started(name: str, model: Path, *options: str) -> Iterator[Server]:
                     os.killpg(process.pid, signal.SIGKILL)
 
 
+@contextmanager
+def running(model: Path, *options: str) -> Iterator[Server]:
+    """The service alone, and awake."""
+    with started(OURS, model, *options) as server:
+        os.killpg(server.process.pid, signal.SIGCONT)
+        yield server
+
+
 def _is_ready(client: httpx.Client, path: str) -> bool:
     try:
         return client.get(path).is_success
