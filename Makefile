@@ -10,6 +10,8 @@ INSTALLED := .venv/.installed
 install: $(INSTALLED)
 
 # Skipping byte-compilation saves minutes on torch and transformers, most of which is never imported.
+# The rest is compiled on first use, and must be kept, or each start takes three times as long.
+unexport PYTHONDONTWRITEBYTECODE
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --no-compile --editable '.[$(EXTRAS)]'

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.pictures import samples
 from tests.support.running import eventually
+from tests.support.traffic import Stream
 from trustlora.errors import InvalidInput
 from trustlora.ray_serve import app, replica_settings
 
@@ -17,7 +18,7 @@ def test_two_replicas_share_the_traffic_and_the_dashboard_shows_it_all(ray_clust
             client.predict(image)
         series = client.series()
         assert 0 < sum(v for k, v in series.items() if k[0] == "trustlora_predictions_total") < 60
-        eventually(lambda: client.get("/v1/tenants/default/stats").json()["images"] == 60)
+        eventually(lambda: Stream(client).counted() == 60)
         assert len(client.get("/v1/model").headers.get_list("X-Request-ID")) == 1
 
 

@@ -113,14 +113,18 @@ def _sigterm(model: Path, callers: int = 32) -> str:
                 except httpx.TransportError as error:
                     outcomes[type(error).__name__] += 1
 
-    with running(model) as server, ThreadPoolExecutor(callers) as pool:
-        calls = [pool.submit(call, server.url) for _ in range(callers)]
-        time.sleep(3)
-        server.process.terminate()
-        outcomes = sum((own.result() for own in calls), Counter())
-        code = server.process.wait()
+    with tempfile.TemporaryDirectory() as state, ThreadPoolExecutor(callers) as pool:
+        with running(model, "--state-dir", state) as server:
+            calls = [pool.submit(call, server.url) for _ in range(callers)]
+            time.sleep(3)
+            server.process.terminate()
+            outcomes = sum((own.result() for own in calls), Counter())
+            code = server.process.wait()
+        with running(model, "--state-dir", state) as server:
+            totals = server.client.get("/v1/tenants/default/stats").json()["totals"]
     return (
-        f"SIGTERM with {callers} callers, who go on until refused: {dict(outcomes)}. Exit {code}."
+        f"SIGTERM with {callers} callers, who go on until refused: {dict(outcomes)}. Exit {code}. "
+        f"The service counted {totals['accepted'] + totals['rejected']} answers."
     )
 
 

@@ -99,9 +99,12 @@ def test_a_tenant_sees_only_itself_and_labels_only_its_own_answers(keyed, upload
     keyed.headers.update(bearer(keyed.issue("rival")["key"]))
     reply = keyed.post("/v1/predict", content=samples(1)[0]).json()
     assert reply["tenant"] == "rival"
-    for path in ("/v1/tenants", "/v1/stats"):
-        assert [tenant["name"] for tenant in keyed.get(path).json()["tenants"]] == ["rival"]
-    assert keyed.get("/v1/stats").json()["total"] == 1
+    assert [tenant["name"] for tenant in keyed.get("/v1/tenants").json()["tenants"]] == ["rival"]
+    overview = keyed.get("/v1/stats").json()
+    assert ([own["tenant"]["name"] for own in overview["tenants"]], overview["total"]) == (
+        ["rival"],
+        1,
+    )
     assert "shop" not in keyed.get("/v1/adapters").text + keyed.get("/v1/adapters/night").text
     items = [{"id": own, "label": None} for own in (foreign, reply["results"][0]["id"])]
     given = keyed.post("/v1/feedback", json={"items": items})

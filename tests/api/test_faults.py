@@ -17,6 +17,7 @@ from tests.support.running import (
     serving,
     serving_process,
 )
+from tests.support.traffic import Stream
 
 IMAGES = samples(12)
 
@@ -117,7 +118,7 @@ def test_sigterm_drops_readiness_then_answers_all_it_admitted(model_folder, tmp_
         assert process.wait(120) == 0
         answered = sum(caller.result() for caller in callers) + 2
     with serving(model_folder, tmp_path) as client:
-        assert client.get("/v1/tenants/default/stats").json()["images"] == answered
+        assert Stream(client).counted() == answered
 
 
 def test_the_log_is_json_with_request_ids_and_no_key(model_folder, tmp_path, monkeypatch, capfd):

@@ -1,8 +1,8 @@
 import contextlib
 
 import pytest
-from trustlora.engine.admission import Admission
 
+from trustlora.admission import Admission
 from trustlora.engine.queue import FairQueue, Job
 from trustlora.errors import Overloaded, Unavailable
 from trustlora.lora.mix import Mix
@@ -57,7 +57,7 @@ def test_cancelled_jobs_never_reach_a_batch():
 
 
 def test_a_flood_leaves_room_for_others_and_room_comes_back():
-    admission = Admission(8)
+    admission = Admission(8, "queue", "--queue-size")
     with contextlib.ExitStack() as held:
         held.enter_context(admission.hold("flood", 6))
         with pytest.raises(Overloaded):

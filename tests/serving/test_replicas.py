@@ -92,7 +92,7 @@ def test_either_takes_the_others_ids_and_shows_the_traffic_of_both(pair):
     Stream(other).label(Stream(one).send(30))
     assert Stream(one).label(Stream(other, seed=1).send(20))["labels"] == 50
     for client in pair:
-        eventually(lambda own=client: Stream(own).stats()["images"] == 50)
+        eventually(lambda own=client: Stream(own).counted() == 50)
         eventually(lambda own=client: own.get("/v1/stats").json()["replicas"] == 2)
         assert Stream(client).stats()["audit"]["labels"] == 50
 
@@ -131,7 +131,7 @@ def test_with_the_database_down_predictions_go_on_and_nothing_is_lost(pair, post
             stop.set()
         list(writers)
     eventually(lambda: acknowledged <= names(pair[0]) == names(pair[1]))
-    eventually(lambda: Stream(pair[0]).stats()["images"] == 2)
+    eventually(lambda: Stream(pair[0]).counted() == 2)
 
 
 def test_a_replica_killed_while_it_writes_loses_nothing_and_blocks_no_other(

@@ -8,6 +8,7 @@ from trustlora.engine.choice import choose
 from trustlora.engine.engine import Engine
 from trustlora.engine.graphs import GraphRunner
 from trustlora.engine.routes import Cost, Costs
+from trustlora.engine.runners import EagerRunner
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.monitoring.metrics import Metrics
 from trustlora.settings import Settings
@@ -35,10 +36,16 @@ def replaying(run):
     return replay
 
 
+class _GraphsOnCpu(GraphRunner):
+    def for_another_thread(self):
+        """For the lane that only a CPU has."""
+        return EagerRunner(self.network.twin())
+
+
 def engine_for(model, way="either", *, room=2, lanes=1, metrics=None, record=None, **settings):
     setup = choose(model, Settings(**{"backend": "torch", "precision": "float32"} | settings))
     assert setup.costs.per_row is not None
-    runner = GraphRunner(setup.runner.network, [1, 4, 32], record) if record else setup.runner
+    runner = _GraphsOnCpu(setup.runner.network, [1, 4, 32], record) if record else setup.runner
     setup = replace(
         setup, runner=runner, costs=COSTS[way], threads=lanes, lanes=lanes, batch_size=8
     )

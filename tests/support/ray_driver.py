@@ -14,12 +14,9 @@ from trustlora import ray_serve
 class Reopening(ray_serve.Replica):
     """A new process for every test would spend minutes importing torch."""
 
-    def __init__(self):
-        self._opened = None
-
-    def reconfigure(self, settings):
-        if self._opened:
-            self._opened.close()
+    async def reopen(self, settings):
+        """Async, so that no health check falls between the two."""
+        self._opened.close()
         ray_serve.Replica.__init__(self, settings)
 
     def __serve_build_asgi_app__(self):
@@ -35,8 +32,10 @@ def main():
     deployment = ray_serve.as_deployment(Reopening).options(**shipped["deployments"][0])
     ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=200 << 20)
     serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
+    handle = serve.run(deployment.bind(json.loads(input())))
+    print("ready", flush=True)
     for line in sys.stdin:
-        serve.run(deployment.options(user_config=json.loads(line)).bind())
+        assert len(handle.broadcast("reopen", json.loads(line)).results()) == 2
         print("ready", flush=True)
     ray.shutdown()
 

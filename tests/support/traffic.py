@@ -36,6 +36,10 @@ class Stream:
         assert reply["recorded"] == len(items)
         return reply["audits"][self._tenant]
 
+    def counted(self):
+        totals = self.stats()["totals"]
+        return totals["accepted"] + totals["rejected"]
+
     def stats(self, **query):
         path = f"/v1/tenants/{self._tenant}/stats"
         return self._client.get(path, params=query).raise_for_status().json()

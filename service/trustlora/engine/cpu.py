@@ -86,6 +86,8 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     is_mkl_quicker = _IS_INTEL and weight.dtype == torch.float32
     if is_mkl_quicker or weight.numel() < _LARGE_WEIGHT or not input.is_contiguous():
         return None
+    if weight.dtype == torch.bfloat16 and not has_bfloat16():
+        return None
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 
 

@@ -1,5 +1,6 @@
 """Labelled images as people keep them: class folders, perhaps under splits, or a CSV file."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ def list_labelled(source: Path, say: Callable[[str], None]) -> list[Entry]:
         raise InvalidInput(f"{source} is not a folder or a CSV file.")
     if not entries:
         raise InvalidInput(f"{source} lists no labelled images.")
-    if not any(entry.path.exists() for entry in entries):
+    if not any(os.path.exists(entry.path) for entry in entries):
         raise InvalidInput(
             f"None of the images in {source} exists, starting with {entries[0].path}. "
             "Paths are relative to the CSV file's folder."
