@@ -30,6 +30,8 @@ def _requests() -> Iterator[tuple[str, str, str, int | None, Iterable[bytes]]]:
     yield "Endless JSON", predict, JSON, None, endless
     Image.new("1", (40_000, 40_000)).save(bomb := io.BytesIO(), "PNG")
     yield "A PNG of 1.6 billion pixels", predict, "image/png", bomb.tell(), [bomb.getvalue()]
+    words = b'{"images":["' + b"ab " * (40 * MIB) + b'"]}'
+    yield "120 MiB of short words as base64", predict, JSON, len(words), [words]
     for route, depth in (
         (predict, 50_000_000),
         ("POST /v2/models/default/infer", 50_000_000),

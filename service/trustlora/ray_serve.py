@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from ray import serve
 
 from trustlora.errors import InvalidInput, Unavailable, describe
+from trustlora.logs import logging_as
 from trustlora.settings import Settings
 
 __all__ = ["app"]
@@ -52,9 +53,12 @@ class Replica:
         from trustlora.serving.service import open_service
 
         self._opened = ExitStack()
-        self._service = self._opened.enter_context(open_service(replica_settings(values)))
+        settings = replica_settings(values)
+        self._opened.enter_context(logging_as(settings.log_format))
+        self._service = self._opened.enter_context(open_service(settings))
         # Ray's proxy adds the header itself.
         self._app = create_app(self._service, sends_request_id=False)
+        gc.collect()
         gc.freeze()  # A full collection would otherwise walk torch's million objects.
 
     def __serve_build_asgi_app__(self) -> Any:

@@ -68,6 +68,7 @@ class Settings(BaseSettings):
     max_tenants: PositiveInt = 10_000
     max_buffered_bytes: PositiveInt = 1024 * MIB
     max_pending_tables: PositiveInt = 64
+    max_tenant_calls: PositiveInt = 8
     rate_limit: _Positive | None = None
 
     body_timeout: _Positive = 30

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.devices import admitted, held
 from tests.support.pictures import samples
-from tests.support.running import assert_refused, begun_request, eventually, serving
+from tests.support.running import assert_refused, bearer, begun_request, eventually, serving
 
 IMAGE = samples(1)[0]
 
@@ -105,3 +105,26 @@ def test_tables_for_tuning_are_capped(model_with_images, uploads, tmp_path):
                 client.policy(name, weights={"night": weight}, coverage=0.5)
             assert client.post("/v1/tenants/first/tune").status_code == 202
             assert_refused(client.post("/v1/tenants/second/tune"), 429, "--max-pending-tables")
+
+
+def test_a_tenants_calls_are_capped_and_a_slow_body_does_not_outlive_its_key(
+    model_folder, tmp_path
+):
+    with serving(model_folder, tmp_path, max_tenant_calls=1) as client:
+        client.policy("shop")
+        issued, body, path = client.issue("shop"), b'{"alpha": 1}', "/v1/tenants/shop"
+        key = bearer(issued["key"])
+        with begun_request(client, body[:1], len(body), f"PATCH {path}", issued["key"]) as slow:
+            assert_refused(client.get(path, headers=key), 429, "--max-tenant-calls")
+            assert client.post("/v1/predict", content=IMAGE, headers=key).is_success
+            client.delete(f"{path}/keys/{issued['id']}").raise_for_status()
+            slow.sendall(body[1:])
+            assert b"401 Unauthorized" in slow.recv(1000)
+        assert client.get(path).json()["alpha"] == 0.5
+        key = bearer(client.issue("shop")["key"])
+        eventually(lambda: client.get(path, headers=key).is_success)
+
+
+def test_json_with_a_great_many_values_is_refused_unparsed(client):
+    body = b'{"items": [[' + b"{}," * 200_000 + b"{}]]}"
+    assert_refused(client.post("/v1/feedback", content=body), 413, "values")

@@ -110,6 +110,18 @@ def test_an_ordinary_request_does_not_wait_for_a_trust_batch(model, backend, mon
     assert_same(slow.result()[0], trust(mix_at(model, 1), PIXELS[:1])[0][0])
 
 
+def test_trust_does_not_wait_for_a_request_that_was_cancelled(model, backend, monkeypatch):
+    trust = backend.trust
+
+    def after_a_caller_left(*arguments):
+        assert worker.submit("b", mix_at(model, 0), PIXELS[:1])[0].cancel()
+        return trust(*arguments)
+
+    monkeypatch.setattr(backend, "trust", after_a_caller_left)
+    with contextlib.closing(Worker(engine_for(model), backend, Metrics())) as worker:
+        assert worker.submit_trust("a", mix_at(model, 1), PIXELS[:1])[0].result(60)[1] > 0
+
+
 @pytest.mark.parametrize("lanes", [1, 2])
 def test_trust_ends_under_a_flood_that_never_does(model, backend, lanes):
     with contextlib.closing(Worker(engine_for(model, lanes=lanes), backend, Metrics())) as worker:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -50,6 +50,13 @@ def test_a_reduced_jpeg_gives_the_same_view_in_every_orientation(steps, width, h
 def test_torchvision_gives_pillows_input(steps, width, height, mode):
     file = jpeg(width, height, mode=mode)
     (ours,) = decode_jpegs([file], steps, torch.device("cpu"))
+    assert gap(ours, steps.enlarge(steps.view(decode(file)))) < 0.5
+
+
+@settings(max_examples=6)
+@given(steps)
+def test_torchvision_reduces_a_large_photo_as_pillow_does(steps):
+    (ours,) = decode_jpegs([file := jpeg(1501, 1103)], steps, torch.device("cpu"))
     assert gap(ours, steps.enlarge(steps.view(decode(file)))) < 0.5
 
 

@@ -10,6 +10,7 @@ import pytest
 from tests.support.pictures import samples
 from tests.support.running import assert_refused, bearer, eventually, serving, serving_process
 from tests.support.traffic import Stream
+from trustlora.serving import service
 
 IMAGES = samples(3)
 
@@ -151,3 +152,19 @@ def test_a_replica_killed_while_it_writes_loses_nothing_and_blocks_no_other(
         list(writers)
         survivor.policy("afterwards")
         assert acknowledged <= names(survivor)
+
+
+def test_an_upload_while_a_replica_starts_reaches_it(
+    model_folder, url, uploads, tmp_path, monkeypatch
+):
+    read = service.active_adapters
+
+    def read_and_be_outdated(*arguments):
+        active = read(*arguments)
+        first.upload("night", uploads[0])
+        return active
+
+    with serving(model_folder, tmp_path, database_url=url) as first:
+        monkeypatch.setattr(service, "active_adapters", read_and_be_outdated)
+        with serving(model_folder, tmp_path, database_url=url) as second:
+            assert second.get("/v1/adapters/night").is_success

@@ -114,11 +114,15 @@ def assert_refused(response, status, *words):
         assert word in error
 
 
-def begun_request(client, start, length):
-    """A socket on which a prediction's headers have been sent, and the `start` of its body."""
+def begun_request(client, start, length, route="POST /v1/predict", key=None):
+    """A socket whose request the service has refused, or has read up to the end of `start`."""
     connection = socket.create_connection(("127.0.0.1", client.base_url.port), timeout=120)
-    head = f"POST /v1/predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
-    connection.sendall(head.encode() + start)
+    head = f"{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n"
+    head += f"Authorization: Bearer {key}\r\n" if key else ""
+    connection.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode() + start)
+    going_on = b"HTTP/1.1 100 Continue\r\n\r\n"
+    if connection.recv(len(going_on), socket.MSG_PEEK) == going_on:
+        connection.recv(len(going_on))
     return connection
 
 

@@ -1,21 +1,23 @@
 """Turns a request's key into its caller. With no admin key, programs on this machine are admins."""
 
 import secrets
+from collections import Counter
 from functools import lru_cache
 from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trustlora.api.callers import Caller, is_open
 from trustlora.api.errors import refusal
 from trustlora.api.scopes import route_path
-from trustlora.errors import Forbidden, TrustLoraError, Unauthorized
+from trustlora.errors import Forbidden, Overloaded, TrustLoraError, Unauthorized
 from trustlora.serving.grants import KEY_PREFIX
 from trustlora.serving.service import Service
 from trustlora.settings import is_loopback
 
+_PREDICTIONS = ("/v1/predict", "/v2")
 _ANYONE = Caller("admin")
 _ADMIN = Caller("admin", key_id="admin")
 _SCRAPER = Caller("metrics", key_id="metrics")
@@ -25,15 +27,38 @@ class Access:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
+        self._calls: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["type"] == "http":
                 admit(self._service, scope)
         except TrustLoraError as error:
-            await refusal(error, scope)(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
+            return await refusal(error, scope)(scope, receive, send)
+        if not (tenant := scope.get("caller", _ANYONE).tenant):
+            return await self._app(scope, receive, send)
+
+        async def receive_while_admitted() -> Message:
+            """A slow body must not keep a revoked key alive."""
+            message = await receive()
+            if message["type"] == "http.request" and not message.get("more_body"):
+                admit(self._service, scope)
+            return message
+
+        if route_path(scope).startswith(_PREDICTIONS):
+            return await self._app(scope, receive_while_admitted, send)
+        # The other routes share one pool of threads, which a tenant must not be able to fill.
+        if self._calls[tenant] >= (most := self._service.settings.max_tenant_calls):
+            busy = Overloaded(
+                f"The tenant {tenant} has {most} calls under way, besides predictions. "
+                "Retry shortly, or raise --max-tenant-calls."
+            )
+            return await refusal(busy, scope)(scope, receive, send)
+        self._calls[tenant] += 1
+        try:
+            await self._app(scope, receive_while_admitted, send)
+        finally:
+            self._calls -= Counter([tenant])
 
 
 def admit(service: Service, scope: Scope) -> None:

@@ -14,6 +14,8 @@ from trustlora.errors import InvalidImage, InvalidInput, TooLarge, TrustLoraErro
 from trustlora.settings import MIB, Settings
 
 _MAX_POLICY_BYTES = MIB
+_MOST_COMMAS = 100_000
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -67,6 +69,8 @@ async def read_adapter_files(request: Request, settings: Settings) -> tuple[byte
 async def read_object(request: Request, most_bytes: int = _MAX_POLICY_BYTES) -> dict[str, Any]:
     """A JSON object under any Content-Type, so that a plain `curl -d` works. No body is {}."""
     body = await read_body(request, most_bytes, None)
+    if body.count(b",") > _MOST_COMMAS:  # Parsed, so many take twenty times the body's memory.
+        raise TooLarge(f"The JSON has over {_MOST_COMMAS:,} values. Send less at once.")
     try:
         fields = json.loads(body) if body.strip() else {}
     except RecursionError:
@@ -132,9 +136,9 @@ def decode_base64(text: str) -> bytes | TrustLoraError:
     """Also takes a data: URL, wrapped lines, the URL-safe alphabet and missing padding."""
     if text.startswith("data:"):
         text = text.partition(",")[2]
-    text = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
     try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+        digits = text.encode().translate(_FROM_URL_SAFE, b" \t\n\r\v\f").rstrip(b"=")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
         return InvalidImage("The image is not valid base64. Send its bytes, not a path or URL.")
 

@@ -64,6 +64,9 @@ def serve(
     max_pending_tables: Annotated[
         int | None, _setting("max-pending-tables", "Calibration work waiting.")
     ] = None,
+    max_tenant_calls: Annotated[
+        int | None, _setting("max-tenant-calls", "At once, besides predictions.")
+    ] = None,
     rate_limit: Annotated[
         float | None, _setting("rate-limit", "Images a second, for each tenant.")
     ] = None,

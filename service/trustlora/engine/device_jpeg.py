@@ -12,6 +12,9 @@ from trustlora.images.preprocess import Preprocessing
 FILTERS = ("bilinear", "bicubic")
 """Those in which torch, with antialiasing, follows Pillow."""
 
+# CUDA's antialiased resize keeps its filter in shared memory, which a much larger one overflows.
+_MOST_REDUCTION = 24
+
 warnings.filterwarnings("ignore", "The given buffer is not writable")
 warnings.filterwarnings("ignore", "The image decoding and encoding capabilities of TorchVision")
 
@@ -21,6 +24,9 @@ def decode_jpegs(files: Sequence[bytes], steps: Preprocessing, device: torch.dev
     from torchvision.io import ImageReadMode, decode_jpeg
 
     encoded = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
+    if device.type == "cuda":
+        # nvJPEG writes on a stream of its own, into memory that our last resize may still read.
+        torch.cuda.current_stream().synchronize()
     pictures = decode_jpeg(encoded, ImageReadMode.RGB, device)
     views = _to_levels(torch.cat([_view(picture, steps) for picture in pictures]))
     if steps.input_size != steps.view_size:
@@ -31,7 +37,11 @@ def decode_jpegs(files: Sequence[bytes], steps: Preprocessing, device: torch.dev
 def _view(picture: Tensor, steps: Preprocessing) -> Tensor:
     shorter = min(picture.shape[1:])
     (height, top), (width, left) = (steps.placement(edge, shorter) for edge in picture.shape[1:])
-    resized = _resize(picture[None], height, width, steps)
+    source = picture[None]
+    if shorter > _MOST_REDUCTION * min(height, width):
+        size = (edge * _MOST_REDUCTION // 2 for edge in (height, width))
+        source = functional.interpolate(source.float(), tuple(size), mode="area")
+    resized = _resize(source, height, width, steps)
     return resized[..., top : top + steps.view_size, left : left + steps.view_size]
 
 

@@ -25,17 +25,22 @@ _MOST_BANK_SHAPES = 8
 
 def cuda_recorder() -> Record:
     pool = torch.cuda.graph_pool_handle()
+    # cuBLAS keeps a workspace for each stream. On a stream that another recorder had used, it
+    # would lie in that one's pool, and be freed with it.
+    side, capture = torch.cuda.Stream(), torch.cuda.Stream()
 
     def record(run: Pass) -> Pass:
         # Libraries set themselves up on first use, which cannot be recorded.
-        side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             run()
             run()
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # A failed capture does not restore it.
+            torch.cuda.graph(graph, pool, capture, capture_error_mode="thread_local"),
+        ):
             outputs = run()
 
         def replay() -> Outputs:
@@ -63,9 +68,10 @@ class GraphRunner:
         self._sizes = sizes
         self._record = record
         shape = (max(sizes), network.size, network.size, 3)
-        self._pixels = torch.zeros(shape, dtype=torch.uint8, device=network.device)
+        # No closure holds `self`, or a garbage collection could destroy graphs during a capture.
+        self._pixels = pixels = torch.zeros(shape, dtype=torch.uint8, device=network.device)
         fixed = network.blank(network.base.views)
-        self._merged = _Slot(fixed, lambda size: network(self._pixels[:size], fixed.views, {}))
+        self._merged = _Slot(fixed, lambda size: network(pixels[:size], fixed.views, {}))
         self._per_row: OrderedDict[object, tuple[_Slot, Tensor]] = OrderedDict()
 
     def merged(self, pixels: Tensor, weights: Packed) -> Outputs:
@@ -87,11 +93,11 @@ class GraphRunner:
         raise RuntimeError("One thread makes all CUDA calls.")
 
     def _slot_for(self, bank: Bank) -> tuple[_Slot, Tensor]:
-        network, fixed = self.network, bank.copy(self.network)
+        network, pixels, fixed = self.network, self._pixels, bank.copy(self.network)
         rows = torch.zeros(len(self._pixels), len(bank.digests), device=network.device)
 
         def run(size: int) -> Outputs:
-            return network(self._pixels[:size], network.base.views, fixed.branches(rows[:size]))
+            return network(pixels[:size], network.base.views, fixed.branches(rows[:size]))
 
         return _Slot(fixed.factors, run), rows
 

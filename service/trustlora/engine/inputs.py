@@ -38,7 +38,7 @@ def gather(
             _log.debug("A batch of JPEGs is left to Pillow: %s", error)
             for place, file in files.items():
                 try:
-                    ready[place] = steps.enlarge(steps.view(decode(file)))
+                    ready[place] = steps.enlarge(steps.view(decode(file, None, steps.enough_edge)))
                 except TrustLoraError as refusal:
                     errors[place] = refusal
                     ready[place] = np.zeros((steps.input_size, steps.input_size, 3), np.uint8)

@@ -175,9 +175,12 @@ class Worker:
         with self._changed:
             if self._has_all_cores not in (None, lane):
                 return None
-            share = math.ceil(len(self._queue) / max(setup.lanes - len(self._busy), 1))
+            waiting = len(self._queue)
+            share = math.ceil(waiting / max(setup.lanes - len(self._busy), 1))
             most = min(max(share, 1), self.engine.batch_limit.size)
             if not (batch := self._queue.take(most, mixed=True)):
+                if waiting:  # All were cancelled, and TRUST may be giving way to them.
+                    self._announce()
                 return None
             # A lone image cannot be shared between lanes, so its lane takes every core.
             if is_lone := len(batch) == 1 and not (self._busy or len(self._queue)):

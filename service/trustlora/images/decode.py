@@ -23,17 +23,19 @@ _WIDE_MODES = {"I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
 
 
 def decode(
-    data: bytes, max_pixels: int = MAX_IMAGE_PIXELS, enough_edge: int | None = None
+    data: bytes, max_pixels: int | None = MAX_IMAGE_PIXELS, enough_edge: int | None = None
 ) -> Image.Image:
     """The first frame of `data`. Too many pixels are refused from the header alone.
 
-    With `enough_edge` a large JPEG may come out smaller, though no edge under that.
+    With `enough_edge` a large JPEG may come out smaller, though no edge under that. A
+    `max_pixels` of None is for a file that has been checked, and leaves the limit as it is.
     """
     if not data:
         raise InvalidImage("The image is empty (0 bytes).")
     # The check must be Pillow's own, since some readers allocate as they open. It warns at this
     # number and refuses at twice it.
-    Image.MAX_IMAGE_PIXELS = math.ceil(max_pixels / 2)
+    if max_pixels is not None:
+        Image.MAX_IMAGE_PIXELS = math.ceil(max_pixels / 2)
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         reduction = _reduce(image, enough_edge) if enough_edge else None
@@ -43,7 +45,8 @@ def decode(
         return picture
     except Image.DecompressionBombError:
         raise TooLarge(
-            f"The image has over {max_pixels:,} pixels. Shrink it, or raise --max-image-pixels."
+            f"The image has over {max_pixels or MAX_IMAGE_PIXELS:,} pixels. "
+            "Shrink it, or raise --max-image-pixels."
         ) from None
     except UnidentifiedImageError:
         raise InvalidImage(f"Not an image in a known format ({', '.join(_FORMATS)}).") from None

@@ -1,6 +1,7 @@
 """The sets of calibration images in force: the model's, and any that tenants have of their own."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from trustlora.store.database import Database
 from trustlora.store.recalibrations import RecalibrationStore
 
 Owner = Literal["model", "tenant"]
+
+_SECONDS_AFTER_OUTAGE = 10
 
 _log = logging.getLogger(__name__)
 
@@ -53,18 +56,21 @@ class Calibration:
         self._loaded: WeakValueDictionary[str, Table] = WeakValueDictionary()
         self._unstored: dict[str, Table] = {}
         self._damaged: set[str] = set()
+        self._next_read = 0.0
 
     def table(self, mix: str) -> Table | None:
         table = self.fallbacks.get(mix) or self._unstored.get(mix) or self._loaded.get(mix)
-        if table is None and self.images and mix in self._stored:
+        is_readable = mix in self._stored and time.monotonic() >= self._next_read
+        if table is None and self.images and is_readable:
             try:
                 table = parse_table(self.images.store.table(self.images.name, mix))
                 self._loaded[mix] = table
+            except Unavailable:
+                self._next_read = time.monotonic() + _SECONDS_AFTER_OUTAGE
             except Exception as error:  # It can be made again, so a request need not fail.
                 _log.warning("The stored table of the mix %s cannot be read: %s", mix, error)
                 self._stored.discard(mix)
-                if not isinstance(error, Unavailable):
-                    self._damaged.add(mix)
+                self._damaged.add(mix)
         return table
 
     def can_make(self, mix: str) -> bool:

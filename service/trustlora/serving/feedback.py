@@ -42,6 +42,15 @@ class Recorded:
     """Only audited labels count towards error rates."""
 
 
+def _checked(fields: Any) -> Item | InvalidInput:
+    try:
+        return Item.model_validate(fields)
+    except ValidationError as error:
+        return InvalidInput(
+            f'An item is {{"id": "...", "label": "..." or null}}. {describe(error.errors())}'
+        )
+
+
 class Feedback:
     def __init__(
         self,
@@ -63,19 +72,22 @@ class Feedback:
     ) -> tuple[list[Recorded | TrustLoraError], dict[str, Audit]]:
         """An outcome in each item's place, and the audits of the tenants that got labels."""
         outcomes: list[Recorded | TrustLoraError] = []
-        rows = {}
+        rows, checked = {}, list(map(_checked, items))
         # So that no tenant is deleted between the check of an id and its write.
         with self._tenants.writing():
             if only_for is not None:
                 self._tenants.get(only_for)
-            for item in items:
+            for item in checked:
+                if isinstance(item, InvalidInput):
+                    outcomes.append(item)
+                    continue
                 try:
                     row = self._row(item, only_for)
                 except TrustLoraError as error:
                     outcomes.append(error)
                     continue
                 rows[row["nonce"]] = row
-                outcomes.append(Recorded(item["id"], row["tenant"], not row["wrong"], row["audit"]))
+                outcomes.append(Recorded(item.id, row["tenant"], not row["wrong"], row["audit"]))
             plans = {row["tenant"]: self._tenants.get(row["tenant"]).plan for row in rows.values()}
             before = {name: self._audits.of(name, plan) for name, plan in plans.items()}
             if rows:
@@ -87,13 +99,7 @@ class Feedback:
                 _log.warning("Tenant %s's audited labels show its max_risk broken.", name)
         return outcomes, audits
 
-    def _row(self, fields: Any, only_for: str | None) -> dict[str, Any]:
-        try:
-            item = Item.model_validate(fields)
-        except ValidationError as error:
-            raise InvalidInput(
-                f'An item is {{"id": "...", "label": "..." or null}}. {describe(error.errors())}'
-            ) from None
+    def _row(self, item: Item, only_for: str | None) -> dict[str, Any]:
         receipt = self._notary.open(item.id)
         if only_for not in (None, receipt.tenant):
             raise ForeignId(f"This id is another tenant's, not {only_for}'s.")

@@ -120,6 +120,8 @@ class Replication:
                 self.count = 1 + len(self._store.others())
 
     def _catch_up(self) -> None:
+        if not self._followers:  # A write at start. The changes are kept for the first look.
+            return
         changes, latest = self._store.after(self._seen)
         self._retried_at, order = time.monotonic(), list(self._followers)
         # A kind that only a newer release knows is passed over.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from trustlora.settings import Settings
 # References take minutes each on a CPU. A mix beyond these asks again with its next request.
 _MOST_WAITING = 8
 _MOST_KEPT = 1024
+_SECONDS_AFTER_OUTAGE = 30
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +56,9 @@ class TrustScorer:
         self._hopeless: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
         self._maker = ThreadPoolExecutor(1, "trustlora-trust-reference")
+        # It may wait for the database, which ordinary requests' threads must not.
+        self._finder = ThreadPoolExecutor(1, "trustlora-trust-finder")
+        self._next_read = 0.0
         self._is_closing = False
 
     async def score(
@@ -65,7 +70,9 @@ class TrustScorer:
         scores, steps = zip(*await asyncio.gather(*map(asyncio.wrap_future, futures)), strict=True)
         if not np.isfinite(scores).all():
             raise InvalidPolicy(f"TRUST overflows under the mix {plan.mix.id}. Lower its weights.")
-        reference = await asyncio.to_thread(self._reference, plan, may_calibrate)
+        reference = await asyncio.wrap_future(
+            self._finder.submit(self._reference, plan, may_calibrate)
+        )
         places: Sequence[float | None] = [None] * len(scores)
         if reference:
             places = reference.percentiles(np.array(scores), plan.decider.rule.traffic).tolist()
@@ -73,6 +80,7 @@ class TrustScorer:
 
     def close(self) -> None:
         self._is_closing = True
+        self._finder.shutdown()
         self._maker.shutdown(cancel_futures=True)
 
     def _reference(self, plan: Plan, may_calibrate: bool) -> TrustReference | None:
@@ -86,7 +94,14 @@ class TrustScorer:
             own = self._references.get(images, {}).get(plan.mix.id)
             if own or key in self._waiting or (images.name, plan.mix.id) in self._hopeless:
                 return own or shipped
-            if own := _stored(images, plan.mix.id):
+            if time.monotonic() < self._next_read:
+                return shipped
+            try:
+                own = _stored(images, plan.mix.id)
+            except Unavailable:
+                self._next_read = time.monotonic() + _SECONDS_AFTER_OUTAGE
+                return shipped
+            if own:
                 self._keep(images, plan.mix.id, own)
             elif may_calibrate and len(self._waiting) < _MOST_WAITING and not self._is_closing:
                 self._waiting.add(key)
@@ -131,6 +146,8 @@ def _stored(images: Images, mix: str) -> TrustReference | None:
     try:
         content = images.store.trust_reference(images.name, mix)
         reference = parse_reference(content) if content else None
+    except Unavailable:
+        raise
     except Exception as error:  # It can be made again, so a request need not fail.
         _log.warning("The stored TRUST reference of the mix %s cannot be read: %s", mix, error)
         return None

@@ -17,7 +17,7 @@ from trustlora.api.errors import defect, refusal
 from trustlora.api.front_ends.link import Ask, Cancel, Credentials, Link, Reply
 from trustlora.api.front_ends.proxy import GONE, Proxy
 from trustlora.api.limits import Limits, while_wanted
-from trustlora.api.scopes import REQUEST_ID, request_id_of
+from trustlora.api.scopes import REQUEST_ID, header, request_id_of
 from trustlora.errors import Forbidden, TrustLoraError, Unauthorized, Unavailable
 from trustlora.images.plain_jpeg import as_plain_jpeg
 from trustlora.settings import Settings
@@ -44,7 +44,7 @@ class FrontEnd:
         self._settings = settings
         self._sniffs = sniffs
         self._proxy = Proxy(service_socket, settings)
-        self._limited = Limits(self._predict, settings, lambda s: str(hash(_credentials(s))))
+        self._limited = Limits(self._predict, settings, self._whose_body)
         self._proven: set[Credentials] = set()
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[_Outcome]] = {}
@@ -69,6 +69,13 @@ class FrontEnd:
         self._is_cut_off = True
         for number in list(self._waiting):
             self.take(Reply(number, Unavailable(GONE)))
+
+    def _whose_body(self, scope: Scope) -> str:
+        """Only the service knows a key's tenant, so each key has a share of its own."""
+        key = (header(scope, b"authorization") or b"").partition(b" ")[2].strip()
+        admin = self._settings.admin_key
+        is_admin = admin is None or key == admin.get_secret_value().encode()
+        return str(hash(header(scope, b"x-tenant") if is_admin else key))
 
     def _remember(self, credentials: Credentials) -> None:
         if len(self._proven) >= _MOST_PROVEN:
