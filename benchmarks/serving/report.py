@@ -66,8 +66,10 @@ def plot(races: dict[str, dict], path: Path) -> None:
         means = rates.mean(axis=1)
         spans = np.abs([means - rates.min(axis=1), rates.max(axis=1) - means])
         axes.barh(titles, means, xerr=spans, color=colours, error_kw={"linewidth": 0.8})
-        axes.axvline(np.mean(race["rates"]["limit"]), color="black", linestyle=":", label="limit")
+        axes.axvline(
+            np.mean(race["rates"]["limit"]), color="black", linestyle=":", label="The limit"
+        )
         axes.set(title=model, xlabel="Images a second", ylim=(len(titles) - 0.4, -0.6))
         axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="lower left", frameon=False)
     figure.savefig(path, dpi=110)

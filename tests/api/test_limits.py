@@ -36,6 +36,9 @@ def test_a_rate_limit_binds_one_tenant_and_says_when_to_come_back(model_folder, 
         assert client.put(limits, json={}).json() == {"images_per_second": 0.01}
         assert_refused(client.put(limits, json={"images_per_second": 0}), 422, "images_per_second")
         assert client.series()["trustlora_refusals_total", "429"] == 3
+        assert (
+            client.series()["trustlora_request_duration_seconds_count", "/v1/predict", "4xx"] == 1
+        )
 
 
 def test_a_flood_is_refused_unread_and_leaves_room_and_health(model_folder, tmp_path, pool):

@@ -194,6 +194,8 @@ def test_each_limit_says_how_to_raise_it(model_folder, tmp_path):
     with serving(model_folder, tmp_path, **limits) as client:
         for body in (bytes(2001), iter([bytes(1500)] * 2)):
             assert_refused(client.post("/v1/predict", content=body), 413, "--max-image-bytes")
+        encoded = {"images": ["ab " * 2000]}
+        assert_refused(client.post("/v1/predict", json=encoded), 413, "--max-image-bytes")
         wide = encode(noise(31, 30), "JPEG")
         assert_refused(client.post("/v1/predict", content=wide), 413, "--max-image-pixels")
         many = [("file", bytes(1900))] * 6

@@ -27,6 +27,7 @@ from trustlora.api.routes import (
 )
 from trustlora.api.schemas import Failure
 from trustlora.api.scopes import route_path
+from trustlora.api.shedding import Shedding
 from trustlora.serving.service import Service
 
 
@@ -48,6 +49,7 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
         app.include_router(routes.router)
     install_error_handlers(app)
     app.add_middleware(Limits, settings=service.settings, owner=_whose_body)
+    app.add_middleware(Shedding, service=service)
     app.add_middleware(Access, service=service)
     app.add_middleware(Observing, service=service, sends_request_id=sends_request_id)
 

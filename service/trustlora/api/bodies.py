@@ -35,7 +35,7 @@ async def read_images(request: Request, settings: Settings) -> list[bytes | Trus
         images = [*(await read_files(request.headers["content-type"], chunks, ["file"]))["file"]]
     elif media_type == "application/json":
         body = await read_body(request, limit, "--max-request-bytes")
-        images = await asyncio.to_thread(_decode_json, body, settings.max_request_images)
+        images = await asyncio.to_thread(_decode_json, body, settings)
     else:
         # Whatever the type says: curl calls a raw upload a form, and many clients send none.
         option = "--max-image-bytes" if settings.max_image_bytes < limit else "--max-request-bytes"
@@ -120,8 +120,8 @@ def check_values(body: bytes, most: int) -> None:
         )
 
 
-def _decode_json(body: bytes, most: int) -> list[bytes | TrustLoraError]:
-    check_values(body, most)
+def _decode_json(body: bytes, settings: Settings) -> list[bytes | TrustLoraError]:
+    check_values(body, most := settings.max_request_images)
     try:
         encoded = EncodedImages.model_validate_json(body).images
     except ValidationError as error:
@@ -129,11 +129,16 @@ def _decode_json(body: bytes, most: int) -> list[bytes | TrustLoraError]:
             f'Expected JSON {{"images": [base64, ...]}}. {describe(error.errors())}'
         ) from None
     check_count(len(encoded), most)
-    return [decode_base64(text) for text in encoded]
+    return [decode_base64(text, settings.max_image_bytes) for text in encoded]
 
 
-def decode_base64(text: str) -> bytes | TrustLoraError:
+def decode_base64(text: str, most_bytes: int) -> bytes | TrustLoraError:
     """Also takes a data: URL, wrapped lines, the URL-safe alphabet and missing padding."""
+    if len(text) > 1.5 * most_bytes + 1024:  # Too long, however its lines are wrapped.
+        return TooLarge(
+            f"The image is over the limit of {most_bytes:,} bytes. "
+            "Shrink it, or raise --max-image-bytes."
+        )
     if text.startswith("data:"):
         text = text.partition(",")[2]
     try:

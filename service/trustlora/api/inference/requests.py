@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from trustlora.api.bodies import check_count, check_values, decode_base64
 from trustlora.api.inference.replies import OutputName
 from trustlora.errors import InvalidInput, TrustLoraError, describe
+from trustlora.settings import Settings
 
 _LENGTH = struct.Struct("<I")
 _Size = Annotated[int, Field(ge=0, le=2**40)]
@@ -61,10 +62,10 @@ class Parsed(NamedTuple):
     images: list[bytes | TrustLoraError]
 
 
-def parse(body: bytes, json_length: str | None, most_images: int) -> Parsed:
+def parse(body: bytes, json_length: str | None, settings: Settings) -> Parsed:
     """`json_length` is the header Inference-Header-Content-Length."""
     text = body if json_length is None else body[: _json_length(json_length, len(body))]
-    check_values(text, most_images)
+    check_values(text, settings.max_request_images)
     try:
         request = InferRequest.model_validate_json(text)
     except ValidationError as error:
@@ -74,7 +75,7 @@ def parse(body: bytes, json_length: str | None, most_images: int) -> Parsed:
     (tensor,), binary = request.inputs, memoryview(body)[len(text) :]
     if not (count := math.prod(tensor.shape)) or tensor.shape[1:] not in ([], [1]):
         raise InvalidInput(f"The shape is {tensor.shape}. For n images it is [n] or [n, 1].")
-    check_count(count, most_images)
+    check_count(count, settings.max_request_images)
     size = tensor.parameters.binary_data_size if tensor.parameters else None
     if (size is None) == (tensor.data is None):
         raise InvalidInput("The input needs either `data` or the parameter `binary_data_size`.")
@@ -88,7 +89,7 @@ def parse(body: bytes, json_length: str | None, most_images: int) -> Parsed:
     texts = [text for row in tensor.data for text in ([row] if isinstance(row, str) else row)]
     if len(texts) != count:
         raise InvalidInput(f"The shape is {tensor.shape}, but `data` has {len(texts)} images.")
-    return Parsed(request, [decode_base64(text) for text in texts])
+    return Parsed(request, [decode_base64(text, settings.max_image_bytes) for text in texts])
 
 
 def _json_length(given: str, body_length: int) -> int:

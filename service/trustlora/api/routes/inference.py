@@ -106,7 +106,7 @@ async def infer(name: _Tenant, request: Request, service: TheService) -> Respons
     check_room(service, scope, name)
     body = await read_body(request, settings.max_request_bytes, "--max-request-bytes")
     json_length = headers.get("inference-header-content-length")
-    asked, images = await asyncio.to_thread(parse, body, json_length, settings.max_request_images)
+    asked, images = await asyncio.to_thread(parse, body, json_length, settings)
     parameters = asked.parameters or Parameters.model_validate({})
     if parameters.timeout:
         scope["deadline"] = min(scope["deadline"], time.monotonic() + parameters.timeout / 1e6)

@@ -69,7 +69,6 @@ async def predict(request: Request) -> Response:
     """
     service: Service = request.app.state.service
     query, name = _query(request), tenant_named(request.scope)
-    check_room(service, request.scope, name)
     images = await read_images(request, service.settings)
     async with while_wanted(request.scope["deadline"], request.receive):
         predicted = await predict_for(service, name, images, query)
