@@ -21,8 +21,9 @@ $(INSTALLED): pyproject.toml
 serve: install
 	$(BIN)/trustlora serve $(ARGS)
 
+# Tests often wait for a server, so three keep two cores busy. More threads would only contend.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 # The CUDA tests, then the benchmarks. DATA is as docs/speed.md describes.
 gpu:

@@ -34,6 +34,7 @@ PATHS = [
     ("torch", HALF, True),
     ("torch", HALF, False),
     ("torch", "float32", False),
+    ("onnx", "float32", True),
     ("onnx", "float32", False),
 ]
 PATHS += [("onnx", HALF, True)] * torch.cuda.is_available()
@@ -48,6 +49,11 @@ def encoded(view: np.ndarray, *, as_jpeg: bool) -> bytes:
     else:
         picture.save(file, "PNG")
     return file.getvalue()
+
+
+def traffic(pools: Pools, count: int, *, as_jpeg: bool) -> tuple[list[bytes], np.ndarray]:
+    pairs = [p for name, share in DEFAULT.items() for p in pools.images(name, round(share * count))]
+    return [encoded(view, as_jpeg=as_jpeg) for view, _ in pairs], np.array([p[1] for p in pairs])
 
 
 def answers(
@@ -70,15 +76,12 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--images", type=int, default=5000, help="At most 5,000.")
+    parser.add_argument("--jpegs", type=int, default=5000, help="The same, for the decoders.")
     options = parser.parse_args()
     pools, work = Pools(options.data, options.work), options.work / f"agreement-{options.images}"
     planner, steps = Planner(pools.model), pools.model.manifest.preprocessing
     plan = planner.plan(planner.defaults, pools.model.adapters)
-    counts = {name: round(share * options.images) for name, share in DEFAULT.items()}
-    views, truth = zip(
-        *(pair for name, n in counts.items() for pair in pools.images(name, n)), strict=True
-    )
-    truth, exact = np.array(truth), Reference(pools.model.network)
+    exact = Reference(pools.model.network)
 
     def decided(files: list[bytes]) -> list[np.ndarray]:
         exact_views = (steps.view(decode(file)) for file in files)
@@ -98,7 +101,7 @@ def main() -> None:
         print(row(title, f"{len(same):,}", f"{same.mean():.2%}", f"{gap:.3f}", *risks), flush=True)
 
     print(header("Path", "Images", "Same decision", "Mean score gap", "Risk", "The reference's"))
-    files = [encoded(view, as_jpeg=False) for view in views]
+    files, truth = traffic(pools, options.images, as_jpeg=False)
     reference = saved(work / "reference.npz", decided, files)
     for backend, precision, is_merged in PATHS:
         title = f"{backend}, {precision}, {'merged' if is_merged else 'unmerged'}"
@@ -107,12 +110,13 @@ def main() -> None:
         ours = saved(work / f"{title}.npz", answers, pools, plan, files[rows], is_merged, settings)
         compare(title, ours, [column[rows] for column in reference], truth[rows])
 
-    jpegs = [encoded(view, as_jpeg=True) for view in views[::2]]
+    jpegs, truth = traffic(pools, options.jpegs, as_jpeg=True)
+    work = options.work / f"agreement-jpegs-{options.jpegs}"
     reference = saved(work / "jpeg.npz", decided, jpegs)
     for decoder in ("reduced", "device"):
         settings = Settings(backend="torch", precision="float32", decoder=decoder)
         ours = saved(work / f"{decoder}.npz", answers, pools, plan, jpegs, True, settings)
-        compare(f"torch, float32, `{decoder}` JPEGs", ours, reference, truth[::2])
+        compare(f"torch, float32, `{decoder}` JPEGs", ours, reference, truth)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ def environment(home):
     """So that Ray stays on loopback, reports nothing, and asks no cloud's metadata service."""
     Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0")
     own = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    own["RAY_worker_niceness"] = "0"  # Or the other tests would starve its replicas.
     return os.environ | own | {"HOME": home, "RAY_TMPDIR": home}
 
 
