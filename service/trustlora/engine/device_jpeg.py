@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,9 +47,11 @@ def _view(picture: Tensor, steps: Preprocessing) -> Tensor:
 
 
 def _resize(images: Tensor, height: int, width: int, steps: Preprocessing) -> Tensor:
-    mode = steps.interpolation
-    return functional.interpolate(images.float(), (height, width), mode=mode, antialias=True)
+    """As Pillow does: across, to whole levels, and then down."""
+    resize = partial(functional.interpolate, mode=steps.interpolation, antialias=True)
+    across = resize(images.float(), (images.shape[2], width))
+    return resize(across.add_(0.5).floor_().clamp_(0, 255), (height, width))
 
 
 def _to_levels(images: Tensor) -> Tensor:
-    return images.round().clamp(0, 255).to(torch.uint8)
+    return (images + 0.5).clamp(0, 255).to(torch.uint8)
