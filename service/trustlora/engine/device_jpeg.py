@@ -50,7 +50,7 @@ def _resize(images: Tensor, height: int, width: int, steps: Preprocessing) -> Te
     """As Pillow does: across, to whole levels, and then down."""
     resize = partial(functional.interpolate, mode=steps.interpolation, antialias=True)
     across = resize(images.float(), (images.shape[2], width))
-    return resize(across.add_(0.5).floor_().clamp_(0, 255), (height, width))
+    return resize(_to_levels(across).float(), (height, width))
 
 
 def _to_levels(images: Tensor) -> Tensor:

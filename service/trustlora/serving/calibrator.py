@@ -94,10 +94,11 @@ class Calibrator:
         sources = {tenant.name: tenant.plan.source for tenant in tenants}
         for name, requested in self._requested.copy().items():
             missing = [p for p in requested if p.source is sources.get(name) and _is_missing(p)]
-            if not missing and self._requested.get(name) is requested:
-                del self._requested[name]
-            elif self._requested.get(name) is requested:
-                self._requested[name] = missing
+            if self._requested.get(name) is requested:  # It has not asked anew meanwhile.
+                if missing:
+                    self._requested[name] = missing
+                else:
+                    del self._requested[name]
             plans += missing
         wanted = {_key(plan): plan for plan in plans}
         order = sorted([*self._waiting, *wanted], key=lambda key: key not in in_use)
