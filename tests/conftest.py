@@ -46,6 +46,21 @@ def any_backbone(request):
 
 
 @pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    return backbones.save_vision_language("clip", tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    return backbones.save_vision_language("siglip", tmp_path_factory.mktemp("siglip"))
+
+
+@pytest.fixture(scope="session", params=["clip", "siglip"])
+def vision_language(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
 def dataset(tmp_path_factory):
     return pictures.write_dataset(tmp_path_factory.mktemp("dataset"), per_class=400, unknowns=200)
 

@@ -15,6 +15,7 @@ from trustlora.images.synthetic import synthesise_outliers
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
+from trustlora.model.heads import Head
 from trustlora.model.network import Network, pick_device
 from trustlora.model.source import hub_source
 from trustlora.training.covariate import covariate_loss
@@ -51,7 +52,7 @@ class Run:
         body = Backbone(hub_source(backbone))
         width = body(torch.zeros(1, 3, size, size)).shape[1]
         preprocessing = body.reference_preprocessing().at_size(size, 32)
-        network = Network(body, torch.nn.Linear(width, 10), preprocessing)
+        network = Network(body, Head(width, 10), preprocessing)
         self.network = network.to(pick_device("auto"))
         # Each stage adds its own small number to the seed.
         progress = Progress(disable=True)

@@ -15,6 +15,7 @@ from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.backbone import Backbone
 from trustlora.model.fingerprints import Fingerprints
 from trustlora.model.folder import Model, base_digest, save_weights
+from trustlora.model.heads import Head
 from trustlora.model.manifest import BackboneReference, Defaults, Manifest, write_manifest
 from trustlora.model.network import Network
 from trustlora.model.source import hub_source, local_source
@@ -54,7 +55,7 @@ def _adapter(backbone: Backbone, seed: int) -> Adapter:
 
 def _write(folder: Path, backbone: Backbone, size: int) -> None:
     steps, source = backbone.reference_preprocessing().at_size(size), backbone.source
-    head = torch.nn.Linear(backbone(torch.zeros(1, 3, size, size)).shape[1], CLASSES)
+    head = Head(backbone(torch.zeros(1, 3, size, size)).shape[1], CLASSES)
     adapters = {name: _adapter(backbone, seed) for seed, name in enumerate(coefficients(0.5))}
     manifest = Manifest(
         backbone=BackboneReference(
@@ -80,8 +81,8 @@ def _write(folder: Path, backbone: Backbone, size: int) -> None:
         known, Examples.ungrouped(views, rows[1000:], np.full(200, -1)), 0, real=True
     )
     outputs = tuple(random.normal(size=(len(held_out), n)) for n in (CLASSES, head.in_features))
-    mix, traffic = Mix.of(digest, adapters, coefficients(0.5)), manifest.defaults.traffic.mixture()
-    tables = {"alpha-0.50": make_table(mix, coefficients(0.5), held_out, outputs, traffic)}
+    mix = Mix.of(digest, adapters, coefficients(0.5))
+    tables = {"alpha-0.50": make_table(model, mix, coefficients(0.5), held_out, outputs)}
     none = np.zeros(0, np.int64)
     write_manifest(
         folder, save_calibration(folder, manifest, tables, None, Fingerprints(none, none))

@@ -120,3 +120,19 @@ def test_trust_is_compared_with_the_other_scores_on_the_same_answers(evaluate, f
     assert f"{areas['trust']:.1f}" in page.text
     assert evaluate(*options, "--trust", "--trust-images", 12)[1]["rankings"]["images"] == 12
     assert evaluate(*options)[1]["rankings"] is None
+
+
+def test_perturbations_do_harm_and_only_the_scores_own_raises_unknowns(evaluate, fresh):
+    kinds = ["fgsm", "pgd", "jitter", "score"]
+    more = [word for kind in kinds for word in ("--perturb", kind)]
+    more += ["--epsilon", 32, "--perturb-steps", 6, "--perturb-images", 40, "--alpha", 0.5]
+    finished, found, page = evaluate("--unknown", fresh / "unknown", "--copies", 0, *more)
+    robustness = found["robustness"]
+    assert (robustness["known_images"], robustness["unknown_images"]) == (40, 30)
+    each = robustness["perturbations"]
+    assert list(each) == ["none", *kinds]
+    for kind in kinds[:3]:
+        assert each[kind]["accuracy"]["value"] < each["none"]["accuracy"]["value"] - 0.1
+    assert min(each, key=lambda kind: each[kind]["auc_sem"]["value"]) == "score"
+    assert "Perturbed by 32/255" in finished.out
+    assert "32 levels of 255" in page.text

@@ -18,6 +18,7 @@ from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import read_adapter
 from trustlora.model.backbone import Backbone
 from trustlora.model.folder import load_model
+from trustlora.model.heads import Head
 from trustlora.model.network import Network, pick_device
 from trustlora.model.source import local_source
 from trustlora.monitoring.metrics import Metrics
@@ -37,7 +38,7 @@ def subject(model, any_backbone, tmp_path_factory):
     """A model on either backbone, and mixes of six adapters of different ranks and layers."""
     backbone = Backbone(local_source(any_backbone))
     torch.manual_seed(0)
-    head = torch.nn.Linear(backbone(torch.zeros(1, 3, 28, 28)).shape[1], 3)
+    head = Head(backbone(torch.zeros(1, 3, 28, 28)).shape[1], 3)
     folder, adapters = tmp_path_factory.mktemp("adapters"), {}
     for seed in range(6):
         backbones.peft_adapter(any_backbone, folder / str(seed), seed, r=1 + seed % 3)

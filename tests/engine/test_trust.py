@@ -15,6 +15,7 @@ from trustlora.engine.worker import Worker
 from trustlora.lora.adapter import tensors_digest
 from trustlora.model.backbone import Backbone
 from trustlora.model.folder import load_model
+from trustlora.model.heads import Head
 from trustlora.model.network import Network
 from trustlora.model.source import local_source
 from trustlora.monitoring.metrics import Metrics
@@ -74,7 +75,7 @@ def test_it_matches_on_either_backbone_with_other_settings(any_backbone):
     torch.manual_seed(0)
     backbone, settings = Backbone(local_source(any_backbone)), TrustSettings(5, 1e-5, 0.01, 6)
     preprocessing = backbone.reference_preprocessing().at_size(28)
-    head = torch.nn.Linear(backbone(torch.zeros(1, 3, 28, 28)).shape[1], 3)
+    head = Head(backbone(torch.zeros(1, 3, 28, 28)).shape[1], 3)
     network = Network(backbone, head, preprocessing)
     expected = [plain_trust(network, pixels, settings)[0] for pixels in PIXELS[:4]]
     assert_same(trust_scores(network, PIXELS[:4], settings)[0], expected)

@@ -11,6 +11,7 @@ from tests.support.backbones import load_plainly
 from tests.support.pictures import noise
 from trustlora.images.preprocess import Preprocessing
 from trustlora.model.backbone import Backbone, transformers_preprocessing
+from trustlora.model.heads import Head
 from trustlora.model.network import Network
 from trustlora.model.source import Source, local_source
 
@@ -52,7 +53,7 @@ def test_matches_the_timm_transform(convnet, size):
     backbone = Backbone(local_source(convnet))
     ours = backbone.reference_preprocessing()
     assert levels_apart(ours, image, reference) < 1.01
-    normalised = Network(backbone, torch.nn.Linear(1, 1), ours).normalise(ours.view(image)[None])
+    normalised = Network(backbone, Head(1, 1), ours).normalise(ours.view(image)[None])
     torch.testing.assert_close(normalised[0], reference, atol=1.01 / 255 / min(ours.std), rtol=0)
 
 

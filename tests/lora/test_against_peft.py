@@ -14,6 +14,7 @@ from trustlora.lora.adapter import Layer
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import read_adapter, write_adapter
 from trustlora.model.backbone import Backbone
+from trustlora.model.heads import Head
 from trustlora.model.network import Network
 from trustlora.model.source import local_source
 from trustlora.training.lora import TrainableLora
@@ -25,7 +26,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (5, 28, 28, 3), np.uint8)
 def network(any_backbone):
     torch.manual_seed(0)
     backbone = Backbone(local_source(any_backbone))
-    head = torch.nn.Linear(backbone(torch.zeros(1, 3, 28, 28)).shape[1], 4)
+    head = Head(backbone(torch.zeros(1, 3, 28, 28)).shape[1], 4)
     return Network(backbone, head, backbone.reference_preprocessing().at_size(28))
 
 

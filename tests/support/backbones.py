@@ -1,7 +1,10 @@
 """Tiny random backbones, saved and loaded by their own libraries."""
 
+import string
+
 import numpy as np
 import timm
+import tokenizers
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
@@ -120,3 +123,34 @@ def _hf_classifier(kind, labels):
         module = transformers.ResNetForImageClassification(config)
         head = module.classifier[1]
     return module.eval(), head, lambda images: _PROCESSOR(images, return_tensors="pt").pixel_values
+
+
+def save_vision_language(kind, folder):
+    """`clip` or `siglip`, with a tokenizer of single letters."""
+    torch.manual_seed(0)
+    letters = [*string.ascii_lowercase, *string.digits, "."]
+    words = [*letters, *(f"{letter}</w>" for letter in letters), "<unk>", "<start>", "<end>"]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    marks = {"unk_token": "<unk>", "eos_token": "<end>", "pad_token": "<end>"}
+    sizes = {**_TINY, "intermediate_size": 64}
+    text = sizes | {"vocab_size": len(words), "max_position_embeddings": 40}
+    text |= {f"{name}_token_id": vocabulary["<end>"] for name in ("bos", "eos", "pad")}
+    sides = {"text_config": text, "vision_config": sizes | {"patch_size": 7}}
+    if kind == "clip":
+        tokenizer = transformers.CLIPTokenizer(vocabulary, [], bos_token="<start>", **marks)
+        module = transformers.CLIPModel(transformers.CLIPConfig(**sides, projection_dim=24))
+        _PROCESSOR.save_pretrained(folder)
+    else:
+        splitter = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
+        splitter.normalizer = tokenizers.normalizers.Lowercase()
+        splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        ending = [("<end>", vocabulary["<end>"])]
+        splitter.post_processor = tokenizers.processors.TemplateProcessing("$A <end>", None, ending)
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, **marks)
+        module = transformers.SiglipModel(transformers.SiglipConfig(**sides))
+        module.logit_bias.data.fill_(-2)
+        transformers.SiglipImageProcessor(size={"height": 28, "width": 28}).save_pretrained(folder)
+    module.logit_scale.data.fill_(3.5)
+    module.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -20,6 +20,10 @@ def unknown(random):
     return _picture(random.normal(stripes[:, None, None], 12, (SIZE, SIZE, 3)))
 
 
+def tinted(picture, shift):
+    return _picture(np.asarray(picture) + np.array(shift))
+
+
 def noise(width, height, seed=0):
     """Smooth enough to resemble a photo, and different under every flip and turn."""
     coarse = np.random.default_rng(seed).integers(0, 256, (9, 11, 3), np.uint8)

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from tests.support.pictures import samples
 from tests.support.running import fit_arguments, run_cli, serving
 from trustlora.model.folder import load_model
-from trustlora.training import loop, stages
+from trustlora.training import loop, resuming, stages
 
 
 def contents(folder):
@@ -63,7 +63,7 @@ def test_a_folder_of_the_users_is_never_taken_for_checkpoints(fit, tmp_path):
 
 def test_an_interrupted_run_resumes_to_the_same_model(fit, tmp_path, monkeypatch):
     assert fit("straight").code == 0
-    monkeypatch.setattr(loop, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(resuming, "_SECONDS_BETWEEN", 0)
     for name in ("task_loss", "covariate_loss", "semantic_loss"):
         loss = getattr(stages, name)
 

@@ -104,6 +104,7 @@ class ModelReply(BaseModel):
     digest: str = Field(description="Of the base: backbone, task delta, head and preprocessing.")
     view_size: int = Field(description="Every image is first reduced to this many pixels a side.")
     input_size: int
+    scores: list[str] = Field(description="What a policy's `score` may be.")
     calibrated_mixes: list[dict[str, float]] = Field(description="The mixes that have a table.")
     device: str
     backend: str

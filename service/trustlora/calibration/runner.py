@@ -30,6 +30,11 @@ class Runner:
         self._backend = Reference(network)
         self._preprocessing = network.preprocessing
         self._progress = progress
+        # Small images need a larger batch to make reading the weights worthwhile.
+        self._size = 16 if self._preprocessing.input_size > 80 else 64
+        self._trust_size = 16
+        if network.device.type == "cuda":
+            self._size, self._trust_size = 128, 32
 
     def run(self, description: str, mix: Mix, views: Iterable[Pixels], count: int) -> Outputs:
         bar = self._progress.add_task(description, total=count)
@@ -39,8 +44,7 @@ class Runner:
             self._progress.advance(bar, len(batch))
             return outputs
 
-        # Small images need a larger batch to make reading the weights worthwhile.
-        return run_in_batches(run_batch, views, 16 if self._preprocessing.input_size > 80 else 64)
+        return run_in_batches(run_batch, views, self._size)
 
     def trust(self, description: str, mix: Mix, views: Iterable[Pixels], count: int) -> Outputs:
         """Scores, and the steps that each took."""
@@ -51,7 +55,7 @@ class Runner:
             self._progress.advance(bar, len(batch))
             return scores, steps.astype(np.float64)
 
-        return run_in_batches(run_batch, views, 16)
+        return run_in_batches(run_batch, views, self._trust_size)
 
     def tables(
         self,
@@ -67,15 +71,16 @@ class Runner:
 
         It also gets a TRUST reference. So do the others, where no images are kept to make one from.
         """
+        # On a vision-language model it would take longer than all the rest, so it waits for a use.
+        wants_trust = not model.network.head.reads_patches
         tables: dict[str, Table] = {}
-        traffic = model.manifest.defaults.traffic.mixture()
         for name, chosen in mixes.items():
             images = held_out.first(later_share) if tables else held_out
             mix = Mix.of(model.digest, adapters, chosen)
             run = partial(self.run, f"Calibrating {name}", mix, images.views(), len(images))
             outputs = self._remember(f"{mix.id}-{len(images)}", run)
-            tables[name] = make_table(mix, chosen, images, outputs, traffic)
-            if len(tables) == 1 or not keeps_images:
+            tables[name] = make_table(model, mix, chosen, images, outputs)
+            if (len(tables) == 1 and wants_trust) or not keeps_images:
                 few = held_out.for_trust()
                 run = partial(self.trust, f"TRUST at {name}", mix, few.views(), len(few))
                 scores, _ = self._remember(f"{mix.id}-trust", run)

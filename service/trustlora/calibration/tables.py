@@ -9,10 +9,10 @@ from trustlora.calibration.held_out import HeldOut, Role
 from trustlora.decision.arrays import Floats
 from trustlora.decision.scores import fit_scorer
 from trustlora.decision.table import Table
-from trustlora.decision.traffic import Traffic
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix, coefficients
+from trustlora.model.folder import Model
 
 Outputs = tuple[Floats, Floats]
 """Logits and features."""
@@ -59,14 +59,17 @@ def run_in_batches(
 
 
 def make_table(
-    mix: Mix, chosen: dict[str, float], held_out: HeldOut, outputs: Outputs, traffic: Traffic
+    model: Model, mix: Mix, chosen: dict[str, float], held_out: HeldOut, outputs: Outputs
 ) -> Table:
+    traffic, own = model.manifest.defaults.traffic.mixture(), model.network.head.own_scores
     logits, features = outputs
     fits = held_out.roles == Role.FITS
     rows = (column[fits] for column in (*outputs, held_out.labels, held_out.kinds, held_out.groups))
-    scorer, own_scores = fit_scorer(*rows, traffic=traffic, real_unknowns=held_out.real_unknowns)
+    scorer, out_of_fold = fit_scorer(
+        *rows, traffic=traffic, real_unknowns=held_out.real_unknowns, own_scores=own
+    )
     fused = scorer("fused", logits, features)[0]
-    fused[fits] = own_scores
+    fused[fits] = out_of_fold
     return Table(
         mix=mix.id,
         coefficients=chosen,
@@ -81,4 +84,5 @@ def make_table(
         predicted=logits.argmax(axis=1),
         fused=fused.astype(np.float32),
         msp=scorer("msp", logits, features)[0].astype(np.float32),
+        own={name: scorer(name, logits, features)[0].astype(np.float32) for name in own},
     )

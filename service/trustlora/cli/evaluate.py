@@ -2,9 +2,10 @@
 
 import json
 from contextlib import closing
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from trustlora.cli.options import (
     DeviceOption,
@@ -19,9 +20,19 @@ from trustlora.cli.output import print_table, printable, progress_bars, say
 from trustlora.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from trustlora.evaluation.robustness import Perturbation as PerturbationName
     from trustlora.evaluation.summary import Evaluation
     from trustlora.model.folder import Model
     from trustlora.serving.plan import Plan
+
+
+class Perturbation(StrEnum):
+    """Typer takes no list of literals."""
+
+    FGSM = "fgsm"
+    PGD = "pgd"
+    JITTER = "jitter"
+    SCORE = "score"
 
 
 def evaluate(
@@ -38,7 +49,10 @@ def evaluate(
         list[float] | None,
         option("alpha", "Repeatable; the first is the policy's. Default: 0.5, then each table's."),
     ] = None,
-    score: Annotated[Literal["fused", "msp"], option("score", "What ranks answers.")] = "fused",
+    score: Annotated[
+        Literal["fused", "msp", "mcm", "gl_mcm", "knn"] | None,
+        option("score", "What ranks answers. Default: the model's."),
+    ] = None,
     copies: Annotated[
         int, option("copies", "Corrupted copies of each image. 24 is every kind.", min=0, max=24)
     ] = 3,
@@ -49,6 +63,16 @@ def evaluate(
     trust: Annotated[bool, option("trust", "Compare TRUST with MSP and the fused score.")] = False,
     trust_images: Annotated[
         int, option("trust-images", "For --trust, which is slow.", min=10)
+    ] = 500,
+    perturb: Annotated[
+        list[Perturbation] | None, option("perturb", "Also try images perturbed so. Repeatable.")
+    ] = None,
+    epsilon: Annotated[
+        int, option("epsilon", "For --perturb: the most change, of 255.", min=1, max=64)
+    ] = 8,
+    perturb_steps: Annotated[int, option("perturb-steps", "For all but fgsm.", min=1)] = 20,
+    perturb_images: Annotated[
+        int, option("perturb-images", "For --perturb, which is slow.", min=10)
     ] = 500,
     json_file: Annotated[Path | None, option("json", "Write every figure here.")] = None,
     html_file: Annotated[Path | None, option("html", "Write a report here.")] = None,
@@ -63,6 +87,7 @@ def evaluate(
     from trustlora.evaluation.rankings import compare_rankings
     from trustlora.evaluation.report import render_report
     from trustlora.evaluation.results import Method, measure_policy
+    from trustlora.evaluation.robustness import Perturber, measure_robustness
     from trustlora.evaluation.summary import Evaluation, as_json
     from trustlora.evaluation.trial import Answers, Trial
     from trustlora.images.reader import Reader
@@ -101,8 +126,22 @@ def evaluate(
                     partial(runner.trust, "TRUST", mix),
                 )
                 rankings = compare_rankings(results[0].answers, scorer, *runs, trust_images, method)
+            robustness, decider = None, plans[0].decider
+            if kinds := [cast("PerturbationName", kind.value) for kind in perturb or ()]:
+                perturber = Perturber(
+                    loaded.network,
+                    scorer,
+                    decider.rule.score,
+                    epsilon,
+                    perturb_steps,
+                    seed,
+                    progress,
+                )
+                robustness = measure_robustness(
+                    perturber, kinds, mix, decider, images, perturb_images, method
+                )
         evaluation = Evaluation(
-            str(model), loaded.digest, manifest.labels, method, results, rankings
+            str(model), loaded.digest, manifest.labels, method, results, rankings, robustness
         )
         _print(evaluation)
         if json_file:
@@ -141,6 +180,7 @@ def _plans(model: "Model", changes: dict[str, Any], alphas: list[float] | None) 
 def _print(evaluation: "Evaluation") -> None:
     from trustlora.evaluation.columns import COLUMNS
     from trustlora.evaluation.rankings import RANKING_COLUMNS
+    from trustlora.evaluation.robustness import ROBUSTNESS_COLUMNS
     from trustlora.evaluation.summary import explanation, headline
 
     print(printable("\n".join([headline(evaluation.main), *explanation(evaluation), ""])))
@@ -154,3 +194,8 @@ def _print(evaluation: "Evaluation") -> None:
         rows.append(["ms an image", *(f"{1000 * score.seconds_per_image:.1f}" for score in scores)])
         print()
         print_table([f"Scores, on {rankings.images:,} images", *rankings.scores], rows)
+    if robustness := evaluation.robustness:
+        each = robustness.perturbations
+        rows = [[c.title, *map(c.value, each.values())] for c in ROBUSTNESS_COLUMNS]
+        print()
+        print_table([f"Perturbed by {robustness.epsilon}/255", *each], rows)

@@ -22,7 +22,10 @@ from trustlora.cli.output import progress_bars, say
 
 def fit(
     data: Annotated[
-        Path, typer.Argument(help="A folder per class, perhaps under train/val/test, or a CSV.")
+        Path,
+        typer.Argument(
+            help="A folder per class, or a CSV. For zero-shot, a .txt of names will do."
+        ),
     ],
     out: Annotated[Path, option("out", "Where to write the model.")],
     outliers: Annotated[
@@ -37,8 +40,9 @@ def fit(
         float | None, option("held-out", "Share of DATA for calibration. Default: for --max-risk.")
     ] = None,
     backbone: Annotated[
-        str, option("backbone", "A transformers or timm model: its hub name, or a folder.")
-    ] = "facebook/dinov2-small",
+        str | None,
+        option("backbone", "A hub name or a folder. Default: DINOv2-S, or SigLIP for a prompt."),
+    ] = None,
     head: Annotated[
         Literal["auto", "keep", "new"], option("head", "auto keeps a trained classifier's own.")
     ] = "auto",
@@ -46,9 +50,12 @@ def fit(
     bundle: Annotated[bool, option("bundle", "Copy the backbone in, to serve offline.")] = False,
     no_images: NoImages = False,
     image_size: Annotated[
-        int | None, option("image-size", "In pixels. Default: 112, or a classifier's own.")
+        int | None,
+        option("image-size", "In pixels. Default: 112, or a classifier's or SigLIP's own."),
     ] = None,
-    epochs: Annotated[float, option("epochs", "For the task delta and head.")] = 2,
+    epochs: Annotated[
+        float | None, option("epochs", "Default: 2, 5 for sagd, and 50 for a prompt.")
+    ] = None,
     adapter_epochs: Annotated[
         float | None, option("adapter-epochs", "For each adapter. Default: half of --epochs.")
     ] = None,
@@ -64,7 +71,16 @@ def fit(
     adapters_out: Annotated[
         Path | None, option("adapters-out", "Where to write the adapters. Default: OUT/adapters.")
     ] = None,
-    method: Annotated[Literal["trustlora"], option("method", "How to train.")] = "trustlora",
+    method: Annotated[
+        Literal["trustlora", "gacoop", "locoop", "coop", "zero-shot", "sagd"],
+        option("method", "gacoop and the next three use a prompt. sagd is for perturbed inputs."),
+    ] = "trustlora",
+    shots: Annotated[
+        int | None, option("shots", "Images a class that tune a prompt. Default: 16.")
+    ] = None,
+    epsilon: Annotated[
+        int | None, option("epsilon", "For sagd: the perturbations' size, of 255. Default: 8.")
+    ] = None,
     seed: Seed = 0,
     device: DeviceOption = "auto",
     overwrite: Annotated[bool, option("overwrite", "Replace a model in OUT.")] = False,
@@ -78,7 +94,6 @@ def fit(
 
     given = {name: value for name, value in locals().items() if name in FitOptions.model_fields}
     given["unknown_class"] = unknown_class or []
-    given["adapter_epochs"] = epochs / 2 if adapter_epochs is None else adapter_epochs
     given["defaults"] = build(Defaults, {"max_risk": max_risk, "traffic": parse_shares(traffic)})
     options = build(FitOptions, given)
     with progress_bars() as progress:

@@ -7,19 +7,33 @@ from typing import Annotated
 import typer
 
 from trustlora import __version__
+from trustlora.cli.adapt import adapt
 from trustlora.cli.backup import backup, restore
 from trustlora.cli.calibrate import calibrate
 from trustlora.cli.check import check
 from trustlora.cli.demo import demo
 from trustlora.cli.evaluate import evaluate
 from trustlora.cli.fit import fit
+from trustlora.cli.merge import merge
 from trustlora.cli.output import say
 from trustlora.cli.predict import predict
 from trustlora.cli.serve import serve
 from trustlora.errors import TrustLoraError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (serve, demo, predict, fit, calibrate, evaluate, check, backup, restore):
+for command in (
+    serve,
+    demo,
+    predict,
+    fit,
+    adapt,
+    merge,
+    calibrate,
+    evaluate,
+    check,
+    backup,
+    restore,
+):
     app.command()(command)
 
 

@@ -12,6 +12,7 @@ from trustlora.decision.rule import Rule
 FEWEST_LABELS = 100
 FEWEST_FOR_CONFIDENCE = 10
 _FIRST_TRY_SHARE = 0.7
+_ONE_GUIDE_IN = 5
 
 
 def failure_chance(earlier_tries: int) -> float:
@@ -41,3 +42,11 @@ class Audited:
     def sample(self, rule: Rule) -> Sample:
         scores = np.where(rule.allows(self.predicted), self.scores, -np.inf)
         return Sample.unweighted(scores, self.wrong)
+
+    def guide_and_rest(self, rule: Rule) -> tuple[Sample, Sample]:
+        """Where no table says which thresholds to test, some labels do, and so cannot certify."""
+        whole, guides = self.sample(rule), np.arange(len(self)) % _ONE_GUIDE_IN == 0
+        guide, rest = (
+            Sample.unweighted(whole.scores[rows], whole.wrong[rows]) for rows in (guides, ~guides)
+        )
+        return guide, rest

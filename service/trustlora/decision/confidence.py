@@ -20,6 +20,9 @@ class Confidence:
 
     @classmethod
     def fit(cls, sample: Sample) -> "Confidence":
+        """With no sample, the score is taken for the log-odds."""
+        if not len(sample):
+            return cls(1.0, 0.0)
         slope, intercept = fit_logistic(sample.scores[:, None], ~sample.wrong, sample.weights)
         if slope < _LEAST_SLOPE:
             # Even a useless score must map to a rising confidence, or thresholds have no inverse.

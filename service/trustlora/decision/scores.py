@@ -1,7 +1,7 @@
 """The scores that rank answers. Higher always means more reliable."""
 
 import hashlib
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
@@ -10,15 +10,19 @@ import numpy as np
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.logistic import fit_logistic, log_odds
 from trustlora.decision.signals import (
+    MSP_COLUMN,
     SIGNAL_COUNT,
     class_shapes,
-    msp_log_odds,
     signals,
 )
 from trustlora.decision.traffic import Kind, Traffic
 from trustlora.decision.weaker import usual_range, weaker_signal
 
-ScoreName = Literal["fused", "msp"]
+OwnScore = Literal["mcm", "gl_mcm", "knn"]
+"""Those that only some models have. Each is one of the last columns of such a model's features."""
+ScoreName = Literal["fused", "msp", OwnScore]
+COMMON_SCORES: tuple[ScoreName, ...] = ("fused", "msp")
+SCORER_ARRAYS = ("means", "directions", "right", "unknown", "usual", "weaker")
 
 # Finite, so that "accept everything" is a threshold that JSON can carry.
 LOWEST_SCORE = -1e6
@@ -42,16 +46,31 @@ class Scorer:
     usual: Floats
     weaker: Floats
     """The weight, in the fused score, of the weaker signal by the `usual` range."""
+    own_scores: tuple[OwnScore, ...] = ()
+
+    @classmethod
+    def unfitted(cls, classes: int, width: int, own_scores: tuple[OwnScore, ...]) -> "Scorer":
+        """With no images to learn from, the fused score is MSP."""
+        shapes = np.zeros((classes, width), np.float32), np.zeros((0, width), np.float32)
+        right, unknown = np.eye(SIGNAL_COUNT + 1)[MSP_COLUMN], np.zeros(SIGNAL_COUNT + 1)
+        return cls(*shapes, right, unknown, np.ones((2, 2)), np.zeros(1), own_scores)
 
     @cached_property
     def digest(self) -> str:
         """Stored labels are matched by this, so its definition is fixed."""
-        return hashlib.sha256(b"".join(array.tobytes() for array in astuple(self))).hexdigest()
+        content = b"".join(getattr(self, name).tobytes() for name in SCORER_ARRAYS)
+        return hashlib.sha256(content).hexdigest()
 
     def __call__(self, name: ScoreName, logits: Floats, features: Floats) -> tuple[Floats, Floats]:
         """Each answer's score, and its evidence for an unknown class."""
-        measured = signals(logits, features, self.means, self.directions)
-        scores = self.fuse(measured) if name == "fused" else msp_log_odds(logits)
+        width = self.means.shape[1]
+        measured = signals(logits, features[:, :width], self.means, self.directions)
+        if name == "fused":
+            scores = self.fuse(measured)
+        elif name == "msp":
+            scores = measured[:, MSP_COLUMN]
+        else:
+            scores = features[:, width + self.own_scores.index(name)].astype(np.float64)
         return scores.clip(LOWEST_SCORE, HIGHEST_SCORE), log_odds(measured, self.unknown)
 
     def fuse(self, measured: Floats) -> Floats:
@@ -67,9 +86,11 @@ def fit_scorer(
     *,
     traffic: Traffic,
     real_unknowns: bool,
+    own_scores: tuple[OwnScore, ...] = (),
 ) -> tuple[Scorer, Floats]:
     """The scorer, and these rows' fused scores. An image and its copy share a group."""
     known = kinds != Kind.UNKNOWN
+    features = features[:, : features.shape[1] - len(own_scores)]
 
     def shapes(rows: Flags) -> tuple[Floats, Floats]:
         return class_shapes(features[rows], labels[rows], logits.shape[1])
@@ -97,5 +118,5 @@ def fit_scorer(
         # Equal weight on both causes leaves the prior to each tenant's traffic.
         balance = np.where(is_unknown, 1 / is_unknown.sum(), 1 / (~is_unknown).sum())
         unknown = fit_logistic(measured[~right], is_unknown, balance)
-    scorer = Scorer(*shapes(known), fused, unknown, usual, weaker)
+    scorer = Scorer(*shapes(known), fused, unknown, usual, weaker, own_scores)
     return scorer, scorer.fuse(measured)

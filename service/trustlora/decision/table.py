@@ -1,13 +1,13 @@
 """One mix's scores on held-out images: all that it takes to turn a rule into a threshold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
-from trustlora.decision.scores import Scorer
+from trustlora.decision.scores import OwnScore, Scorer
 from trustlora.decision.traffic import Kind
 from trustlora.decision.trust import TrustReference
 
@@ -37,6 +37,20 @@ class Table:
     unseen: bool = True
     """False if the network may have been trained on these images."""
     trust: TrustReference | None = None
+    own: dict[OwnScore, Floats] = field(default_factory=dict)
+
+    @classmethod
+    def empty(cls, mix: str, scorer: Scorer) -> "Table":
+        """For a model that was made from its classes' names alone."""
+        numbers, flags, scores = (np.zeros(0, kind) for kind in (np.int64, bool, np.float32))
+        columns = numbers, flags, numbers, numbers, scores, scores, flags
+        return cls(
+            mix, {}, False, 0, scorer, *columns, own=dict.fromkeys(scorer.own_scores, scores)
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        return not len(self.kinds)
 
     @property
     def wrong(self) -> Flags:
@@ -61,5 +75,6 @@ class Table:
         return Sample(self._scores(rule, rows), self.wrong[rows], weights)
 
     def _scores(self, rule: Rule, rows: Integers) -> Floats:
-        scores = (self.fused if rule.score == "fused" else self.msp)[rows].astype(np.float64)
+        columns = dict([("fused", self.fused), ("msp", self.msp), *self.own.items()])
+        scores = columns[rule.score][rows].astype(np.float64)
         return np.where(rule.allows(self.predicted[rows]), scores, -np.inf)

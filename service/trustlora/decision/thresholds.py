@@ -30,6 +30,8 @@ def find_threshold(
     """`everything` is the `audited` labels where there are some, and otherwise the table."""
     if rule.name == "threshold":
         return Threshold(confidence.score_at(rule.value), "none")
+    if table.is_empty and not audited:
+        return Threshold(None, "none")
     sample = everything if audited else table.certifying(rule)
     chance = audited.failure_chance if audited else certify.FAILURE_CHANCE
     is_evidence = audited is not None or why_no_evidence(table, rule) is None
@@ -43,7 +45,8 @@ def find_threshold(
         return Threshold(guess, "none" if guess is None else "estimated")
 
     if audited:
-        proved = certify.certify_shifted_risk(table.everything(rule), sample, rule.value, chance)
+        parts = audited.guide_and_rest(rule) if table.is_empty else (table.everything(rule), sample)
+        proved = certify.certify_shifted_risk(*parts, rule.value, chance)
     else:
         proved = certify.certify_risk(table.guide(rule), sample, rule.value)
     if proved is not None and is_evidence:
@@ -59,8 +62,8 @@ def why_no_evidence(table: Table, rule: Rule) -> str | None:
     """Why no number of images like the table's could certify anything, and the cure."""
     if not table.unseen:
         return (
-            "The classifier may have been trained on its calibration images. Give "
-            "`trustlora calibrate` images that it never saw"
+            "The model may have been trained on its calibration images. Give `trustlora calibrate` "
+            "images that it never saw, or recalibrate the tenant from audited labels"
         )
     if not table.real_unknowns and rule.traffic.unknown > 0:
         return (
@@ -72,6 +75,12 @@ def why_no_evidence(table: Table, rule: Rule) -> str | None:
 
 def explain_refusal(table: Table, rule: Rule, audited: Audited | None = None) -> str:
     """Why a rule has no threshold, and what would get one."""
+    if table.is_empty and not audited:
+        return (
+            "The model has seen no images, so there is nothing to set a threshold by. Give some to "
+            "`trustlora calibrate`, or recalibrate the tenant from audited labels. Until then, set "
+            "a plain `threshold`, or set allow_estimate to true and have every answer rejected."
+        )
     everything = audited.sample(rule) if audited else table.everything(rule)
     if rule.name == "coverage":
         most = everything.coverage_and_risk(np.array([LOWEST_SCORE]))[0][0]

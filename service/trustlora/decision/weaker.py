@@ -9,7 +9,7 @@ from trustlora.decision.arrays import Floats
 from trustlora.decision.signals import DISTANCE_COLUMN, MSP_COLUMN
 
 # 0 would be their mean. A hard minimum did worse on held-out classes that both signals see faintly.
-_SHARPNESS = 0.5
+SHARPNESS = 0.5
 
 
 def _pair(measured: Floats) -> Floats:
@@ -25,4 +25,4 @@ def usual_range(measured: Floats) -> Floats:
 def weaker_signal(measured: Floats, usual: Floats) -> Floats:
     """A soft minimum of the two, each in deviations from its usual value."""
     standard = (_pair(measured) - usual[0]) / usual[1]
-    return -np.logaddexp(*(-_SHARPNESS * standard).T) / _SHARPNESS
+    return -np.logaddexp(*(-SHARPNESS * standard).T) / SHARPNESS

@@ -60,10 +60,9 @@ class FastNetwork(nn.Module):
         images = (pixels.permute(0, 3, 1, 2).float() - self._mean) / self._std
         try:
             self._use(weights, branches)
-            features = self.backbone(images.to(self.dtype)).float()
+            return self.head.read(self.backbone, images.to(self.dtype))
         finally:
             self._use(self.base.views, {})  # Or evicted weights would stay in memory.
-        return self.head(features), features
 
     def blank(self, like: Mapping[str, Tensor]) -> Packed:
         return Packed.empty(like, self.dtype, self.device, self._layout)
@@ -134,7 +133,8 @@ def _shortened_copy(network: Network) -> tuple[Backbone, dict[str, Tensor]]:
     backbone, size = copy.deepcopy(network.backbone), network.preprocessing.input_size
     probe = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
     expected = backbone(probe := probe.to(network.device))
-    skip_unread_tokens(backbone, probe, expected)
+    if not network.head.reads_patches:
+        skip_unread_tokens(backbone, probe, expected)
     scales = fold_batch_norms(backbone, probe)
     if not scales or (backbone(probe) - expected).norm() <= 1e-3 * expected.norm():
         return backbone, scales

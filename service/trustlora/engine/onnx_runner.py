@@ -22,7 +22,8 @@ class _Session:
         self._session = open_session(graph, network.device, threads)
         # The exporter drops the weights of a layer that the network never calls.
         self._inputs = [given.name for given in self._session.get_inputs()]
-        self._widths = network.head.out_features, network.head.in_features
+        head = network.head
+        self._widths = head.out_features, head.in_features + len(head.own_scores)
         self._place = network.device.type, network.device.index or 0
 
     def run(self, pixels: Tensor, weights: Mapping[str, Tensor]) -> Outputs:

@@ -13,6 +13,7 @@ from PIL import Image
 from trustlora.evaluation import charts
 from trustlora.evaluation.columns import COLUMNS
 from trustlora.evaluation.rankings import RANKING_COLUMNS
+from trustlora.evaluation.robustness import ROBUSTNESS_COLUMNS
 from trustlora.evaluation.summary import Evaluation, explanation, headline
 from trustlora.images.views import UNKNOWN
 
@@ -49,6 +50,7 @@ def render_report(evaluation: Evaluation, path_of: Callable[[int], Path]) -> str
         mistakes=_worst_mistakes(evaluation, path_of),
         columns=COLUMNS,
         ranking_columns=RANKING_COLUMNS,
+        robustness_columns=ROBUSTNESS_COLUMNS,
     )
 
 

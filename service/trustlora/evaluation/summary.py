@@ -11,6 +11,7 @@ from trustlora.decision.traffic import Kind
 from trustlora.evaluation.measures import Estimate, Measures
 from trustlora.evaluation.rankings import Rankings
 from trustlora.evaluation.results import Method, Result
+from trustlora.evaluation.robustness import Robustness
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Evaluation:
     results: Sequence[Result]
     """The policy's own α first."""
     rankings: Rankings | None = None
+    robustness: Robustness | None = None
 
     @property
     def main(self) -> Result:
@@ -116,4 +118,5 @@ def as_json(evaluation: Evaluation) -> dict[str, Any]:
         **asdict(evaluation.method),
         "results": [of(result) for result in evaluation.results],
         "rankings": evaluation.rankings and asdict(evaluation.rankings),
+        "robustness": evaluation.robustness and asdict(evaluation.robustness),
     }

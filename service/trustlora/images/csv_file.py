@@ -33,12 +33,12 @@ _Columns = dict[str, int]
 def read_csv(file: Path, say: Callable[[str], None]) -> list[Entry]:
     """Paths are relative to the file's own folder."""
     try:
-        return list(_entries(file, _text(file, say), say))
+        return list(_entries(file, read_text(file, say), say))
     except csv.Error as error:
         raise InvalidInput(f"{file} is not a CSV file: {error}. Is a quote left open?") from None
 
 
-def _text(file: Path, say: Callable[[str], None]) -> str:
+def read_text(file: Path, say: Callable[[str], None]) -> str:
     content = file.read_bytes()
     # Valid UTF-8 is never anything else, but the detector can prefer its bytes as Windows-1252.
     with suppress(UnicodeDecodeError):
@@ -46,7 +46,7 @@ def _text(file: Path, say: Callable[[str], None]) -> str:
             return text
     guess = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
     if guess is None or "\0" in str(guess):
-        raise InvalidInput(f"{file} is not a text file. Save it as CSV, in UTF-8.")
+        raise InvalidInput(f"{file} is not a text file. Save it as plain text or CSV, in UTF-8.")
     if not guess.bom:
         say(f"Reading {file} as {guess.encoding}. If its labels look wrong, save it as UTF-8.")
     return str(guess)

@@ -66,7 +66,7 @@ class Preprocessing(BaseModel):
         size = (self.view_size, self.view_size)
         ends = min(x + right / scale, image.width), min(y + bottom / scale, image.height)
         return np.asarray(
-            image.resize(size, self._filter, (x + left / scale, y + top / scale, *ends))
+            image.resize(size, self.filter, (x + left / scale, y + top / scale, *ends))
         )
 
     @property
@@ -78,7 +78,7 @@ class Preprocessing(BaseModel):
         if self.view_size == self.input_size:
             return view
         size = (self.input_size, self.input_size)
-        return np.asarray(Image.fromarray(view).resize(size, self._filter))
+        return np.asarray(Image.fromarray(view).resize(size, self.filter))
 
     def batch(self, views: Iterable[Pixels]) -> Pixels:
         return np.stack([self.enlarge(view) for view in views])
@@ -94,5 +94,5 @@ class Preprocessing(BaseModel):
         return start * edge / resized, min((start + self.view_size) * edge / resized, edge)
 
     @property
-    def _filter(self) -> Image.Resampling:
+    def filter(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from trustlora.errors import InvalidModel
 from trustlora.images.preprocess import Preprocessing
 from trustlora.lora.adapter import Layer, tensors_digest
 from trustlora.model.classifier import detach_head, is_timm, read_config
+from trustlora.model.image_towers import IMAGE_TOWERS, ImageTower
 from trustlora.model.source import Source
 
 
@@ -22,6 +24,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.source = source
         self._is_timm = is_timm(read_config(source))
+        self.tower = None if as_classifier else image_tower(source)
         try:
             load = _load_timm if self._is_timm else _load_transformers
             self.module, self._pool = load(source, as_classifier)
@@ -52,6 +55,11 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self._pool(self.module(images))
+
+    def with_patches(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """For a vision-language model: the features, and the same for each patch."""
+        assert self.tower is not None
+        return self.tower.with_patches(self.module, images)
 
     def layer(self, name: str) -> nn.Linear | nn.Conv2d:
         module = self.module.get_submodule(self.layers[name].module_path)
@@ -88,14 +96,25 @@ def _load_timm(source: Source, as_classifier: bool) -> _Loaded:
     return module, lambda features: features.flatten(1)
 
 
+def image_tower(source: Source) -> ImageTower | None:
+    return IMAGE_TOWERS.get(str(read_config(source).get("model_type")))
+
+
 def _load_transformers(source: Source, as_classifier: bool) -> _Loaded:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     kind = transformers.AutoModelForImageClassification if as_classifier else transformers.AutoModel
+    tower, more = None if as_classifier else image_tower(source), {}
+    if tower:
+        kind = getattr(transformers, tower.class_name)
+        both = transformers.AutoConfig.from_pretrained(source.folder)
+        more["config"] = both.vision_config
+        if hasattr(both, "projection_dim"):  # CLIP's image side has one too, which goes unused.
+            both.vision_config.projection_dim = both.projection_dim
     module, report = kind.from_pretrained(
-        source.folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+        source.folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **more
     )
     if module.main_input_name != "pixel_values":
         raise InvalidModel(f"The backbone {source.name} is not an image model.")
@@ -104,6 +123,8 @@ def _load_transformers(source: Source, as_classifier: bool) -> _Loaded:
         raise InvalidModel(f"The backbone {source.name} has no weights for {absent[0]}.")
     if as_classifier:
         return module, lambda output: output.logits.flatten(1)
+    if tower:
+        return module, attrgetter(tower.pooled)
     if missing:
         # A classifier's checkpoint has no pooler, and a random one would differ at each start.
         module.pooler = None

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from torch import nn
 
+from trustlora.decision.scores import COMMON_SCORES, ScoreName
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidModel
 from trustlora.images.preprocess import Preprocessing
@@ -18,6 +18,7 @@ from trustlora.lora.adapter import Adapter, Layer, tensors_digest
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
 from trustlora.lora.peft_files import read_adapter, write_adapter
 from trustlora.model.backbone import Backbone
+from trustlora.model.heads import HEADS, Head
 from trustlora.model.manifest import MANIFEST_FILE, BackboneReference, Manifest, read_manifest
 from trustlora.model.network import Network
 from trustlora.model.source import hub_source, local_source
@@ -39,9 +40,13 @@ class Model:
     def layers(self) -> Mapping[str, Layer]:
         return self.network.backbone.layers
 
+    @property
+    def scores(self) -> tuple[ScoreName, ...]:
+        return *COMMON_SCORES, *self.network.head.own_scores
+
 
 def base_digest(
-    backbone_sha256: str, task_delta: Adapter, head: nn.Linear, preprocessing: Preprocessing
+    backbone_sha256: str, task_delta: Adapter, head: Head, preprocessing: Preprocessing
 ) -> str:
     # Without defaults, so that a field added later leaves earlier digests as they are.
     steps = json.dumps(preprocessing.model_dump(exclude_defaults=True), sort_keys=True)
@@ -53,9 +58,9 @@ def load_model(folder: Path, device: torch.device) -> Model:
     manifest = read_manifest(folder)
     backbone = _load_backbone(folder, manifest.backbone)
     with reading(folder / manifest.head) as path:
-        weights = safetensors.torch.load(path.read_bytes())
-        head = nn.Linear(weights["weight"].shape[1], len(manifest.labels))
-        head.load_state_dict(weights)
+        head = HEADS[manifest.head_kind].of(safetensors.torch.load(path.read_bytes()))
+        if head.out_features != len(manifest.labels):
+            raise ValueError(f"it has {head.out_features} rows for {len(manifest.labels)} labels")
     task_delta = Adapter({})
     if manifest.task_delta is not None:
         with reading(folder / manifest.task_delta) as path:
@@ -77,6 +82,8 @@ def load_model(folder: Path, device: torch.device) -> Model:
                 raise ValueError("it was made for other weights or preprocessing")
             tables[table.mix] = table
 
+    if manifest.defaults.score not in (*COMMON_SCORES, *head.own_scores):
+        raise InvalidModel(f"{folder / MANIFEST_FILE} has a default score that its head lacks.")
     network = Network(backbone, head, manifest.preprocessing)
     network.absorb(task_delta)
     return Model(folder, manifest, network.to(device), digest, adapters, tables)

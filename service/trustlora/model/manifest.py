@@ -7,15 +7,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from trustlora.decision.scores import ScoreName
 from trustlora.decision.traffic import Traffic
 from trustlora.errors import InvalidModel, describe
 from trustlora.images.preprocess import Preprocessing
 
 MANIFEST_FILE = "model.json"
 PREVIOUS_MANIFEST_FILE = "model.previous.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ROUNDING = 0.011
 """Three shares of 0.33 are meant as a whole."""
+
+HeadKind = Literal["linear", "text", "neighbours"]
 
 
 class _Section(BaseModel):
@@ -57,6 +60,7 @@ class Defaults(_Section):
 
     max_risk: float = Field(0.05, ge=1e-6, lt=1)
     traffic: TrafficShares = TrafficShares()
+    score: ScoreName = "fused"
 
 
 class BackboneReference(_Section):
@@ -76,22 +80,23 @@ class HeldOutReference(_Section):
 
 
 class Manifest(_Section):
-    """Format 1 is format 2 without the fields that have defaults here, `training` aside."""
+    """An earlier format is this one without some of the fields that have defaults here."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     backbone: BackboneReference
     labels: list[str] = Field(min_length=2)
     unknown_classes: list[str] = []
     """The data's classes that were held out as unknown."""
     preprocessing: Preprocessing
     head: str
+    head_kind: HeadKind = "linear"
     task_delta: str | None
     adapters: dict[str, str]
     tables: list[str] = Field(min_length=1)
     held_out: HeldOutReference | None = None
     fingerprints: str | None = None
     defaults: Defaults
-    training: dict[str, int | float] = {}
+    training: dict[str, int | float | str] = {}
     """A record for people. Nothing reads it."""
 
 

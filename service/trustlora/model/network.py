@@ -1,5 +1,8 @@
 """Backbone and head together: pixels in, logits and features out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
@@ -7,13 +10,14 @@ from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels, Preprocessing
 from trustlora.lora.adapter import Adapter
 from trustlora.model.backbone import Backbone
+from trustlora.model.heads import Head
 
 
 class Network(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: Backbone, head: nn.Linear, preprocessing: Preprocessing) -> None:
+    def __init__(self, backbone: Backbone, head: Head, preprocessing: Preprocessing) -> None:
         super().__init__()
         self.backbone = backbone
         self.head = head
@@ -32,8 +36,7 @@ class Network(nn.Module):
         return (images.float() - self.mean) / self.std
 
     def forward(self, pixels: Pixels) -> tuple[Tensor, Tensor]:
-        features = self.backbone(self.normalise(pixels))
-        return self.head(features), features
+        return self.head.read(self.backbone, self.normalise(pixels))
 
     def absorb(self, adapter: Adapter) -> None:
         """Make a task delta part of the base, for good."""
@@ -50,3 +53,14 @@ def pick_device(choice: str) -> torch.device:
     # Convolutions default to TF32, whose scores would not match float32 tables.
     torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda")
+
+
+@contextmanager
+def tensor_cores() -> Iterator[None]:
+    """Quicker products on CUDA, for gradients alone: scores must be in true float32."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before

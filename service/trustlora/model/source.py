@@ -10,6 +10,13 @@ import huggingface_hub
 from trustlora.errors import InvalidModel
 
 _FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "*.index.json"]
+_VOCABULARIES = ["tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json"]
+_TOKENIZER_FILES = [
+    *_VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+]
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,14 @@ class Source:
                 while chunk := file.read(1 << 20):
                     digest.update(chunk)
         return digest.hexdigest()
+
+    def with_tokenizer(self) -> "Source":
+        """Only training needs one, so it is fetched apart."""
+        if self.revision is not None:
+            _download(self.name, self.revision, _TOKENIZER_FILES)
+        if not any((self.folder / name).exists() for name in _VOCABULARIES):
+            raise InvalidModel(f"The backbone {self.name} has no tokenizer, which a prompt needs.")
+        return self
 
     def copy_to(self, folder: Path) -> None:
         if folder.resolve() == self.folder.resolve():
@@ -57,9 +72,14 @@ def hub_source(name: str, revision: str | None = None) -> Source:
         )
         if isinstance(weights, str) and Path(weights).with_name("config.json").exists():
             return Source(name, revision, Path(weights).parent)
+    folder = _download(name, revision, _FILES)
+    return _checked(Source(name, folder.name, folder))
+
+
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
     try:
-        folder = Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=_FILES)
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
         )
     except Exception as error:  # The hub's client raises its own, httpx's and the OS's errors.
         cause = str(error).strip().partition("\n")[0]
@@ -67,7 +87,6 @@ def hub_source(name: str, revision: str | None = None) -> Source:
             f"The backbone {name} is not a folder and could not be downloaded from the "
             f"Hugging Face hub. Check its name and the network. ({cause})"
         ) from error
-    return _checked(Source(name, folder.name, folder))
 
 
 def _checked(source: Source) -> Source:

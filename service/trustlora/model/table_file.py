@@ -1,13 +1,13 @@
 """A calibration table as one safetensors file, which may also hold a TRUST reference."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import load, save
 
-from trustlora.decision.scores import Scorer
+from trustlora.decision.scores import SCORER_ARRAYS, Scorer
 from trustlora.decision.table import Table
 from trustlora.decision.trust import TrustReference, TrustSettings
 from trustlora.lora.peft_files import metadata_of
@@ -26,11 +26,15 @@ _FACTS = ("mix", "coefficients", "real_unknowns", "draw_seed", "unseen")
 
 def serialise_table(table: Table) -> bytes:
     arrays = {name: getattr(table, name).astype(dtype) for name, dtype in _COLUMNS.items()}
-    for field in fields(Scorer):
-        arrays[f"scorer.{field.name}"] = np.ascontiguousarray(getattr(table.scorer, field.name))
+    for name in SCORER_ARRAYS:
+        arrays[f"scorer.{name}"] = np.ascontiguousarray(getattr(table.scorer, name))
+    facts = {name: getattr(table, name) for name in _FACTS}
+    if table.own:
+        arrays |= {f"own.{name}": scores.astype(np.float32) for name, scores in table.own.items()}
+        facts["own_scores"] = table.scorer.own_scores
     if table.trust is not None:
         arrays |= _reference_arrays(table.trust)
-    return save(arrays, {"table": json.dumps({name: getattr(table, name) for name in _FACTS})})
+    return save(arrays, {"table": json.dumps(facts)})
 
 
 def parse_table(content: bytes) -> Table:
@@ -38,10 +42,12 @@ def parse_table(content: bytes) -> Table:
     if "fits" not in arrays:  # Format 1 has no groups, and its score no weaker signal.
         arrays["fits"] = ~arrays["certifies"]
         arrays |= {"scorer.usual": np.ones((2, 2)), "scorer.weaker": np.zeros(1)}
-    scorer = Scorer(**{field.name: arrays[f"scorer.{field.name}"] for field in fields(Scorer)})
+    facts = json.loads(metadata_of(content)["table"])
+    own = {name: arrays[f"own.{name}"] for name in facts.pop("own_scores", ())}
+    scorer = Scorer(own_scores=tuple(own), **{n: arrays[f"scorer.{n}"] for n in SCORER_ARRAYS})
     columns: dict[str, Any] = {name: arrays[name] for name in _COLUMNS}
     trust = parse_reference(content) if "trust.scores" in arrays else None
-    return Table(scorer=scorer, trust=trust, **columns, **json.loads(metadata_of(content)["table"]))
+    return Table(scorer=scorer, trust=trust, own=own, **columns, **facts)
 
 
 def serialise_reference(reference: TrustReference) -> bytes:

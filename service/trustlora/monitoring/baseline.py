@@ -19,18 +19,22 @@ _QUANTILES = 1000
 class Baseline:
     quantiles: Floats
     size: int
-    """The number of independent images that it is worth."""
+    """The number of independent images that it is worth. At 0 nothing can be compared with it."""
     accuracy: float
-    accuracy_model: AccuracyModel
+    accuracy_model: AccuracyModel | None
 
     @classmethod
     def of(cls, decider: Decider) -> Self:
         # Drift is a change in the images, whichever labels the policy accepts.
         table, rule = decider.table, replace(decider.rule, accept_labels=None)
-        sample = table.everything(rule)
-        model, size = AccuracyModel.fit(sample, table.kinds), _independent_images(table, sample)
+        usual = table.everything(rule)
         if decider.audited is not None:
             sample, size = decider.audited.sample(rule), len(decider.audited)
+        elif table.is_empty:
+            return cls(np.zeros(0), 0, 0.0, None)
+        else:
+            sample, size = usual, _independent_images(table, usual)
+        model = None if table.is_empty else AccuracyModel.fit(usual, table.kinds)
         steps = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
         quantiles = np.quantile(sample.scores, steps, weights=sample.weights, method="inverted_cdf")
         return cls(quantiles, size, float(np.average(~sample.wrong, weights=sample.weights)), model)

@@ -52,7 +52,7 @@ class Watch:
         self.baseline = baseline
         self.series = Series()
         self._traffic = traffic
-        self._test = drift.DriftTest(baseline.size)
+        self._test = drift.DriftTest(max(baseline.size, 1))
         self._trust = Window(_TRUST_WINDOW, columns=1)
         self._trust_reference: TrustReference | None = None
         self._reading: Drift | None = None
@@ -68,6 +68,8 @@ class Watch:
 
     def observe(self, images: Sequence[int], scores: Floats, now: float) -> list[float]:
         """Takes the images' fingerprints. Returns the percentiles of those that are no repeats."""
+        if not self.baseline.size:
+            return []
         percentiles = self.baseline.percentiles(scores).tolist()
         with self._lock:
             self._reading = None
@@ -88,6 +90,8 @@ class Watch:
             return self._reading
 
     def histogram(self) -> ScoreHistogram:
+        if not self.baseline.size:
+            return ScoreHistogram([], [], [])
         with self._lock:
             _, scores, _ = self._test.window.columns()
         usual = self.baseline.quantiles
@@ -103,6 +107,7 @@ class Watch:
     def _read(self) -> Drift:
         percentiles, scores, _ = self._test.window.columns()
         needed = max(drift.FEWEST_SCORES - len(scores), 0)
+        model = self.baseline.accuracy_model
         return Drift(
             alarm=self._test.alarm,
             images=len(scores),
@@ -111,7 +116,7 @@ class Watch:
             low_scores=self._test.low,
             low_score_limit=self._test.limit,
             distance=None if needed else drift.distance(percentiles),
-            estimated_accuracy=None if needed else self.baseline.accuracy_model.estimate(scores),
+            estimated_accuracy=model.estimate(scores) if model and not needed else None,
             expected_accuracy=self.baseline.accuracy,
             trust_mmd=self._mmd(),
         )

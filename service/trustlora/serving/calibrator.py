@@ -131,8 +131,7 @@ class Calibrator:
         assert plan.source.images is not None
         with plan.source.images.open() as held_out:
             outputs = run_in_batches(run, held_out.views(), _SLICE)
-            traffic = self._model.manifest.defaults.traffic.mixture()
-            plan.source.add(make_table(plan.mix, plan.coefficients, held_out, outputs, traffic))
+            plan.source.add(make_table(self._model, plan.mix, plan.coefficients, held_out, outputs))
 
 
 def _is_missing(plan: Plan) -> bool:

@@ -5,7 +5,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from trustlora.decision.audited import Audited
@@ -85,7 +85,7 @@ class Planner:
         self._own_tables = Calibration("model", model.tables)
         self._decider = lru_cache(maxsize=4096)(Decider)
         start = model.manifest.defaults
-        self.defaults = Policy(max_risk=start.max_risk, traffic=start.traffic)
+        self.defaults = Policy(max_risk=start.max_risk, traffic=start.traffic, score=start.score)
         if self.plan(self.defaults, model.adapters).threshold is None:
             self.defaults = self.defaults.model_copy(update={"allow_estimate": True})
 
@@ -102,13 +102,19 @@ class Planner:
         """
         source, labels = source or self._own_tables, self._model.manifest.labels
         obstacle = _missing_adapter(policy, adapters) or policy.misfit(labels)
+        obstacle = obstacle or _missing_score(policy, self._model)
         rule = (policy.without_labels() if obstacle else policy).rule(labels)
+        if rule.score not in self._model.scores:
+            rule = replace(rule, score=self.defaults.score)
         chosen = {name: c for name, c in policy.coefficients.items() if name in adapters}
         mix = Mix.of(self._model.digest, adapters, chosen)
         exact = source.table(mix.id)
         table = exact or self._nearest_table(source, chosen, adapters)
         if audited and audited.scale != _scale(mix, table, rule):
-            audited = None
+            # A model with no images may have gained tables since the labels were gathered.
+            others = () if source.images else source.fallbacks.values()
+            borrowed = next((t for t in others if _scale(mix, t, rule) == audited.scale), None)
+            table, audited = (borrowed, audited) if borrowed else (table, None)
         decider = self._decider(table, rule, audited, rejects_all=obstacle is not None)
         standing, is_borrowed = decider.threshold.standing, not (exact or audited)
         if is_borrowed and not self._is_on_the_dial(mix):
@@ -132,7 +138,9 @@ class Planner:
             raise InvalidPolicy(
                 f"{idle[0]} is negated but has no coefficient. Add it to `weights`."
             )
-        if plan.threshold is None:
+        # With no images at all, a tenant must still be able to gather labels under its rule.
+        awaits_labels = policy.allow_estimate and plan.decider.table.is_empty
+        if plan.threshold is None and not awaits_labels:
             raise Uncertifiable(plan.why_nothing_is_accepted)
         return plan
 
@@ -160,6 +168,12 @@ class Planner:
         names = {self._own_names.get(adapter.digest) for adapter, _ in mix.parts}
         shares = [c for _, c in mix.parts]
         return names <= {COVARIATE, SEMANTIC} and math.isclose(sum(shares), 1) and min(shares) > 0
+
+
+def _missing_score(policy: Policy, model: Model) -> str | None:
+    if policy.score in model.scores:
+        return None
+    return f"This model has no {policy.score} score. Use one of: {', '.join(model.scores)}."
 
 
 def _missing_adapter(policy: Policy, adapters: Mapping[str, Adapter]) -> str | None:

@@ -51,7 +51,7 @@ class Policy(BaseModel):
     accept_labels: Annotated[list[str], _Set] | None = Field(
         None, min_length=1, description="Accept only these labels. The risk is then over those."
     )
-    score: ScoreName = "fused"
+    score: ScoreName = Field("fused", description="One of the `scores` in /v1/model.")
     allow_estimate: bool = Field(
         False, strict=True, description="Serve a max_risk that cannot be certified, as estimated."
     )

@@ -32,7 +32,7 @@ class Checkpoints:
             unfinished.replace(self._recipe)
             return False
         earlier = json.loads(self._recipe.read_text())
-        if changed := [key for key in recipe if earlier.get(key) != recipe[key]]:
+        if changed := [key for key in recipe | earlier if earlier.get(key) != recipe.get(key)]:
             raise Conflict(
                 f"{self.folder} holds an unfinished run with other {', '.join(changed)}. "
                 "Repeat that command, with the release that began it, or delete the folder."

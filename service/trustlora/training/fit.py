@@ -1,20 +1,24 @@
 """From labelled images to a model folder: split, train, calibrate, save."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from rich.progress import Progress
 
+from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.runner import Runner
 from trustlora.calibration.saving import remove_abandoned, remove_calibration, save_calibration
 from trustlora.calibration.tables import BASE_ALONE, standard_mixes
-from trustlora.errors import Conflict, InvalidInput, InvalidModel
+from trustlora.decision.scores import ScoreName, Scorer
+from trustlora.decision.table import Table
+from trustlora.errors import InvalidModel
 from trustlora.images.reader import Reader, examples_digest
 from trustlora.images.views import ViewFile
 from trustlora.lora.adapter import Adapter
+from trustlora.lora.mix import Mix
 from trustlora.model.fingerprints import Fingerprints
 from trustlora.model.folder import Model, base_digest, save_weights
 from trustlora.model.manifest import (
@@ -25,12 +29,15 @@ from trustlora.model.manifest import (
     write_manifest,
 )
 from trustlora.training.checkpoints import Checkpoints
-from trustlora.training.forecast import describe_splits, describe_time
+from trustlora.training.destination import check_free
+from trustlora.training.forecast import NAMES_ALONE, describe_splits, describe_time
 from trustlora.training.inputs import Inputs, list_inputs
+from trustlora.training.methods import Learnt, method_for
 from trustlora.training.options import FitOptions
 from trustlora.training.splits import Splits, make_splits
-from trustlora.training.stages import Trainer
 from trustlora.training.start import Start, start_network
+
+_Record = dict[str, int | float | str]
 
 
 def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> Model | None:
@@ -38,6 +45,10 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
     _check_destination(options)
     inputs = list_inputs(options, say)
     start = start_network(options, inputs, say)
+    method = method_for(options, start)
+    if options.has_names_alone:
+        say(NAMES_ALONE)
+        return None if options.dry_run else _from_names(options, inputs, start)
     network, preprocessing = start.network, start.network.preprocessing
     checkpoints = Checkpoints(options.out)
     checkpoints.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -45,53 +56,64 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
     with closing(ViewFile.temporary(preprocessing.view_size, checkpoints.folder.parent)) as views:
         reader = Reader(preprocessing, views, progress, say)
         splits = make_splits(inputs, start, reader, options, say)
+        work = method.plan(splits)
         mixes = BASE_ALONE if options.no_adapters else standard_mixes(options.alpha_step)
         say(describe_splits(start, splits, options))
-        say(describe_time(start, splits, options, len(mixes)))
+        whole_tables = 1 + (len(mixes) - 1) * options.table_share
+        say(describe_time(network, work, whole_tables * len(splits.held_out)))
         if options.dry_run:
             return None
         if checkpoints.claim(_recipe(options, start, splits)):
             say(f"Resuming from {checkpoints.folder}.")
 
-        trainer = Trainer(network, splits.training, options.seed, checkpoints.folder, progress)
-        task_delta = Adapter({}) if start.reference.is_classifier else trainer.base(options.epochs)
-        adapters = {}
-        if not options.no_adapters:
-            adapters = trainer.adapters(splits.outliers, options.adapter_epochs)
-        digest = base_digest(start.reference.sha256, task_delta, network.head, preprocessing)
-        manifest = _manifest(options, inputs, start, splits, list(adapters))
-        model = Model(options.out, manifest, network, digest, adapters, {})
-        runner = Runner(network, progress, checkpoints.outputs)
-        tables = runner.tables(
+        learnt = method.train(splits, checkpoints.folder, progress, say)
+        model = _model(options, inputs, start, learnt, method.score, _record(options, splits))
+        tables = Runner(network, progress, checkpoints.outputs).tables(
             model,
-            adapters,
+            model.adapters,
             mixes,
             splits.held_out,
             options.table_share,
             keeps_images=not options.no_images,
         )
-
         fingerprints = Fingerprints(
             trained=reader.fingerprints(splits.tainted),
             calibrated=reader.fingerprints(splits.held_out.known + splits.held_out.unknown),
         )
-        _clear(options.out)
-        save_weights(model, task_delta)
         images = None if options.no_images else splits.held_out
-        manifest = save_calibration(options.out, manifest, tables, images, fingerprints)
-        write_manifest(options.out, manifest)
+        model = _save(model, learnt, tables, images, fingerprints)
     checkpoints.discard()
-    return replace(model, manifest=manifest, tables={t.mix: t for t in tables.values()})
+    return model
+
+
+def _from_names(options: FitOptions, inputs: Inputs, start: Start) -> Model:
+    # Of the scores, only MSP means something with no images: it is a probability's log-odds.
+    model = _model(options, inputs, start, Learnt(), "msp", {"method": options.method})
+    head = model.network.head
+    scorer = Scorer.unfitted(head.out_features, head.in_features, head.own_scores)
+    tables = dict.fromkeys(BASE_ALONE, Table.empty(Mix.of(model.digest, {}, {}).id, scorer))
+    return _save(model, Learnt(), tables, None, Fingerprints())
 
 
 def _check_destination(options: FitOptions) -> None:
     # A run that was stopped while saving has left files of its own, but no manifest.
     is_ours = Checkpoints(options.out).started and not (options.out / MANIFEST_FILE).exists()
     for folder in filter(None, (options.out, options.adapters_out)):
-        if folder.exists() and not folder.is_dir():
-            raise InvalidInput(f"{folder} is a file. Name a folder to write to.")
-        if folder.exists() and any(folder.iterdir()) and not (options.overwrite or is_ours):
-            raise Conflict(f"{folder} is not empty. Pick another folder, or pass --overwrite.")
+        check_free(folder, may_replace=options.overwrite or is_ours)
+
+
+def _save(
+    model: Model,
+    learnt: Learnt,
+    tables: Mapping[str, Table],
+    images: HeldOut | None,
+    fingerprints: Fingerprints,
+) -> Model:
+    _clear(model.folder)
+    save_weights(model, learnt.task_delta or Adapter({}))
+    manifest = save_calibration(model.folder, model.manifest, tables, images, fingerprints)
+    write_manifest(model.folder, manifest)
+    return replace(model, manifest=manifest, tables={t.mix: t for t in tables.values()})
 
 
 def _clear(out: Path) -> None:
@@ -107,37 +129,53 @@ def _clear(out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
 
 
-def _manifest(
-    options: FitOptions, inputs: Inputs, start: Start, splits: Splits, adapters: list[str]
-) -> Manifest:
+def _model(
+    options: FitOptions,
+    inputs: Inputs,
+    start: Start,
+    learnt: Learnt,
+    score: ScoreName,
+    record: _Record,
+) -> Model:
     """Without its calibration, which is added as that is saved."""
+    network, delta = start.network, learnt.task_delta or Adapter({})
     adapters_out = (options.adapters_out or options.out / "adapters").resolve()
     adapters_path = Path(os.path.relpath(adapters_out, options.out.resolve()))
-    return Manifest.model_construct(
+    manifest = Manifest.model_construct(
         backbone=start.reference,
         labels=start.labels,
         unknown_classes=inputs.unknown_classes,
-        preprocessing=start.network.preprocessing,
+        preprocessing=network.preprocessing,
         head="head.safetensors",
-        task_delta=None if start.reference.is_classifier else "task",
-        adapters={name: (adapters_path / name).as_posix() for name in adapters},
+        head_kind=network.head.kind,
+        task_delta="task" if learnt.task_delta else None,
+        adapters={name: (adapters_path / name).as_posix() for name in learnt.adapters},
         tables=[],
-        defaults=options.defaults,
-        training=_record(options, splits),
+        defaults=options.defaults.model_copy(update={"score": score}),
+        training={**record, **learnt.record},
     )
+    digest = base_digest(start.reference.sha256, delta, network.head, network.preprocessing)
+    return Model(options.out, manifest, network, digest, learnt.adapters, {})
 
 
 def _recipe(options: FitOptions, start: Start, splits: Splits) -> dict[str, object]:
-    return _record(options, splits) | {
+    return {
+        **_record(options, splits),
         "images": examples_digest(splits.training, splits.outliers) + splits.held_out.digest(),
         "backbone": start.reference.sha256,
         "head": start.reference.is_classifier,
+        # A prompt reads the names. None is for the sake of an earlier release's run.
+        "labels": start.labels if options.uses_prompt else None,
         "image_size": start.network.preprocessing.input_size,
     }
 
 
-def _record(options: FitOptions, splits: Splits) -> dict[str, int | float]:
-    return {
+def _record(options: FitOptions, splits: Splits) -> _Record:
+    # The default method goes unnamed, so that a run which an earlier release began still resumes.
+    own: _Record = {} if options.method == "trustlora" else {"method": options.method}
+    if options.method == "sagd":
+        own["epsilon"] = options.epsilon
+    return own | {
         "seed": options.seed,
         "epochs": options.epochs,
         "adapter_epochs": 0 if options.no_adapters else options.adapter_epochs,

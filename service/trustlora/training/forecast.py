@@ -3,23 +3,38 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from trustlora.calibration.summary import describe_held_out
 from trustlora.model.network import Network
-from trustlora.training.loop import BATCH_SIZE, piece_size
+from trustlora.training.loop import piece_size
 from trustlora.training.lora import TrainableLora
 from trustlora.training.options import FitOptions
-from trustlora.training.semantic import OUTLIERS_PER_KNOWN
 from trustlora.training.splits import Splits
 from trustlora.training.stages import ADAPTER_RANK
 from trustlora.training.start import Start
-from trustlora.training.task import PROBE_IMAGES
 
 _MOST_ROWS = 20
-_AUGMIX_VIEWS = 3
+_THROUGH_FEEDBACK = (
+    "For a certificate, serve it, have people label the answers marked `audit`, and recalibrate "
+    "the tenant. Or give `trustlora calibrate` images that it never saw."
+)
+NAMES_ALONE = (
+    "Class names alone set no threshold, so the default policy rejects every answer. "
+    + _THROUGH_FEEDBACK
+)
+
+
+@dataclass(frozen=True)
+class Work:
+    forward: float
+    """Images through the network."""
+    trained: float
+    """Images through it and back."""
+    other_seconds: float = 0
 
 
 def describe_splits(start: Start, splits: Splits, options: FitOptions) -> str:
@@ -28,7 +43,7 @@ def describe_splits(start: Start, splits: Splits, options: FitOptions) -> str:
         f"{len(start.labels):,} classes, seen at {network.preprocessing.view_size} px, "
         f"on {network.device.type}."
     ]
-    if options.no_adapters and start.reference.is_classifier:
+    if options.method == "zero-shot" or (options.no_adapters and start.reference.is_classifier):
         lines.append("Nothing is trained.")
     else:
         kind = "synthetic outliers" if splits.synthetic_outliers else "outliers"
@@ -36,6 +51,12 @@ def describe_splits(start: Start, splits: Splits, options: FitOptions) -> str:
         lines.append(f"Training on {len(splits.training):,} images{outliers}.")
     if len(splits.test):
         lines.append(f"Leaving {len(splits.test):,} test images for `trustlora evaluate`.")
+    if options.uses_prompt and not held_out.unseen:
+        verdict = (
+            "So few images certify nothing. They also calibrate the prompt that they tuned, so "
+            "its thresholds are `estimated`, and may be far off."
+        )
+        return "\n".join([*lines, verdict, _THROUGH_FEEDBACK])
     lines += _class_table(start.labels, splits)
     return "\n".join([*lines, describe_held_out(held_out, start.labels, options.defaults)])
 
@@ -53,20 +74,12 @@ def _class_table(labels: list[str], splits: Splits) -> list[str]:
     )
 
 
-def describe_time(start: Start, splits: Splits, options: FitOptions, tables: int) -> str:
+def describe_time(network: Network, work: Work, calibration_images: float) -> str:
     """From the speed of a few images on this machine."""
-    images = len(splits.training)
-    forward = len(splits.held_out) * (1 + (tables - 1) * options.table_share)
-    trained = 0.0
-    if not start.reference.is_classifier:
-        forward += min(images, PROBE_IMAGES)
-        trained += max(options.epochs * images, BATCH_SIZE)
-    if not options.no_adapters:
-        views = _AUGMIX_VIEWS + 1 + OUTLIERS_PER_KNOWN
-        trained += max(options.adapter_epochs * images, BATCH_SIZE) * views
-    seconds = forward * _seconds_per_image(start.network, train=False)
-    if trained:
-        seconds += trained * _seconds_per_image(start.network, train=True)
+    forward = work.forward + calibration_images
+    seconds = work.other_seconds + forward * _seconds_per_image(network, train=False)
+    if work.trained:
+        seconds += work.trained * _seconds_per_image(network, train=True)
     return f"That should take {_duration(seconds)}."
 
 
@@ -75,17 +88,17 @@ def _seconds_per_image(network: Network, *, train: bool) -> float:
     pixels = np.zeros((count, size, size, 3), np.uint8)
     if not train:
         with torch.no_grad():
-            return _timed(lambda: network(pixels)[0].cpu()) / count
+            return seconds_of(lambda: network(pixels)[0].cpu()) / count
     lora = TrainableLora(network.backbone, ADAPTER_RANK, train_a=False, seed=0).to(network.device)
     with lora.attached(network.backbone):
         # Copying a gradient back waits for the device.
         return (
-            _timed(lambda: torch.autograd.grad(network(pixels)[0].sum(), lora.b[0])[0].cpu())
+            seconds_of(lambda: torch.autograd.grad(network(pixels)[0].sum(), lora.b[0])[0].cpu())
             / count
         )
 
 
-def _timed(work: Callable[[], object]) -> float:
+def seconds_of(work: Callable[[], object]) -> float:
     work()  # The first call pays for set-up.
     begun = time.perf_counter()
     work()

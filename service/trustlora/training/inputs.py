@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trustlora.errors import InvalidInput, some
+from trustlora.images.class_names import read_class_names
 from trustlora.images.entries import Entry
 from trustlora.images.listing import list_labelled, list_unlabelled, match_labels, one_split
 from trustlora.training.options import FitOptions
@@ -24,6 +25,8 @@ class Inputs:
 
 
 def list_inputs(options: FitOptions, say: Callable[[str], None]) -> Inputs:
+    if options.has_names_alone:
+        return Inputs(read_class_names(options.data, say), [], [], [], [], [], [], [])
     entries = list_labelled(options.data, say)
     names = sorted({entry.label for entry in entries})
     calibration = []

@@ -1,18 +1,14 @@
-"""The optimisation loop that every stage shares. It resumes exactly where it was stopped."""
+"""The optimisation loop that every LoRA stage shares."""
 
 import math
-import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from rich.progress import Progress
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from trustlora.errors import InvalidInput
@@ -20,10 +16,11 @@ from trustlora.images.preprocess import Pixels
 from trustlora.images.views import Examples
 from trustlora.model.network import Network
 from trustlora.training.augment import shift_and_flip
+from trustlora.training.lora import TrainableLora
+from trustlora.training.resuming import Resumable
 
 BATCH_SIZE = 32
 _WARM_UP_SHARE = 0.1
-_CHECKPOINT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -35,16 +32,19 @@ class Batch:
     random: np.random.Generator
 
 
+Loss = Callable[[Batch], Tensor]
+
+
 @dataclass(frozen=True)
 class Stage:
     name: str
     trained: nn.Module
-    attach: Callable[[], AbstractContextManager[None]]
-    loss: Callable[[Batch], Tensor]
+    backward: Callable[[Batch], float]
+    """Leaves a batch's gradients on `trained`, and returns its loss."""
     learning_rate: float
     epochs: float
     seed: int
-    piece_size: int
+    batch_size: int = BATCH_SIZE
 
 
 def piece_size(network: Network) -> int:
@@ -74,19 +74,17 @@ def favour_rare_classes(examples: Examples) -> Examples:
 
 
 def train(stage: Stage, examples: Examples, checkpoint: Path, progress: Progress) -> None:
-    steps = math.ceil(stage.epochs * len(examples) / BATCH_SIZE)
+    steps = math.ceil(stage.epochs * len(examples) / stage.batch_size)
     examples = favour_rare_classes(examples)
     parameters = [p for p in stage.trained.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(parameters, weight_decay=0.01)
-    first = _restore(checkpoint, stage.trained, optimizer) if checkpoint.exists() else 0
-    bar = progress.add_task(f"Training {stage.name}", total=steps, completed=first)
-    saved_at = time.monotonic()
+    run = Resumable(checkpoint, stage.trained, optimizer)
+    bar = progress.add_task(f"Training {stage.name}", total=steps, completed=run.first_step)
     mean_loss = None
 
-    for step in range(first, steps):
+    for step in range(run.first_step, steps):
         optimizer.zero_grad()
-        with stage.attach():
-            loss = _accumulate(stage, examples, step, parameters[0].device)
+        loss = stage.backward(_batch(stage, examples, step, parameters[0].device))
         if not math.isfinite(loss):
             raise InvalidInput(f"Training {stage.name} diverged. Try another --seed.")
         nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -96,25 +94,27 @@ def train(stage: Stage, examples: Examples, checkpoint: Path, progress: Progress
         mean_loss = loss if mean_loss is None else 0.95 * mean_loss + 0.05 * loss
         progress.update(bar, description=f"Training {stage.name}, loss {mean_loss:.3f}")
         progress.advance(bar)
-        if step + 1 == steps or time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
-            _save(checkpoint, stage.trained, optimizer, step + 1)
-            saved_at = time.monotonic()
+        run.passed(step + 1, is_last=step + 1 == steps)
 
 
-def _accumulate(stage: Stage, examples: Examples, step: int, device: torch.device) -> float:
-    """Add up one step's gradients, and return its loss."""
-    random = np.random.default_rng([stage.seed, 1, step])
-    chosen = examples.take(rows_at(step * BATCH_SIZE, BATCH_SIZE, len(examples), stage.seed))
+def _batch(stage: Stage, examples: Examples, step: int, device: torch.device) -> Batch:
+    random, position = np.random.default_rng([stage.seed, 1, step]), step * stage.batch_size
+    chosen = examples.take(rows_at(position, stage.batch_size, len(examples), stage.seed))
     views = [shift_and_flip(view, random) for view in chosen]
-    labels = torch.from_numpy(chosen.labels).to(device)
-    size = stage.piece_size
-    total = 0.0
-    for start in range(0, BATCH_SIZE, size):
-        piece = slice(start, start + size)
-        batch = Batch(views[piece], labels[piece], step * BATCH_SIZE + start, random)
-        loss = stage.loss(batch) * size / BATCH_SIZE
-        loss.backward()
-        total += loss.item()
+    return Batch(views, torch.from_numpy(chosen.labels).to(device), position, random)
+
+
+def backward_in_pieces(network: Network, lora: TrainableLora, loss: Loss, batch: Batch) -> float:
+    size, total = piece_size(network), 0.0
+    with lora.attached(network.backbone):
+        for start in range(0, len(batch.views), size):
+            rows = slice(start, start + size)
+            piece = Batch(
+                batch.views[rows], batch.labels[rows], batch.position + start, batch.random
+            )
+            part = loss(piece) * size / len(batch.views)
+            part.backward()
+            total += part.item()
     return total
 
 
@@ -122,24 +122,3 @@ def _schedule(step: int, steps: int) -> float:
     """Linear warm-up, then linear decay."""
     warm_up = max(_WARM_UP_SHARE * steps, 1)
     return min((step + 1) / warm_up, (steps - step) / max(steps - warm_up, 1), 1)
-
-
-def _save(path: Path, trained: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:
-    tensors = {f"weights/{name}": value for name, value in trained.state_dict().items()}
-    for index, state in optimizer.state_dict()["state"].items():
-        tensors |= {f"optimizer/{index}/{name}": value for name, value in state.items()}
-    unfinished = path.with_suffix(".tmp")
-    save_file(tensors | {"step": torch.tensor(step)}, unfinished)
-    unfinished.replace(path)
-
-
-def _restore(path: Path, trained: nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    tensors = load_file(path)
-    trained.load_state_dict({name: tensors[f"weights/{name}"] for name in trained.state_dict()})
-    state: dict[int, dict[str, Any]] = {}
-    for key, value in tensors.items():
-        if key.startswith("optimizer/"):
-            _, index, name = key.split("/")
-            state.setdefault(int(index), {})[name] = value
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    return int(tensors["step"])

@@ -41,7 +41,7 @@ class TrainableLora(nn.Module):
                 if isinstance(layer, nn.Conv2d) and a.requires_grad:
                     undo.enter_context(layer.register_forward_hook(partial(_add_conv_branch, a, b)))
                     continue
-                merged = torch.addmm(layer.weight.flatten(1), b.detach(), a.detach().flatten(1))
+                merged = _merged(layer, a, b)
                 if isinstance(layer, nn.Conv2d):
                     kernels = (_as_kernel(merged.view_as(layer.weight)), _as_kernel(a))
                     vars(layer)["forward"] = partial(_merged_conv, layer, *kernels, b)
@@ -50,6 +50,19 @@ class TrainableLora(nn.Module):
                 undo.callback(vars(layer).pop, "forward")
             yield
 
+    @contextmanager
+    def frozen(self, backbone: Backbone) -> Iterator[None]:
+        """Plain merged weights, for passes that need only the images' gradients."""
+        layers = list(map(backbone.layer, self._names))
+        own = [layer.weight.data for layer in layers]
+        try:
+            for layer, a, b in zip(layers, self.a, self.b, strict=True):
+                layer.weight.data = _merged(layer, a, b).view_as(layer.weight)
+            yield
+        finally:
+            for layer, weight in zip(layers, own, strict=True):
+                layer.weight.data = weight
+
     def adapter(self) -> Adapter:
         return Adapter(
             {
@@ -57,6 +70,10 @@ class TrainableLora(nn.Module):
                 for name, a, b in zip(self._names, self.a, self.b, strict=True)
             }
         )
+
+
+def _merged(layer: nn.Linear | nn.Conv2d, a: Tensor, b: Tensor) -> Tensor:
+    return torch.addmm(layer.weight.flatten(1), b.detach(), a.detach().flatten(1))
 
 
 class _MergedLinear(torch.autograd.Function):

@@ -1,17 +1,33 @@
 """What `trustlora fit` is asked to do."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from trustlora.images.class_names import SUFFIX
 from trustlora.model.manifest import Defaults
 from trustlora.settings import Device
+
+MethodName = Literal["trustlora", "gacoop", "locoop", "coop", "zero-shot", "sagd"]
+
+_TUNED_PROMPTS = ("gacoop", "locoop", "coop")
+_PROMPTS = (*_TUNED_PROMPTS, "zero-shot")
+_ONLY_FOR = {
+    "outliers": ("trustlora",),
+    "adapters_out": ("trustlora",),
+    "adapter_epochs": ("trustlora",),
+    "held_out": ("trustlora", "sagd"),
+    "epochs": ("trustlora", "sagd", *_TUNED_PROMPTS),
+    "shots": _TUNED_PROMPTS,
+    "epsilon": ("sagd",),
+}
 
 
 class FitOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    method: MethodName
     data: Path
     out: Path
     outliers: Path | None
@@ -28,6 +44,8 @@ class FitOptions(BaseModel):
     held_out: float | None = Field(gt=0, lt=1)
     epochs: float = Field(gt=0)
     adapter_epochs: float = Field(gt=0)
+    shots: int = Field(ge=1)
+    epsilon: int = Field(ge=1, le=64)
     alpha_step: float = Field(ge=0.01, le=1)
     table_share: float = Field(gt=0, le=1)
     seed: int = Field(ge=0, lt=2**31)
@@ -35,6 +53,38 @@ class FitOptions(BaseModel):
     device: Device
     overwrite: bool
     dry_run: bool
+
+    @property
+    def uses_prompt(self) -> bool:
+        return self.method in _PROMPTS
+
+    @property
+    def has_names_alone(self) -> bool:
+        return self.uses_prompt and self.data.suffix.lower() == SUFFIX and self.data.is_file()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_methods_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        method = given["method"]
+        for name, methods in _ONLY_FOR.items():
+            if given[name] is not None and method not in methods:
+                flag = f"--{name.replace('_', '-')}"
+                raise ValueError(f"{flag} is for --method {' or '.join(methods)}, not {method}")
+        if method != "trustlora":
+            if given["head"] == "keep":
+                raise ValueError(f"--method {method} makes a new head, so it cannot keep one")
+            given = given | {"head": "new", "no_adapters": True}
+        is_prompt = method in _PROMPTS
+        usual = {
+            "backbone": "google/siglip-base-patch16-224" if is_prompt else "facebook/dinov2-small",
+            "epochs": 50 if is_prompt else 5 if method == "sagd" else 2,
+            "shots": 16,
+            "epsilon": 8,
+        }
+        given = given | {name: value for name, value in usual.items() if given[name] is None}
+        if given["adapter_epochs"] is None:
+            given["adapter_epochs"] = given["epochs"] / 2
+        return given
 
     @model_validator(mode="after")
     def _no_option_is_idle(self) -> Self:
@@ -45,4 +95,13 @@ class FitOptions(BaseModel):
             )
         if self.no_adapters and self.adapters_out:
             raise ValueError("--adapters-out cannot go with --no-adapters")
+        if self.has_names_alone and self.method != "zero-shot":
+            raise ValueError(
+                f"--method {self.method} needs images. With class names alone, use zero-shot"
+            )
+        if self.has_names_alone and (self.unknown or self.unknown_class or self.calibration):
+            raise ValueError(
+                "Class names alone are not calibrated. To use --unknown, --unknown-class or "
+                "--calibration, give labelled images as DATA"
+            )
         return self

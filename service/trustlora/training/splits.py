@@ -14,10 +14,11 @@ from trustlora.images.views import UNKNOWN, Examples
 from trustlora.training.hold_out import ample_size, calibration_size, hold_out
 from trustlora.training.inputs import Inputs
 from trustlora.training.options import FitOptions
+from trustlora.training.shots import FEWEST_TO_CALIBRATE, take_shots, with_variations
 from trustlora.training.start import Start
 
 _OUTLIERS_HELD_OUT = 0.2
-_MOST_SYNTHETIC = 10_000
+MOST_SYNTHETIC = 10_000
 
 _PARTS = (
     *("test images", "images", "validation images", "calibration images"),
@@ -43,7 +44,7 @@ def make_splits(
     inputs: Inputs, start: Start, reader: Reader, options: FitOptions, say: Say
 ) -> Splits:
     is_classifier = start.reference.is_classifier
-    trains = not (is_classifier and options.no_adapters)
+    trains = options.method != "zero-shot" and not (is_classifier and options.no_adapters)
     parts = _read(inputs, start, reader, options)
     test, data, validation, declared, outliers, unknown = (parts[name] for name in _PARTS)
     for examples, folder in ((outliers, options.outliers), (unknown, options.unknown)):
@@ -55,7 +56,10 @@ def make_splits(
     labelled = data + validation + declared
     unknown += labelled.take(labelled.labels == UNKNOWN)
     data, validation, declared = (e.take(e.labels != UNKNOWN) for e in (data, validation, declared))
-    if options.calibration:
+    if options.uses_prompt:
+        training, rest = take_shots(data, options)
+        known = validation + (declared if options.calibration else rest)
+    elif options.calibration:
         # A classifier's validation images chose its weights, so they are not unseen.
         training, known = (
             (data + validation, declared) if is_classifier else (data, declared + validation)
@@ -69,13 +73,16 @@ def make_splits(
         _check_classes(training, start, options)
 
     unseen = not is_classifier or options.calibration is not None
+    is_scarce = len(known) < FEWEST_TO_CALIBRATE and not options.calibration
+    if options.uses_prompt and trains and is_scarce:
+        known, unseen = with_variations(training + known, options.seed), False
     tainted = training + outliers if unseen else training + outliers + known
     is_real = bool(len(unknown))
     if not is_real and len(outliers):
         outliers, unknown = hold_out(outliers, _OUTLIERS_HELD_OUT, options.seed)
     held_out = HeldOut.arrange(known, unknown, options.seed, real=is_real, unseen=unseen)
     if is_synthetic := not (options.no_adapters or len(outliers)):
-        outliers = synthesise_outliers(training, min(len(training), _MOST_SYNTHETIC), options.seed)
+        outliers = synthesise_outliers(training, min(len(training), MOST_SYNTHETIC), options.seed)
     return Splits(training, outliers, is_synthetic, held_out, test, tainted)
 
 

@@ -1,25 +1,24 @@
 """TrustLoRA's three stages: the task delta and head, then each adapter on that frozen base."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from rich.progress import Progress
-from torch import Tensor, nn
+from torch import nn
 
 from trustlora.images.views import Examples
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC
 from trustlora.model.network import Network
 from trustlora.training.covariate import covariate_loss
-from trustlora.training.loop import Batch, Stage, piece_size, train
+from trustlora.training.loop import Loss, Stage, backward_in_pieces, train
 from trustlora.training.lora import TrainableLora
 from trustlora.training.semantic import semantic_loss
 from trustlora.training.task import start_head, task_loss
 
-_TASK_RANK = 8
-_TASK_LEARNING_RATE = 6e-4
+TASK_RANK = 8
+TASK_LEARNING_RATE = 6e-4
 ADAPTER_RANK = 4
 ADAPTER_LEARNING_RATE = 7e-4
 
@@ -38,10 +37,10 @@ class Trainer:
         network = self.network
         if not (self.work / "task.safetensors").exists():
             start_head(network, self.examples, self.seed, self.progress)
-        lora = TrainableLora(network.backbone, _TASK_RANK, train_a=True, seed=self.seed)
+        lora = TrainableLora(network.backbone, TASK_RANK, train_a=True, seed=self.seed)
         trained = nn.ModuleDict({"lora": lora, "head": network.head.requires_grad_(True)})
         loss = partial(task_loss, network)
-        self._train("task", lora, trained, loss, _TASK_LEARNING_RATE, epochs, self.seed)
+        self._train("task", lora, trained, loss, TASK_LEARNING_RATE, epochs, self.seed)
         network.head.requires_grad_(False)
         delta = lora.adapter()
         network.absorb(delta)
@@ -59,14 +58,16 @@ class Trainer:
         self,
         name: str,
         number: int,
-        loss: Callable[[Batch], Tensor],
+        loss: Loss,
         epochs: float,
         rank: int = ADAPTER_RANK,
         learning_rate: float = ADAPTER_LEARNING_RATE,
+        *,
+        train_a: bool = False,
     ) -> Adapter:
         """Adapters with different numbers project onto different random directions."""
         seed = self.seed + number
-        lora = TrainableLora(self.network.backbone, rank, train_a=False, seed=seed)
+        lora = TrainableLora(self.network.backbone, rank, train_a=train_a, seed=seed)
         self._train(name, lora, lora, loss, learning_rate, epochs, seed)
         return lora.adapter()
 
@@ -75,12 +76,11 @@ class Trainer:
         name: str,
         lora: TrainableLora,
         trained: nn.Module,
-        loss: Callable[[Batch], Tensor],
+        loss: Loss,
         learning_rate: float,
         epochs: float,
         seed: int,
     ) -> None:
-        attach = partial(lora.to(self.network.device).attached, self.network.backbone)
-        pieces = piece_size(self.network)
-        stage = Stage(name, trained, attach, loss, learning_rate, epochs, seed, pieces)
+        backward = partial(backward_in_pieces, self.network, lora.to(self.network.device), loss)
+        stage = Stage(name, trained, backward, learning_rate, epochs, seed)
         train(stage, self.examples, self.work / f"{name}.safetensors", self.progress)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
 
 from trustlora.errors import InvalidInput, some
 from trustlora.images.listing import match_labels
 from trustlora.images.preprocess import Preprocessing
 from trustlora.images.reader import native_size
-from trustlora.model.backbone import Backbone
+from trustlora.model.backbone import Backbone, image_tower
 from trustlora.model.classifier import OwnLabels, own_labels
+from trustlora.model.heads import Head
 from trustlora.model.manifest import BackboneReference
 from trustlora.model.network import Network, pick_device
 from trustlora.model.source import find_source
@@ -34,6 +34,12 @@ class Start:
 def start_network(options: FitOptions, inputs: Inputs, say: Callable[[str], None]) -> Start:
     device = pick_device(options.device)
     source = find_source(options.backbone)
+    has_text_side = image_tower(source) is not None
+    if options.uses_prompt and not has_text_side:
+        raise InvalidInput(
+            f"--method {options.method} needs a CLIP or SigLIP backbone with its text side, and "
+            f"{source.name} is not one. Leave out --backbone, or use --method trustlora."
+        )
     own = None if options.head == "new" else own_labels(source)
     kept = _labels_to_keep(own, options, inputs, say)
     if kept is None and len(inputs.classes) < 2:
@@ -43,13 +49,12 @@ def start_network(options: FitOptions, inputs: Inputs, say: Callable[[str], None
     backbone = Backbone(source, as_classifier=kept is not None)
     preprocessing = backbone.reference_preprocessing()
     if kept is None:
-        native = native_size(
-            [entry.path for entry in inputs.data or inputs.validation or inputs.test]
-        )
-        preprocessing = preprocessing.at_size(options.image_size or _IMAGE_SIZE, native)
-        head = nn.Linear(_feature_count(backbone, preprocessing), len(inputs.classes))
+        paths = [entry.path for entry in inputs.data or inputs.validation or inputs.test]
+        size = options.image_size or (preprocessing.input_size if has_text_side else _IMAGE_SIZE)
+        preprocessing = preprocessing.at_size(size, native_size(paths) if paths else None)
+        head = Head(_feature_count(backbone, preprocessing), len(inputs.classes))
     else:
-        head = backbone.split_off_head()
+        head = Head.of(backbone.split_off_head().state_dict())
         _check_preprocessing(backbone, Network(backbone, head, preprocessing))
         if head.out_features != len(kept):
             raise InvalidInput(

@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional
 
+from trustlora.decision.arrays import Floats
 from trustlora.images.views import Examples
 from trustlora.model.network import Network
 from trustlora.training.loop import BATCH_SIZE, Batch
@@ -22,26 +23,31 @@ def task_loss(network: Network, batch: Batch) -> Tensor:
     return functional.cross_entropy(logits, batch.labels)
 
 
+def some_of_each_class(examples: Examples, most: int, seed: int) -> Examples:
+    random = np.random.default_rng(seed)
+    members = (np.flatnonzero(examples.labels == c) for c in np.unique(examples.labels))
+    rows = [row for own in members for row in random.permutation(own)[:most]]
+    return examples.take(np.array(rows, np.int64))
+
+
+@torch.no_grad()
+def features_of(network: Network, examples: Examples, title: str, progress: Progress) -> Floats:
+    chunks = []
+    for start in progress.track(range(0, len(examples), BATCH_SIZE), description=title):
+        views = examples.take(np.arange(start, min(start + BATCH_SIZE, len(examples))))
+        chunks.append(network(network.preprocessing.batch(views))[1].cpu().numpy())
+    return np.concatenate(chunks)
+
+
 @torch.no_grad()
 def start_head(network: Network, examples: Examples, seed: int, progress: Progress) -> None:
     """Fit the head on frozen features first: a random head's gradients would distort them."""
     classes = network.head.out_features
-    random = np.random.default_rng(seed)
-    per_class = max(PROBE_IMAGES // classes, 5)
-    rows = np.concatenate(
-        [
-            random.permutation(np.flatnonzero(examples.labels == c))[:per_class]
-            for c in range(classes)
-        ]
-    )
-    chunks = []
-    for start in progress.track(range(0, len(rows), BATCH_SIZE), description="Starting the head"):
-        views = examples.take(rows[start : start + BATCH_SIZE])
-        chunks.append(network(network.preprocessing.batch(views))[1].cpu().numpy())
-    features = np.concatenate(chunks)
+    chosen = some_of_each_class(examples, max(PROBE_IMAGES // classes, 5), seed)
+    features = features_of(network, chosen, "Starting the head", progress)
     scale = float(np.sqrt(features.var(axis=0).mean())) or 1.0
     probe = LogisticRegression(C=0.02, max_iter=300, class_weight="balanced")
-    probe.fit(features / scale, examples.labels[rows])
+    probe.fit(features / scale, chosen.labels)
     weight, bias = probe.coef_ / scale, probe.intercept_
     if classes == 2:  # scikit-learn gives one row of log-odds.
         weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2

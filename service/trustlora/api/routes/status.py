@@ -20,6 +20,7 @@ async def describe_model(service: TheService) -> ModelReply:
         digest=model.digest,
         view_size=model.manifest.preprocessing.view_size,
         input_size=model.manifest.preprocessing.input_size,
+        scores=list(model.scores),
         calibrated_mixes=[table.coefficients for table in model.tables.values()],
         device=model.network.device.type,
         backend=setup.backend,

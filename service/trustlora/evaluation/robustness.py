@@ -1,0 +1,110 @@
+"""How a policy fares when someone who holds the model perturbs its images."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+from rich.progress import Progress
+from torch import Tensor
+
+from trustlora.calibration.runner import Runner
+from trustlora.decision.decider import Decider
+from trustlora.decision.scores import ScoreName, Scorer
+from trustlora.decision.traffic import Kind
+from trustlora.engine.reference import Reference
+from trustlora.evaluation.columns import COLUMNS
+from trustlora.evaluation.measures import Measures, measure
+from trustlora.evaluation.perturbations import LabelPerturbation, OnViews, against_labels, ascend
+from trustlora.evaluation.protocols import mixture_weights
+from trustlora.evaluation.results import Method
+from trustlora.evaluation.score_gradients import differentiable_score
+from trustlora.evaluation.trial import Answers, Trial
+from trustlora.images.views import UNKNOWN, Examples
+from trustlora.lora.mix import Mix
+from trustlora.model.network import Network, tensor_cores
+
+Perturbation = Literal[LabelPerturbation, "score"]
+
+ROBUSTNESS_COLUMNS = [
+    c for c in COLUMNS if c.key in ("coverage", "risk", "accuracy", "auc_sem", "fpr95_known")
+]
+
+
+@dataclass(frozen=True)
+class Perturber:
+    network: Network
+    scorer: Scorer
+    score: ScoreName
+    epsilon: int
+    steps: int
+    seed: int
+    progress: Progress
+
+    @tensor_cores()
+    def __call__(self, kind: Perturbation, examples: Examples) -> Examples:
+        """In the same file. `score` lowers a known image's score, and raises an unknown one's."""
+        run, device = OnViews(self.network), self.network.device
+        generator = torch.Generator().manual_seed(self.seed)
+        indices: list[int] = []
+        size = 8 if device.type == "cpu" else 128
+
+        def changed(views: Tensor, labels: Tensor) -> Tensor:
+            if kind != "score":
+                return against_labels(kind, run, views, labels, self.epsilon, self.steps, generator)
+            signs = torch.where(labels == UNKNOWN, 1, -1)
+
+            def harm(views: Tensor) -> Tensor:
+                return signs * differentiable_score(self.scorer, self.score, *run(views))
+
+            return ascend(harm, views, self.epsilon, self.steps, generator)
+
+        bar = self.progress.add_task(f"Perturbing: {kind}", total=len(examples))
+        for start in range(0, len(examples), size):
+            batch = examples.take(np.arange(start, min(start + size, len(examples))))
+            views = torch.tensor(np.stack(list(batch)), device=device).float()
+            pixels = changed(views, torch.tensor(batch.labels, device=device)).byte().cpu().numpy()
+            indices += map(examples.file.append, pixels)
+            self.progress.advance(bar, len(batch))
+        return replace(examples, indices=np.array(indices, np.int64))
+
+
+@dataclass(frozen=True)
+class Robustness:
+    epsilon: int
+    steps: int
+    known_images: int
+    unknown_images: int
+    perturbations: dict[str, Measures]
+    """`none` is the same images as they were."""
+
+
+def measure_robustness(
+    perturb: Perturber,
+    kinds: Sequence[Perturbation],
+    mix: Mix,
+    decider: Decider,
+    images: tuple[Examples, Examples],
+    most: int,
+    method: Method,
+) -> Robustness:
+    """On at most `most` known images, and as many unknown ones, which only `score` changes."""
+    random = np.random.default_rng([method.seed, 9])
+    known, unknown = (part.take(random.permutation(len(part))[:most]) for part in images)
+    sets = {"none": (known, unknown)}
+    with Reference(perturb.network).under(mix):
+        for kind in dict.fromkeys(kinds):
+            sets[kind] = (
+                perturb(kind, known),
+                perturb(kind, unknown) if kind == "score" else unknown,
+            )
+    runner, results = Runner(perturb.network, perturb.progress), {}
+    for name, pair in sets.items():
+        trial = Trial.arrange(*pair, 0, method.seed)
+        outputs = runner.run(f"Evaluating: {name}", mix, trial.views(), len(trial))
+        answers, is_known = Answers.of(trial, decider, outputs), trial.kinds != Kind.UNKNOWN
+        weights = mixture_weights("fixed", is_known, ~is_known, answers.wrong)
+        measures = measure(answers, weights, method.resamples, method.seed)
+        results[name] = {column.key: measures[column.key] for column in ROBUSTNESS_COLUMNS}
+    return Robustness(perturb.epsilon, perturb.steps, len(known), len(unknown), results)

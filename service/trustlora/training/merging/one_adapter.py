@@ -1,0 +1,45 @@
+"""Several adapters as one, exactly."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trustlora.lora.adapter import Adapter, Factors
+from trustlora.training.merging.sourcejs import adapted_layers
+
+_TIES_DENSITY = 0.2
+
+
+def weighted_sum(adapters: Sequence[Adapter], g: Tensor) -> Adapter:
+    """Factors side by side multiply out to the sum of their products."""
+    factors = {}
+    for row, name in enumerate(adapted_layers(adapters)):
+        pairs = zip(adapters, g[row % len(g)], strict=True)
+        terms = [(adapter.factors[name], c) for adapter, c in pairs if name in adapter.factors]
+        a, b = torch.cat([f.a for f, _ in terms]), torch.cat([c * f.b for f, c in terms], dim=1)
+        factors[name] = Factors(a, b)
+    return Adapter(factors)
+
+
+def ties(adapters: Sequence[Adapter]) -> Adapter:
+    """TIES (arXiv 2306.01708), layer by layer: keep each delta's largest fifth, elect each weight's
+    sign by their sum, and average those that agree. The result has full rank."""
+    factors = {}
+    for name in adapted_layers(adapters):
+        deltas = [a.factors[name].delta() for a in adapters if name in a.factors]
+        flat = torch.stack(deltas).flatten(1)
+        largest = flat.abs().topk(max(int(_TIES_DENSITY * flat.shape[1]), 1)).indices
+        trimmed = torch.zeros_like(flat).scatter(1, largest, flat.gather(1, largest))
+        agrees = trimmed.sign() == torch.where(trimmed.sum(0) >= 0, 1, -1)
+        merged = (trimmed * agrees).sum(0) / agrees.sum(0).clamp_min(1)
+        factors[name] = _as_factors(merged.view_as(deltas[0]))
+    return Adapter(factors)
+
+
+def _as_factors(delta: Tensor) -> Factors:
+    outputs, inputs = len(delta), math.prod(delta.shape[1:])
+    if outputs <= inputs:
+        return Factors(delta, torch.eye(outputs))
+    return Factors(torch.eye(inputs).view(inputs, *delta.shape[1:]), delta.flatten(1))

@@ -1,0 +1,124 @@
+"""Learns the coefficients g of Σ g_k·Δ_k from unlabelled images of each adapter's source.
+
+SourceJS minimises Σ_k JS(expert_k(x), merged(x)) over source k's images, plus λ‖g − 1/K‖². Expert
+k is the base with adapter k alone. Entropy minimisation (arXiv 2310.02575) is the baseline that
+asks only for sure answers, right or wrong.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from rich.progress import Progress
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trustlora.errors import InvalidInput
+from trustlora.images.preprocess import Pixels
+from trustlora.lora.adapter import Adapter
+from trustlora.model.network import Network
+from trustlora.training.covariate import jensen_shannon
+from trustlora.training.loop import piece_size, rows_at
+
+Objective = Literal["sourcejs", "entropy"]
+
+IMAGES_A_STEP = 8
+"""Of each source."""
+_LEARNING_RATE = 0.02
+_PULL_TO_UNIFORM = 0.01
+
+
+@dataclass(frozen=True)
+class Expert:
+    adapter: Adapter
+    pixels: Pixels
+    """Its source's images, at the network's input size."""
+    logits: Tensor
+    """Its own, on those."""
+
+
+def adapted_layers(adapters: Sequence[Adapter]) -> list[str]:
+    return sorted({name for adapter in adapters for name in adapter.factors})
+
+
+def source_loss(objective: Objective, merged: Tensor, expert: Tensor) -> Tensor:
+    """The mean over some images, from logits."""
+    if objective == "sourcejs":
+        return jensen_shannon(torch.stack([expert, merged]))
+    return -(merged.softmax(1) * merged.log_softmax(1)).sum(1).mean()
+
+
+def learn_coefficients(
+    network: Network,
+    experts: Sequence[Expert],
+    objective: Objective,
+    *,
+    per_layer: bool,
+    steps: int,
+    seed: int,
+    progress: Progress,
+) -> Tensor:
+    """A column for each expert. There is one row, or one for each of the `adapted_layers`."""
+    adapters, count = [expert.adapter for expert in experts], len(experts)
+    shape = len(adapted_layers(adapters)) if per_layer else 1, count
+    g = nn.Parameter(torch.full(shape, 1 / count, device=network.device))
+    optimizer = torch.optim.Adam([g])
+    together = max(piece_size(network) // IMAGES_A_STEP, 1)
+    with mixing(network, adapters, g):
+        for step in progress.track(range(steps), description="Learning the coefficients"):
+            optimizer.zero_grad()
+            for first in range(0, count, together):
+                _loss(network, experts[first : first + together], objective, step, seed).backward()
+            if objective == "sourcejs":
+                (_PULL_TO_UNIFORM * (g - 1 / count).square().sum(1).mean()).backward()
+            rate = _LEARNING_RATE * (1 + math.cos(math.pi * step / steps)) / 2
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+    if not g.isfinite().all():
+        raise InvalidInput("The adapters together overflow the network, so they cannot be merged.")
+    return g.detach().cpu()
+
+
+def _loss(
+    network: Network, experts: Sequence[Expert], objective: Objective, step: int, seed: int
+) -> Tensor:
+    rows = [rows_at(step * IMAGES_A_STEP, IMAGES_A_STEP, len(e.pixels), seed) for e in experts]
+    logits, _ = network(np.concatenate([e.pixels[r] for e, r in zip(experts, rows, strict=True)]))
+    parts = zip(logits.split(IMAGES_A_STEP), experts, rows, strict=True)
+    return torch.stack([source_loss(objective, own, e.logits[r]) for own, e, r in parts]).sum()
+
+
+@contextmanager
+def mixing(network: Network, adapters: Sequence[Adapter], g: Tensor) -> Iterator[None]:
+    """The network under Σ g_k·Δ_k, with a gradient for g."""
+
+    def add_branch(
+        row: int,
+        a: Tensor,
+        b: Tensor,
+        owners: Tensor,
+        layer: nn.Module,
+        inputs: tuple[Tensor],
+        output: Tensor,
+    ) -> Tensor:
+        scaled = b * (g[row] @ owners)
+        if isinstance(layer, nn.Conv2d):
+            narrow = layer._conv_forward(inputs[0], a, None)
+            return output + functional.conv2d(narrow, scaled[:, :, None, None])
+        return output + functional.linear(functional.linear(inputs[0], a), scaled)
+
+    with ExitStack() as hooks:
+        for row, name in enumerate(adapted_layers(adapters)):
+            pairs = [adapter.factors.get(name) for adapter in adapters]
+            ranks = torch.tensor([pair.rank if pair else 0 for pair in pairs])
+            a = torch.cat([pair.a for pair in pairs if pair]).to(g.device)
+            b = torch.cat([pair.b for pair in pairs if pair], dim=1).to(g.device)
+            owners = torch.eye(len(adapters)).repeat_interleave(ranks, dim=1).to(g.device)
+            hook = partial(add_branch, row % len(g), a, b, owners)
+            hooks.enter_context(network.backbone.layer(name).register_forward_hook(hook))
+        yield

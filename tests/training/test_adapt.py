@@ -1,0 +1,85 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import pictures
+from tests.support.running import run_cli
+from trustlora.engine.reference import Reference
+from trustlora.lora.mix import Mix
+from trustlora.lora.peft_files import read_adapter
+from trustlora.training.covariate import jensen_shannon
+from trustlora.training.semantic import uniform_cross_entropy
+
+
+def _logits(model, folder, images):
+    adapters = {"own": read_adapter(folder, model.layers)} if folder else {}
+    mix = Mix.of("", adapters, dict.fromkeys(adapters, 1))
+    pixels = model.manifest.preprocessing.batch(map(np.asarray, images))
+    return torch.tensor(Reference(model.network).run(mix, pixels)[0])
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    return pictures.write_dataset(tmp_path_factory.mktemp("site"), 30, 1, seed=8)
+
+
+def adapt(model_folder, data, out, *more):
+    return run_cli("adapt", model_folder, "--data", data, "--out", out, *more)
+
+
+def test_a_task_adapter_learns_a_cameras_colours(model, model_folder, tmp_path):
+    random, truth = np.random.default_rng(0), torch.arange(180) % 3
+    labels = [model.manifest.labels[number] for number in truth]
+    images = [pictures.tinted(pictures.known(label, random), (90, 0, -60)) for label in labels]
+    for number in range(90):
+        (folder := tmp_path / "data" / labels[number]).mkdir(parents=True, exist_ok=True)
+        images[number].save(folder / f"{number}.png")
+    assert adapt(model_folder, tmp_path / "data", tmp_path / "a", "--epochs", 20).code == 0
+    before, after = (
+        (_logits(model, own, images[90:]).argmax(1) == truth[90:]).float().mean()
+        for own in (None, tmp_path / "a")
+    )
+    assert after > before + 0.05
+    assert not (tmp_path / "a.partial").exists()
+
+
+def test_a_semantic_adapter_flattens_its_outliers(model, model_folder, site, tmp_path):
+    more = "--objective", "semantic", "--outliers", site / "outliers", "--epochs", 10, "--rank", 2
+    assert adapt(model_folder, site / "data", tmp_path / "a", *more).code == 0
+    assert json.loads((tmp_path / "a/adapter_config.json").read_text())["r"] == 2
+    strangers = [pictures.unknown(np.random.default_rng(seed)) for seed in range(20)]
+    before, after = (_logits(model, own, strangers) for own in (None, tmp_path / "a"))
+    assert uniform_cross_entropy(after) < uniform_cross_entropy(before)
+
+
+def test_a_covariate_adapter_steadies_damaged_images(model, model_folder, site, tmp_path):
+    more = "--objective", "covariate", "--epochs", 10
+    assert adapt(model_folder, site / "data", tmp_path / "a", *more).code == 0
+    random = np.random.default_rng(0)
+    images = [pictures.known(label, random) for label in list(pictures.COLOURS) * 10]
+    both = images + [image.rotate(30) for image in images]
+    before, after = (_logits(model, own, both).view(2, 30, 3) for own in (None, tmp_path / "a"))
+    assert jensen_shannon(after) < jensen_shannon(before)
+
+
+def test_it_never_trains_on_the_models_calibration_images(model, model_folder, dataset, tmp_path):
+    more = "--objective", "semantic", "--epochs", 0.01
+    said = adapt(model_folder, dataset / "data", tmp_path / "a", *more).err
+    assert f"on {model.manifest.training['training_images']:,} images" in said
+    assert "synthetic" in said
+
+
+def test_what_would_be_idle_or_lose_files_is_refused(model_folder, site, tmp_path):
+    for out, more, words in (
+        (tmp_path / "a", ("--outliers", site / "outliers"), "--objective semantic"),
+        (tmp_path / "a", ("--rank", 0), "--rank"),
+        (site, (), "not empty"),
+        (site / "data/red/0.png/a", (), "is a file"),
+        (model_folder / "task", ("--overwrite",), "part of the model"),
+    ):
+        finished = adapt(model_folder, site / "data", out, *more)
+        assert finished.code == 1
+        assert words in finished.err
+    assert "the model's labels are" in adapt(model_folder, site, tmp_path / "a").err
