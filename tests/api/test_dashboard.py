@@ -10,7 +10,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support import pictures
-from tests.support.running import assert_refused, eventually, serving
+from tests.support.running import assert_refused, eventually, run_cli, serving
 from tests.support.traffic import Stream
 from trustlora.model.manifest import read_manifest, write_manifest
 
@@ -241,3 +241,15 @@ def test_only_its_own_files_are_served_and_unchanged_ones_only_once(client):
     )
     for name in ("missing.js", "..%2Fapp.py"):
         assert_refused(client.get(f"/dashboard/{name}"), 404)
+
+
+def test_a_model_that_has_seen_no_images_says_so(siglip, tmp_path, visit):
+    (names := tmp_path / "names.txt").write_text("red\ngreen\n")
+    run_cli("fit", names, "--out", tmp_path / "m", "--backbone", siglip, "--method", "zero-shot")
+    with serving(tmp_path / "m", tmp_path / "state") as client:
+        client.predict(*pictures.samples(3))
+        page = visit(client)
+        page.get_by_role("link", name="default").click()
+        expect(page.locator("#drift-words")).to_contain_text("Nothing to compare with")
+        expect(page.locator("#tenant-problem")).to_contain_text("seen no images")
+        page.close()

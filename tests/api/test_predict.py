@@ -69,6 +69,7 @@ def test_the_three_body_forms_give_one_answer(client):
     texts = [
         base64.b64encode(image).decode(),
         base64.encodebytes(image).decode(),
+        base64.encodebytes(image).decode().replace("\n", "\u2028\u00a0"),
         base64.urlsafe_b64encode(image).decode().rstrip("="),
         "data:image/png;base64," + base64.b64encode(image).decode(),
     ]

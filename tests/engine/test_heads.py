@@ -9,6 +9,8 @@ import torch
 from tests.support import pictures
 from tests.support.engines import COSTS, engine_for, replaying
 from trustlora.engine.reference import Reference
+from trustlora.engine.runners import EagerRunner
+from trustlora.errors import InvalidInput
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
 from trustlora.model.heads import NeighbourHead, TextHead
@@ -50,3 +52,18 @@ def test_own_scores_are_the_references(request, model, name, device, options, to
         engine.setup = replace(engine.setup, costs=COSTS[way])
         found = np.stack([own[width:] for _, own in engine.launch(mixes, list(PIXELS))()])
         np.testing.assert_allclose(found, expected[:, width:], atol=tolerance)
+
+
+def test_a_path_that_moves_only_an_own_score_is_never_used(model, siglip, monkeypatch):
+    network = Network(Backbone(local_source(siglip)), TextHead(32, 3), model.manifest.preprocessing)
+    own = dict.fromkeys(TextHead.own_scores, np.array([0.34, 0.342]))
+    tables = {mix: replace(table, own=own) for mix, table in model.tables.items()}
+    merged = EagerRunner.merged
+
+    def shifted(*arguments):
+        logits, features = merged(*arguments)
+        return logits, features + 0.001 * torch.eye(34)[-1]
+
+    monkeypatch.setattr(EagerRunner, "merged", shifted)
+    with pytest.raises(InvalidInput, match="gl_mcm scores are too far off"):
+        engine_for(replace(model, network=network, adapters={}, tables=tables))

@@ -1,7 +1,11 @@
+import shutil
+
 import pytest
 
 from tests.support.pictures import samples
 from tests.support.running import fit_arguments, run_cli, serving, serving_process
+from tests.support.traffic import Stream
+from trustlora.model.manifest import read_manifest, write_manifest
 
 IMAGES = samples(4)
 
@@ -51,3 +55,21 @@ def test_on_another_model_a_promise_that_cannot_be_kept_rejects_everything(
 
     with serving(model_folder, tmp_path / "state") as client:
         assert client.get("/v1/tenants").json()["tenants"][1:] == before
+
+
+def test_a_recalibration_outlasts_the_arrival_of_a_table_for_its_mix(model_folder, tmp_path):
+    fewer = shutil.copytree(model_folder, tmp_path / "fewer")
+    manifest = read_manifest(fewer)
+    kept = [path for path in manifest.tables if "0.75" not in path]
+    write_manifest(fewer, manifest.model_copy(update={"tables": kept}))
+    with serving(fewer, tmp_path / "state") as client:
+        client.policy(alpha=0.75, coverage=0.8, audit_rate=1)
+        stream = Stream(client)
+        stream.label(stream.send(150))
+        client.post("/v1/tenants/default/recalibrate").raise_for_status()
+        before = client.predict(IMAGES[0])["results"][0]
+    with serving(model_folder, tmp_path / "state") as client:
+        assert client.settled()["calibrated_on"] == "feedback"
+        after = client.predict(IMAGES[0])["results"][0]
+    assert after["threshold"] == before["threshold"]
+    assert after["score"] == pytest.approx(before["score"], abs=1e-3)

@@ -1,11 +1,12 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from tests.support import pictures
-from tests.support.running import run_cli
+from tests.support import backbones, pictures
+from tests.support.running import run_cli, serving
 from trustlora.engine.reference import Reference
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import read_adapter
@@ -69,6 +70,19 @@ def test_it_never_trains_on_the_models_calibration_images(model, model_folder, d
     said = adapt(model_folder, dataset / "data", tmp_path / "a", *more).err
     assert f"on {model.manifest.training['training_images']:,} images" in said
     assert "synthetic" in said
+
+
+def test_its_own_training_images_never_certify_it(model_folder, site, tmp_path):
+    copy = shutil.copytree(model_folder, tmp_path / "model")
+    other = pictures.write_dataset(tmp_path / "other", 3, 1, seed=9)
+    for name, images in (("seen", site), ("unseen", other)):
+        assert adapt(copy, images / "data", tmp_path / name, "--epochs", 1).code == 0
+    assert run_cli("calibrate", copy, "--data", site / "data", "--alpha-step", 1).code == 0
+    with serving(copy, tmp_path / "state") as client:
+        for name, standing in (("seen", "estimated"), ("unseen", "certified")):
+            client.upload(name, backbones.adapter_files(tmp_path / name))
+            client.policy(weights={name: 1}, coverage=0.5, traffic={"unknown": 0})
+            assert client.settled()["calibration"] == standing
 
 
 def test_what_would_be_idle_or_lose_files_is_refused(model_folder, site, tmp_path):

@@ -168,6 +168,19 @@ def test_images_beyond_the_shots_calibrate_as_unseen_ones(method, siglip, small_
         assert all(1 / 3 <= score < 1 for score in client.scores(*pictures.samples(3)))
 
 
+def test_shots_leave_whole_groups_to_calibrate(siglip, dataset, tmp_path):
+    rows = [
+        f"{dataset}/data/{label}/{n}.png,{label},{label}{n // 4}"
+        for label in pictures.COLOURS
+        for n in range(40)
+    ]
+    (tmp_path / "data.csv").write_text("\n".join(["path,label,group", *rows]))
+    said = fit(tmp_path / "data.csv", siglip, tmp_path / "m", "gacoop", "--dry-run").err
+    assert "Training on 48 images" in said
+    assert "Calibrating on 60 images" in said
+    assert "Skipped 12 calibration images" in said
+
+
 def _folder_of(names, tmp_path):
     for seed, name in enumerate(names):
         (tmp_path / "data" / name).mkdir(parents=True)
@@ -189,6 +202,7 @@ def test_names_alone_reject_everything_until_labels_set_a_threshold(siglip, data
     with serving(tmp_path / "m", tmp_path / "state") as client:
         assert client.get("/v1/model").json()["labels"] == ["red", "green", "blue"]
         assert_refused(client.put("/v1/tenants/a", json={"max_risk": 0.1}), 422, "seen no images")
+        assert_refused(client.put("/v1/tenants/a", json={"score": "mcm"}), 422, "fused, msp.")
         client.policy("plain", threshold=0.2)
         for result in client.predict(*pictures.samples(3), tenant="plain", trust=True)["results"]:
             assert result["decision"] == "accept"
@@ -249,6 +263,7 @@ def test_a_backbone_without_a_text_side_or_a_tokenizer_is_refused(transformer, s
     ("text", "method", "words"),
     [
         ("cat\ndog\n", "gacoop", "needs images"),
+        ("cat\ndog\n", "trustlora", "pass --method zero-shot"),
         ("cat\n", "zero-shot", "two class names"),
         ("cat\ndog\nCat\n", "zero-shot", "Line 3"),
     ],

@@ -13,9 +13,10 @@ from sklearn.preprocessing import normalize
 from tests.support import pictures
 from tests.support.running import run_cli, serving
 from trustlora.images.decode import decode
+from trustlora.images.views import Examples
 from trustlora.model.folder import load_model
 from trustlora.training import resuming
-from trustlora.training.sagd import geometry
+from trustlora.training.sagd import geometry, neighbours
 from trustlora.training.sagd.objective import Objective
 from trustlora.training.sagd.sharpness import sharpness_aware
 
@@ -111,12 +112,12 @@ def test_its_model_is_served_by_the_distance_to_its_neighbours(any_backbone, eno
     features = network.backbone(
         network.normalise(steps.batch(steps.view(decode(f)) for f in files))
     )
-    neighbours = NearestNeighbors(n_neighbors=int(network.head.k)).fit(network.head.bank)
+    oracle = NearestNeighbors(n_neighbors=int(network.head.k)).fit(network.head.bank)
     with serving(tmp_path / "m", tmp_path / "state") as client:
         assert client.settled()["score"] == "knn"
         reply = client.predict(*files)
     assert reply["calibration"] == "certified"
-    distances = neighbours.kneighbors(normalize(features))[0][:, -1]
+    distances = oracle.kneighbors(normalize(features))[0][:, -1]
     np.testing.assert_allclose([r["score"] for r in reply["results"]], -distances, atol=1e-3)
     truth = np.resize(list(pictures.COLOURS), 30)
     assert np.mean([r["label"] for r in reply["results"]] == truth) > 0.8
@@ -138,6 +139,16 @@ def test_it_resumes_to_the_same_model(transformer, enough, tmp_path, monkeypatch
     heads = {(tmp_path / name / "head.safetensors").read_bytes() for name in ("whole", "stopped")}
     assert len(heads) == 1
     assert json.loads((tmp_path / "whole/model.json").read_text())["training"]["epsilon"] == 8
+
+
+def test_a_rare_class_has_neighbours_of_its_own(model, monkeypatch):
+    labels = np.repeat([0, 1, 2], [1400, 1400, 20])
+    examples = Examples.ungrouped(None, np.arange(len(labels)), labels)
+    features = np.eye(32, dtype=np.float32)
+    monkeypatch.setattr(neighbours, "features_of", lambda _, own, *__: features[own.labels])
+    head = neighbours.with_neighbours(model.network, examples, 0, None)
+    scores = head.read(lambda images: images, torch.tensor(features[:4]))[1][:, -1]
+    assert scores.tolist() == pytest.approx([0, 0, 0, -(2**0.5)], abs=1e-3)
 
 
 def test_too_few_images_for_neighbours_are_refused(transformer, small_dataset, tmp_path):

@@ -16,6 +16,8 @@ from trustlora.settings import MIB, Settings
 _MAX_POLICY_BYTES = MIB
 _MOST_COMMAS = 100_000
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_ASCII_SPACES = bytes(code for code in range(128) if chr(code).isspace())
+_OTHER_SPACES = list(filter(str.isspace, map(chr, range(128, 0x3001))))
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -142,7 +144,9 @@ def decode_base64(text: str, most_bytes: int) -> bytes | TrustLoraError:
     if text.startswith("data:"):
         text = text.partition(",")[2]
     try:
-        digits = text.encode().translate(_FROM_URL_SAFE, b" \t\n\r\v\f").rstrip(b"=")
+        for space in () if text.isascii() else _OTHER_SPACES:
+            text = text.replace(space, "")
+        digits = text.encode().translate(_FROM_URL_SAFE, _ASCII_SPACES).rstrip(b"=")
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
         return InvalidImage("The image is not valid base64. Send its bytes, not a path or URL.")

@@ -34,7 +34,7 @@ class Runner:
         self._size = 16 if self._preprocessing.input_size > 80 else 64
         self._trust_size = 16
         if network.device.type == "cuda":
-            self._size, self._trust_size = 128, 32
+            self._size, self._trust_size = map(network.images_at_once, (128, 32))
 
     def run(self, description: str, mix: Mix, views: Iterable[Pixels], count: int) -> Outputs:
         bar = self._progress.add_task(description, total=count)

@@ -10,7 +10,9 @@ from trustlora.decision.arrays import Floats
 from trustlora.decision.scores import fit_scorer
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidInput
+from trustlora.images.copies import fingerprint
 from trustlora.images.preprocess import Pixels
+from trustlora.lora.adapter import trained_on
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix, coefficients
 from trustlora.model.folder import Model
 
@@ -58,6 +60,11 @@ def run_in_batches(
     return logits, features
 
 
+def _was_trained_on(mix: Mix, held_out: HeldOut) -> bool:
+    seen = trained_on(adapter for adapter, _ in mix.parts)
+    return bool(seen) and not seen.isdisjoint(map(fingerprint, held_out.known + held_out.unknown))
+
+
 def make_table(
     model: Model, mix: Mix, chosen: dict[str, float], held_out: HeldOut, outputs: Outputs
 ) -> Table:
@@ -79,7 +86,7 @@ def make_table(
         kinds=held_out.kinds,
         certifies=held_out.roles == Role.CERTIFIES,
         fits=fits,
-        unseen=held_out.unseen,
+        unseen=held_out.unseen and not _was_trained_on(mix, held_out),
         labels=held_out.labels,
         predicted=logits.argmax(axis=1),
         fused=fused.astype(np.float32),

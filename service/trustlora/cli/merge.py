@@ -69,7 +69,7 @@ def merge(
             raise InvalidInput(f"Two of the adapters would be named {name}. Rename one's folder.")
         sources[name] = (
             adapter,
-            sample_source(loaded.network, folder, entries[given], images, seed, say),
+            sample_source(loaded, folder, entries[given], images, seed, say),
         )
     with progress_bars(transient=True) as progress:
         merger = Merger(loaded.network, sources, progress)

@@ -62,8 +62,9 @@ def why_no_evidence(table: Table, rule: Rule) -> str | None:
     """Why no number of images like the table's could certify anything, and the cure."""
     if not table.unseen:
         return (
-            "The model may have been trained on its calibration images. Give `trustlora calibrate` "
-            "images that it never saw, or recalibrate the tenant from audited labels"
+            "The model, or an adapter in the mix, may have been trained on the calibration images. "
+            "Give `trustlora calibrate` images that it never saw,"
+            " or recalibrate the tenant from audited labels"
         )
     if not table.real_unknowns and rule.traffic.unknown > 0:
         return (

@@ -15,6 +15,8 @@ from trustlora.model.folder import Model
 
 # Relative to the features' length. On the starter, bfloat16 is off by about 4%.
 _MOST_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
+# A model's own score is too small a part of the features to show there. This is in its deviations.
+_MOST_SCORE_ERROR = 0.15
 _STRENGTH = 0.1
 
 
@@ -32,6 +34,8 @@ class Probe:
             for mix, image in zip(self.mixes, pixels, strict=True)
         ]
         self._expected = torch.tensor(np.concatenate(features))
+        table = next(iter(model.tables.values()))
+        self._spreads = {} if table.is_empty else {n: own.std() for n, own in table.own.items()}
 
     def batch(self, size: int) -> Tensor:
         return self.pixels[torch.arange(size) % len(self.pixels)]
@@ -55,6 +59,10 @@ class Probe:
         error = float((features.cpu() - expected).norm() / (expected.norm() + 1e-12))
         if not error <= _MOST_ERROR[dtype]:
             raise ValueError(f"its features are {error:.1%} off those of float32.")
+        gaps = (features.cpu() - expected).abs().mean(0)
+        for column, (name, spread) in enumerate(self._spreads.items(), -len(self._spreads)):
+            if gaps[column] > max(_MOST_SCORE_ERROR * spread, 1e-5):
+                raise ValueError(f"its {name} scores are too far off those of float32.")
 
 
 def _made_up(model: Model, seed: int) -> Adapter:

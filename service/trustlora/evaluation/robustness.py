@@ -48,7 +48,7 @@ class Perturber:
         run, device = OnViews(self.network), self.network.device
         generator = torch.Generator().manual_seed(self.seed)
         indices: list[int] = []
-        size = 8 if device.type == "cpu" else 128
+        size = self.network.images_at_once(16 if device.type == "cpu" else 128)
 
         def changed(views: Tensor, labels: Tensor) -> Tensor:
             if kind != "score":

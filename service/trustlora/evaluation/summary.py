@@ -73,7 +73,7 @@ def explanation(evaluation: Evaluation) -> list[str]:
             f"{_range(risk)} of those are wrong. The ranges are 95% intervals."
         )
     if result.threshold is None:
-        lines.append("No threshold reaches that risk on the calibration images.")
+        lines.append("The model's calibration gives no threshold for that risk.")
     elif result.calibration == "certified":
         lines.append("Its threshold is certified, for traffic like the calibration images.")
     else:

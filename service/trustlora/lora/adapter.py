@@ -1,7 +1,7 @@
 """A LoRA adapter in memory: for each adapted layer, a delta B·A."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,12 +40,18 @@ class Factors:
 class Adapter:
     factors: Mapping[str, Factors]
     """By `Layer.name`, in float32."""
+    trained_on: frozenset[int] = frozenset()
+    """Images' fingerprints, where its file has them. None of those may certify a mix with it."""
 
     @cached_property
     def digest(self) -> str:
         """Of the content alone: the same under any name, key order or file metadata."""
         named = {f"{name}.a": pair.a for name, pair in self.factors.items()}
         return tensors_digest(named | {f"{name}.b": pair.b for name, pair in self.factors.items()})
+
+
+def trained_on(adapters: Iterable[Adapter]) -> frozenset[int]:
+    return frozenset().union(*(adapter.trained_on for adapter in adapters))
 
 
 def tensors_digest(tensors: Mapping[str, Tensor]) -> str:

@@ -4,9 +4,11 @@ PEFT finds a layer only by its module path, which transformers changes between r
 keys use that path, and the file's metadata maps each to the checkpoint's own, lasting name.
 """
 
+import base64
 import json
 import re
 import statistics
+import struct
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +26,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<path>.+)\.lora_(?P<factor>[AB])\.weight")
 _LAYER_NAMES = "trustlora.layer_names"
+_TRAINED_ON = "trustlora.trained_on"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -33,6 +36,8 @@ def parse_adapter(config: bytes, weights: bytes, layers: Mapping[str, Layer]) ->
     try:
         tensors = safetensors.torch.load(weights)
         lasting_names = _lasting_names(weights)
+        packed = base64.b64decode(metadata_of(weights).get(_TRAINED_ON, ""))
+        trained_on = frozenset(value for (value,) in struct.iter_unpack("<q", packed))
     except Exception as error:  # Its own error for the header, torch's for the contents.
         raise InvalidAdapter(
             f"The weights are not a readable safetensors file ({str(error)[:200]}). "
@@ -59,7 +64,8 @@ def parse_adapter(config: bytes, weights: bytes, layers: Mapping[str, Layer]) ->
         if not tensor.isfinite().all():
             raise InvalidAdapter(f"The tensor {shown} has non-finite values (NaN or infinity).")
         pairs[layer][parts["factor"]] = tensor.float()
-    return Adapter({layer.name: _factors(layer, pair, options) for layer, pair in pairs.items()})
+    factors = {layer.name: _factors(layer, pair, options) for layer, pair in pairs.items()}
+    return Adapter(factors, trained_on)
 
 
 def metadata_of(content: bytes) -> dict[str, str]:
@@ -121,6 +127,8 @@ def serialise_adapter(
     }
     text = json.dumps(config, indent=2) + "\n"
     metadata = {"format": "pt", _LAYER_NAMES: json.dumps(names)}
+    if seen := sorted(adapter.trained_on):
+        metadata[_TRAINED_ON] = base64.b64encode(struct.pack(f"<{len(seen)}q", *seen)).decode()
     return text.encode(), safetensors.torch.save(tensors, metadata)
 
 

@@ -42,7 +42,9 @@ class Model:
 
     @property
     def scores(self) -> tuple[ScoreName, ...]:
-        return *COMMON_SCORES, *self.network.head.own_scores
+        """With no images, nothing says what a value of one of its own scores means."""
+        has_images = not all(table.is_empty for table in self.tables.values())
+        return *COMMON_SCORES, *(self.network.head.own_scores if has_images else ())
 
 
 def base_digest(
@@ -82,11 +84,12 @@ def load_model(folder: Path, device: torch.device) -> Model:
                 raise ValueError("it was made for other weights or preprocessing")
             tables[table.mix] = table
 
-    if manifest.defaults.score not in (*COMMON_SCORES, *head.own_scores):
-        raise InvalidModel(f"{folder / MANIFEST_FILE} has a default score that its head lacks.")
     network = Network(backbone, head, manifest.preprocessing)
     network.absorb(task_delta)
-    return Model(folder, manifest, network.to(device), digest, adapters, tables)
+    model = Model(folder, manifest, network.to(device), digest, adapters, tables)
+    if manifest.defaults.score not in model.scores:
+        raise InvalidModel(f"{folder / MANIFEST_FILE} has a default score that the model lacks.")
+    return model
 
 
 def save_weights(model: Model, task_delta: Adapter) -> None:

@@ -31,6 +31,10 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return self.mean.device
 
+    def images_at_once(self, at_112_px: int) -> int:
+        """Fewer of larger images, for about the same memory."""
+        return max(at_112_px * 112**2 // max(self.preprocessing.input_size, 112) ** 2, 1)
+
     def normalise(self, pixels: Pixels) -> Tensor:
         images = torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2)
         return (images.float() - self.mean) / self.std

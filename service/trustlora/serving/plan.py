@@ -11,6 +11,7 @@ from functools import cached_property, lru_cache
 from trustlora.decision.audited import Audited
 from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
+from trustlora.decision.scores import COMMON_SCORES
 from trustlora.decision.table import Table
 from trustlora.decision.thresholds import Standing, explain_refusal
 from trustlora.errors import InvalidPolicy, Uncertifiable, some
@@ -51,7 +52,8 @@ class Plan:
     @cached_property
     def promise(self) -> str:
         """Which answers are accepted, and under what budget. An audit is of one promise."""
-        threshold = self.threshold and round(self.threshold, 4)
+        digits = 4 if self.decider.rule.score in COMMON_SCORES else 7  # MCM's range is narrow.
+        threshold = self.threshold and round(self.threshold, digits)
         labels = self.decider.rule.accept_labels
         return short_digest(self.scale, threshold, labels, self.policy.max_risk)
 

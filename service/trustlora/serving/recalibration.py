@@ -108,7 +108,8 @@ def _check_count(labels: Labels, passed_over: int, plan: Plan) -> None:
     needed, policy = FEWEST_LABELS, plan.policy
     if policy.max_risk is not None and not policy.allow_estimate:
         flawless = certify.fewest_accepted(policy.max_risk, failure_chance(0) / certify.STARTS)
-        needed = max(needed, flawless)
+        # With no table, some labels only choose the thresholds, and do that roughly.
+        needed = max(needed, flawless * (2 if plan.decider.table.is_empty else 1))
     if len(labels) >= needed:
         return
     older = f", and {passed_over:,} from before its traffic shifted" if passed_over else ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, Self
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from rich.progress import Progress
 
 from trustlora.calibration.new_images import list_new_images, read_new_images
+from trustlora.images.copies import fingerprint
 from trustlora.images.reader import Reader, examples_digest
 from trustlora.images.synthetic import synthesise_outliers
 from trustlora.images.views import Examples, ViewFile
@@ -85,7 +87,12 @@ def adapt(options: AdaptOptions, progress: Progress, say: Callable[[str], None])
         adapter = trainer.adapter(
             options.objective, 0, loss, options.epochs, rank, rate, train_a=is_task
         )
-    write_adapter(options.out, adapter, model.layers, manifest.backbone.name)
+        used = frozenset(
+            map(fingerprint, known + outliers if options.objective == "semantic" else known)
+        )
+    write_adapter(
+        options.out, replace(adapter, trained_on=used), model.layers, manifest.backbone.name
+    )
     checkpoints.discard()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trustlora.errors import InvalidInput, some
-from trustlora.images.class_names import read_class_names
+from trustlora.images.class_names import SUFFIX, read_class_names
 from trustlora.images.entries import Entry
 from trustlora.images.listing import list_labelled, list_unlabelled, match_labels, one_split
 from trustlora.training.options import FitOptions
@@ -27,7 +27,12 @@ class Inputs:
 def list_inputs(options: FitOptions, say: Callable[[str], None]) -> Inputs:
     if options.has_names_alone:
         return Inputs(read_class_names(options.data, say), [], [], [], [], [], [], [])
-    entries = list_labelled(options.data, say)
+    try:
+        entries = list_labelled(options.data, say)
+    except InvalidInput as error:
+        if options.data.suffix.lower() != SUFFIX:
+            raise
+        raise InvalidInput(f"{error} For class names alone, pass --method zero-shot.") from None
     names = sorted({entry.label for entry in entries})
     calibration = []
     if source := options.calibration:

@@ -8,20 +8,26 @@ from trustlora.images.views import Examples
 from trustlora.training.augment import shift_and_flip
 from trustlora.training.hold_out import ample_size, hold_out
 from trustlora.training.options import FitOptions
-from trustlora.training.task import some_of_each_class
 
 FEWEST_TO_CALIBRATE = 48
 
 
 def take_shots(data: Examples, options: FitOptions) -> tuple[Examples, Examples]:
-    """(the shots, as many of the others as calibration can use)."""
-    count = 0 if options.method == "zero-shot" else options.shots
-    shots = some_of_each_class(data, count, options.seed)
-    rest = data.apart_from(shots)
-    wanted = ample_size(len(rest), options.defaults.max_risk)
-    return shots, hold_out(rest, wanted / len(rest), options.seed)[1] if len(
-        rest
-    ) > wanted else rest
+    """(the shots, the others). Shots come from half of a class's groups, if those have enough."""
+    random, is_shot = np.random.default_rng(options.seed), np.zeros(len(data), bool)
+    for label in () if options.method == "zero-shot" else np.unique(data.labels):
+        rows = random.permutation(np.flatnonzero(data.labels == label))
+        groups = random.permutation(np.unique(data.groups[rows]))
+        is_spared = np.isin(data.groups[rows], groups[: len(groups) // 2])
+        is_shot[rows[np.argsort(is_spared, kind="stable")][: options.shots]] = True
+    return data.take(is_shot), data.take(~is_shot)
+
+
+def no_more_than_ample(examples: Examples, options: FitOptions) -> Examples:
+    wanted = ample_size(len(examples), options.defaults.max_risk)
+    if len(examples) <= wanted:
+        return examples
+    return hold_out(examples, wanted / len(examples), options.seed)[1]
 
 
 def with_variations(examples: Examples, seed: int) -> Examples:

@@ -14,7 +14,12 @@ from trustlora.images.views import UNKNOWN, Examples
 from trustlora.training.hold_out import ample_size, calibration_size, hold_out
 from trustlora.training.inputs import Inputs
 from trustlora.training.options import FitOptions
-from trustlora.training.shots import FEWEST_TO_CALIBRATE, take_shots, with_variations
+from trustlora.training.shots import (
+    FEWEST_TO_CALIBRATE,
+    no_more_than_ample,
+    take_shots,
+    with_variations,
+)
 from trustlora.training.start import Start
 
 _OUTLIERS_HELD_OUT = 0.2
@@ -58,7 +63,10 @@ def make_splits(
     data, validation, declared = (e.take(e.labels != UNKNOWN) for e in (data, validation, declared))
     if options.uses_prompt:
         training, rest = take_shots(data, options)
-        known = validation + (declared if options.calibration else rest)
+        if not options.calibration:
+            rest = _apart(rest, training, "calibration", "training", say)
+            declared = no_more_than_ample(rest, options)
+        known = validation + declared
     elif options.calibration:
         # A classifier's validation images chose its weights, so they are not unseen.
         training, known = (

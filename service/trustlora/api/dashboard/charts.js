@@ -111,7 +111,7 @@ export function scoreChart(element, { scores, score_threshold: threshold, drift 
     { name: "Calibration", x, y: scores.calibration, mode: "lines", line: { color: colour("text", 0.75), width: 1.4, shape: "hvh" } },
   ], {
     bargap: 0.12,
-    xaxis: { hoverformat: ".2f", range: [edges[0], edges.at(-1)] },
+    xaxis: { hoverformat: ".4~r", range: [edges[0] ?? 0, edges.at(-1) ?? 1] },
     yaxis: { tickformat: ".0%", hoverformat: ".1%" },
     shapes: marks.map((at) => ({ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line: { color: colour("warn"), width: 1.5, dash: "dot" } })),
     annotations: marks.map((at) => ({ x: at, y: 1, yref: "paper", xanchor: "left", yanchor: "top", text: "threshold", showarrow: false, font: { color: colour("warn") } })),

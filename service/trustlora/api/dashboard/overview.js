@@ -21,7 +21,7 @@ function row(summary) {
     el("td", {}, healthPill(summary)),
     el("td", {}, sparkline(summary.rejection_ratios, expected)),
     cell("Rejected", percent(totals.rejection_ratio), `${percent(expected)} expected`),
-    cell("Estimated accuracy", percent(drift.estimated_accuracy), `${percent(drift.expected_accuracy)} expected`),
+    cell("Estimated accuracy", percent(drift.estimated_accuracy), `${percent(drift.expected_accuracy || null)} expected`),
     cell("Audited error", percent(audit.accepted_error), plural(audit.accepted_labels, "label")),
     cell("Answers", count(totals.accepted + totals.rejected), `${count(totals.accepted)} accepted`),
   );

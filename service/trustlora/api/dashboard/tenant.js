@@ -25,7 +25,7 @@ function figures({ totals, drift, audit, tenant }) {
   return [
     figure("Answers", count(totals.accepted + totals.rejected), `${count(totals.accepted)} accepted`),
     figure("Rejected", percent(totals.rejection_ratio), `${percent(expected)} expected`),
-    figure("Estimated accuracy", percent(drift.estimated_accuracy), `${percent(drift.expected_accuracy)} at calibration`, drift.alarm),
+    figure("Estimated accuracy", percent(drift.estimated_accuracy), `${percent(drift.expected_accuracy || null)} at calibration`, drift.alarm),
     figure("Accepted and wrong", percent(audit.accepted_error), `from ${plural(audit.accepted_labels, "audited label")}`, audit.verdict === "broken"),
     figure("Latency, p95", duration(totals.latency_p95_seconds), `median ${duration(totals.latency_p50_seconds)}`),
   ];

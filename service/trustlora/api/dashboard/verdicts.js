@@ -6,7 +6,10 @@ import { budget, count, percent, plural } from "./format.js";
 const lead = (tone, text) => el("p", { class: `lead ${tone}` }, text);
 const say = (text) => el("p", {}, text);
 
-export function driftWords({ drift, tenant }) {
+export function driftWords({ drift, tenant, scores }) {
+  if (!scores.edges.length) {
+    return [lead("plain", "Nothing to compare with"), say("The model has seen no images. Label audited answers, and recalibrate.")];
+  }
   if (drift.images_needed) {
     return [
       lead("plain", "Too few images to judge"),

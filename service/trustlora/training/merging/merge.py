@@ -11,11 +11,14 @@ from rich.progress import Progress
 
 from trustlora.calibration.runner import Runner
 from trustlora.errors import InvalidInput, TrustLoraError
+from trustlora.images.copies import fingerprint
 from trustlora.images.entries import Entry
 from trustlora.images.folders import read_image
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
+from trustlora.model.fingerprints import read_fingerprints
+from trustlora.model.folder import Model
 from trustlora.model.network import Network
 from trustlora.training.merging.one_adapter import ties, weighted_sum
 from trustlora.training.merging.sourcejs import (
@@ -45,24 +48,30 @@ class Closeness:
 
 
 def sample_source(
-    network: Network,
+    model: Model,
     folder: Path,
     entries: Sequence[Entry],
     most: int,
     seed: int,
     say: Callable[[str], None],
 ) -> list[Pixels]:
+    """Without the model's calibration images, which must not help to choose what they certify."""
     views: list[Pixels] = []
+    calibrated = set(read_fingerprints(model).calibrated.tolist())
     for row in np.random.default_rng(seed).permutation(len(entries)):
         try:
-            views.append(network.preprocessing.view(read_image(entries[row].path)))
+            view = model.manifest.preprocessing.view(read_image(entries[row].path))
         except TrustLoraError as error:
             say(f"Skipped {entries[row].path}: {error}")
+            continue
+        if fingerprint(view) not in calibrated:
+            views.append(view)
         if len(views) == most:
             break
     if len(views) < IMAGES_A_STEP:
         raise InvalidInput(
-            f"{folder} has {len(views)} readable images, and a source needs {IMAGES_A_STEP}."
+            f"{folder} has {len(views)} readable images that the model was not calibrated on, and "
+            f"a source needs {IMAGES_A_STEP}."
         )
     return views
 

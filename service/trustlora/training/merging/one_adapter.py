@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trustlora.lora.adapter import Adapter, Factors
+from trustlora.lora.adapter import Adapter, Factors, trained_on
 from trustlora.training.merging.sourcejs import adapted_layers
 
 _TIES_DENSITY = 0.2
@@ -20,7 +20,7 @@ def weighted_sum(adapters: Sequence[Adapter], g: Tensor) -> Adapter:
         terms = [(adapter.factors[name], c) for adapter, c in pairs if name in adapter.factors]
         a, b = torch.cat([f.a for f, _ in terms]), torch.cat([c * f.b for f, c in terms], dim=1)
         factors[name] = Factors(a, b)
-    return Adapter(factors)
+    return Adapter(factors, trained_on(adapters))
 
 
 def ties(adapters: Sequence[Adapter]) -> Adapter:
@@ -35,7 +35,7 @@ def ties(adapters: Sequence[Adapter]) -> Adapter:
         agrees = trimmed.sign() == torch.where(trimmed.sum(0) >= 0, 1, -1)
         merged = (trimmed * agrees).sum(0) / agrees.sum(0).clamp_min(1)
         factors[name] = _as_factors(merged.view_as(deltas[0]))
-    return Adapter(factors)
+    return Adapter(factors, trained_on(adapters))
 
 
 def _as_factors(delta: Tensor) -> Factors:

@@ -29,6 +29,8 @@ PERTURBATION_STEPS = 10
 PASSES_AN_IMAGE = PERTURBATION_STEPS + 2 * 2
 # At full strength from the start, the features collapse before they can adapt.
 _WARM_UP_SHARE = 0.3
+# The contrastive loss needs a whole batch at once, with several classes in it.
+_FEWEST_IMAGES_A_STEP = 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,6 @@ class Recipe:
     sharpness_radius: float = 0.05
     rank: int = 16
     learning_rate: float = 2e-3
-    batch_size: int = 64
 
 
 class Objective(nn.Module):
@@ -117,7 +118,7 @@ def train_sagd(
         recipe.learning_rate,
         recipe.epochs,
         seed,
-        recipe.batch_size,
+        max(network.images_at_once(64), _FEWEST_IMAGES_A_STEP),
     )
     with tensor_cores():
         train(stage, examples, checkpoint, progress)
