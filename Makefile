@@ -1,9 +1,9 @@
 PYTHON ?= python3
-# With an NVIDIA GPU: make install EXTRAS=gpu,dev
-EXTRAS ?= cpu,dev
+# With an NVIDIA GPU, in a fresh clone: make install EXTRAS=gpu,dev. Later commands keep the choice.
+EXTRAS ?= $(or $(shell cat .venv/.extras 2>/dev/null),cpu,dev)
 WORK ?= build/benchmarks
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+INSTALLED := .venv/.installed-$(EXTRAS)
 
 .PHONY: install serve test lint gpu
 
@@ -15,6 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --no-compile --editable '.[$(EXTRAS)]'
+	echo $(EXTRAS) > .venv/.extras
 	touch $@
 
 # Options go in ARGS: make serve ARGS='--port 9000'

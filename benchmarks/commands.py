@@ -45,11 +45,12 @@ def serving(model: Path) -> Iterator[httpx.Client]:
                 process.terminate()
 
 
-def predict(client: httpx.Client, paths: list[Path]) -> list[dict]:
+def predict(client: httpx.Client, images: list[bytes], tenant: str = "default") -> list[dict]:
     results = []
-    for start in range(0, len(paths), 16):
-        files = [("file", path.read_bytes()) for path in paths[start : start + 16]]
-        results += client.post("/v1/predict", files=files).raise_for_status().json()["results"]
+    for start in range(0, len(images), 16):
+        files = [("file", image) for image in images[start : start + 16]]
+        response = client.post("/v1/predict", files=files, headers={"X-Tenant": tenant})
+        results += response.raise_for_status().json()["results"]
     return results
 
 

@@ -1,6 +1,6 @@
 """Measures the starter's quality through HTTP, against a running `trustlora serve`.
 
-    python benchmarks/starter.py DATA [--url http://127.0.0.1:8000]
+    python -m benchmarks.starter DATA [--url http://127.0.0.1:8000]
 
 DATA holds cifar10/test/CLASS/, outliers32/test/near/ and outliers32/test/far/.
 It creates the tenant `benchmark` and deletes it afterwards. `default` must be unchanged.
@@ -17,12 +17,12 @@ from PIL import Image
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
+from benchmarks.commands import predict
 from trustlora.evaluation.metrics import aurc
 from trustlora.images.corruptions import corrupt_at_random
 from trustlora.images.folders import find_classes, find_images, read_image
 
 TENANT = "benchmark"
-REQUEST_SIZE = 16
 
 Item = tuple[bytes, str | None]
 """An image file and its true label, which is None for an unknown class."""
@@ -80,15 +80,7 @@ class Answers:
 
     def of(self, items: list[Item]) -> list[dict]:
         new = [image for image, _ in items if image not in self._results]
-        for start in range(0, len(new), REQUEST_SIZE):
-            images = new[start : start + REQUEST_SIZE]
-            response = self._client.post(
-                "/v1/predict",
-                files=[("file", image) for image in images],
-                headers={"X-Tenant": self._tenant},
-            )
-            results = response.raise_for_status().json()["results"]
-            self._results.update(zip(images, results, strict=True))
+        self._results.update(zip(new, predict(self._client, new, self._tenant), strict=True))
         return [self._results[image] for image, _ in items]
 
     def field(self, items: list[Item], name: str) -> np.ndarray:
@@ -179,8 +171,8 @@ def main() -> None:
         client.put(negation).raise_for_status()
         report_dial("semantic negated", Answers(client, TENANT), sets, options.dial_images)
         client.delete(negation).raise_for_status()
-        same = Answers(client, TENANT).field(probe, "score") == before
-        print(f"Negation undone: {same.sum()} of {len(probe)} scores are bit-identical")
+        gap = np.abs(Answers(client, TENANT).field(probe, "score") - before).max()
+        print(f"Negation undone: scores moved by at most {gap:.1g}")
         client.delete(f"/v1/tenants/{TENANT}").raise_for_status()
 
 

@@ -33,7 +33,9 @@ def measure(classes: dict[str, list[Path]], left_out: str, work: Path) -> dict[s
     # Settings were chosen on the other four fifths of every class but the headline one.
     strangers = classes[left_out] if left_out == HEADLINE else classes[left_out][4::5]
     with serving(work / "model") as client:
-        answers, unknown = predict(client, kept), predict(client, strangers)
+        answers, unknown = (
+            predict(client, [path.read_bytes() for path in paths]) for paths in (kept, strangers)
+        )
     right = np.array([a["label"] == p.parent.name for a, p in zip(answers, kept, strict=True)])
     threshold = np.sort([answer["score"] for answer in answers])[len(answers) // 10]
     return {

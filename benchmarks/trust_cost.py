@@ -2,7 +2,7 @@
 
     python -m benchmarks.trust_cost DATA
 
-DATA is as for benchmarks/starter.py. It uses CUDA where there is one.
+DATA is as for `benchmarks.starter`. It uses CUDA where there is one.
 """
 
 import argparse

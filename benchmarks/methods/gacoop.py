@@ -7,6 +7,7 @@ there is one. On a CPU, lower --test-images and --seeds.
 """
 
 import argparse
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 
@@ -28,30 +29,50 @@ from trustlora.training.prompts.tuning import Embedded, embed, tune
 
 SHOTS = (1, 4, 16)
 PACS_KNOWN = ("dog", "elephant", "giraffe", "guitar")
+PACS_POOL = 48
 NATIVE_SIZES = {"pacs": 128, "cifar10": 32}
 METHODS = {
     "CoOp": DIRECTIONS["coop"],
     "LoCoOp": DIRECTIONS["locoop"],
     "GaCoOp": DIRECTIONS["gacoop"],
-    "GaCoOp + 0.25·G_o": lambda i, o: DIRECTIONS["locoop"](DIRECTIONS["gacoop"](i, o), o),
+    "Both": lambda i, o: DIRECTIONS["locoop"](DIRECTIONS["gacoop"](i, o), o),
 }
 
 Labelled = list[tuple[Path, int]]
 
 
-def task(data: Path, name: str, seed: int) -> tuple[list[str], list[list[Path]], Labelled]:
-    """The classes, 16 shots of each, and the test images."""
-    random = np.random.default_rng(seed)
-    classes = find_classes(data / ("pacs/photo" if name == "pacs" else "cifar10/train"))
-    shuffled = {label: list(random.permutation(paths)) for label, paths in classes.items()}
-    if name == "pacs":
-        known = {label: shuffled[label][max(SHOTS) :] for label in PACS_KNOWN}
-        unknown = [path for label in classes if label not in known for path in classes[label]]
+def images(data: Path, name: str) -> tuple[dict[str, list[Path]], Labelled]:
+    """What each class's shots are drawn from, and the test images."""
+    if name == "cifar10":
+        pools, known = (find_classes(data / name / part) for part in ("train", "test"))
+        unknown = find_images(data / "outliers32/test")
     else:
-        known, unknown = find_classes(data / "cifar10/test"), find_images(data / "outliers32/test")
+        classes, random = find_classes(data / "pacs/photo"), np.random.default_rng(0)
+        parts = {c: np.split(random.permutation(classes.pop(c)), [PACS_POOL]) for c in PACS_KNOWN}
+        pools, known = ({c: list(own[side]) for c, own in parts.items()} for side in (0, 1))
+        unknown = [path for paths in classes.values() for path in paths]
     test = [(path, number) for number, paths in enumerate(known.values()) for path in paths]
-    shots = [shuffled[label][: max(SHOTS)] for label in known]
-    return list(known), shots, test + [(path, UNKNOWN) for path in unknown]
+    return pools, test + [(path, UNKNOWN) for path in unknown]
+
+
+class Task:
+    def __init__(self, data: Path, name: str, backbone: str, most_test_images: int) -> None:
+        self.pools, test = images(data, name)
+        body, device = Backbone(source := find_source(backbone)), pick_device("auto")
+        self.text, steps = TextTower(source, [*self.pools], device), body.reference_preprocessing()
+        steps = steps.at_size(steps.input_size, NATIVE_SIZES[name])
+        self._network = Network(body, self.text.head(self.text.template), steps).to(device)
+        rows = np.random.default_rng(0).permutation(len(test))[:most_test_images]
+        self.test = self.embedded([test[row] for row in rows])
+
+    def embedded(self, chosen: Labelled) -> Embedded:
+        steps = self._network.preprocessing
+        file, labels = ViewFile.temporary(steps.view_size), np.array([c for _, c in chosen])
+        indices = np.array([file.append(steps.view(read_image(path))) for path, _ in chosen])
+        return embed(self._network, Examples.ungrouped(file, indices, labels), QUIET)
+
+
+shared_task = lru_cache(maxsize=1)(Task)
 
 
 @torch.no_grad()
@@ -68,29 +89,18 @@ def measured(head: TextHead, test: Embedded) -> dict[str, float]:
 
 
 def trial(options: argparse.Namespace, work: Path, name: str, seed: int) -> dict:
-    labels, shots, test_images = task(options.data, name, seed)
-    backbone, device = Backbone(source := find_source(options.backbone)), pick_device("auto")
-    text, steps = TextTower(source, labels, device), backbone.reference_preprocessing()
-    steps = steps.at_size(steps.input_size, NATIVE_SIZES[name])
-    network = Network(backbone, text.head(text.template), steps).to(device)
-    file = ViewFile.temporary(steps.view_size)
-
-    def embedded(images: Labelled) -> Embedded:
-        indices = np.array([file.append(steps.view(read_image(path))) for path, _ in images])
-        return embed(
-            network, Examples.ungrouped(file, indices, np.array([c for _, c in images])), QUIET
-        )
-
-    rows = np.random.default_rng(0).permutation(len(test_images))[: options.test_images]
-    test = embedded([test_images[row] for row in rows])
-    results = {"0 Zero-shot": measured(text.head(text.template), test)}
-    for count in SHOTS:
-        own = embedded([(path, c) for c, paths in enumerate(shots) for path in paths[:count]])
-        for number, (title, direction) in enumerate(METHODS.items()):
-            checkpoint = work / f"{count}-{number}.safetensors"
-            prompt = tune(text, own, direction, options.epochs, seed, checkpoint, QUIET)
-            conflicts = {"conflicts": float(prompt.conflicts / prompt.steps)}
-            results[f"{count} {title}"] = measured(text.head(prompt.context), test) | conflicts
+    task = shared_task(options.data, name, options.backbone, options.test_images)
+    text, random, most = task.text, np.random.default_rng(seed), max(SHOTS)
+    drawn = [random.permutation(pool)[:most] for pool in task.pools.values()]
+    shots = task.embedded([(paths[n], c) for n in range(most) for c, paths in enumerate(drawn)])
+    results = {"0 Zero-shot": measured(text.head(text.template), task.test)}
+    results["0 The untuned prompt"] = measured(text.head(text.start), task.test)
+    for count, title in product(SHOTS, options.methods):
+        own = Embedded(*(part[: count * len(drawn)] for part in vars(shots).values()))
+        checkpoint = work / f"{count}-{title}.safetensors"
+        prompt = tune(text, own, METHODS[title], options.epochs, seed, checkpoint, QUIET)
+        conflicts = {"conflicts": float(prompt.conflicts / prompt.steps)}
+        results[f"{count} {title}"] = measured(text.head(prompt.context), task.test) | conflicts
     return results
 
 
@@ -99,6 +109,13 @@ def main() -> None:
     parser.add_argument("--backbone", default="google/siglip-base-patch16-224")
     parser.add_argument("--epochs", type=float, default=50)
     parser.add_argument("--test-images", type=int, default=10_000)
+    parser.add_argument(
+        "--methods",
+        nargs="+",
+        choices=METHODS,
+        default=[*METHODS],
+        help="Both is GaCoOp's step + 0.25·G_o.",
+    )
     options = parser.parse_args()
     seeds = range(options.seeds)
     results = run_trials(trial, options, "gacoop", list(product(NATIVE_SIZES, seeds)))

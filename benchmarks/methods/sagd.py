@@ -33,7 +33,7 @@ from trustlora.training.sagd.objective import Recipe, train_sagd
 from trustlora.training.sagd.sharpness import uphill
 from trustlora.training.stages import Trainer
 
-EPSILON, STEPS = 8, 20
+EPSILON = 8
 KINDS = ("none", "fgsm", "pgd", "jitter", "score")
 VARIANTS = {
     "base": ("The base", None),
@@ -78,7 +78,7 @@ def sharpness(network: Network, examples: Examples) -> float:
 
 def trial(options: argparse.Namespace, work: Path, variant: str, seed: int) -> dict:
     reference, body = load_reference(options.data), Backbone(hub_source("facebook/dinov2-small"))
-    steps, sets = body.reference_preprocessing().at_size(112, 32), reference.sets
+    steps, sets = body.reference_preprocessing().at_size(options.image_size, 32), reference.sets
     network = Network(body, Head(384, 10), steps).to(pick_device("auto"))
     training = reference.training.take(np.arange(options.training_images))
     if (changes := VARIANTS[variant][1]) is None:
@@ -95,7 +95,7 @@ def trial(options: argparse.Namespace, work: Path, variant: str, seed: int) -> d
     known, unknown = (
         part.take(np.arange(len(part))[: options.images]) for part in (known, unknown)
     )
-    perturb = Perturber(network, scorer, "knn", EPSILON, STEPS, seed, QUIET)
+    perturb = Perturber(network, scorer, "knn", EPSILON, options.steps, seed, QUIET)
     found = {kind: outputs(network, perturb(kind, known) + unknown) for kind in KINDS[1:-1]}
     found["none"] = outputs(network, known + unknown)
     is_known = np.arange(len(known) + len(unknown)) < len(known)
@@ -119,6 +119,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=float, default=5)
     parser.add_argument("--training-images", type=int, default=10_000)
     parser.add_argument("--images", type=int, default=1000, help="Known, and as many unknown.")
+    parser.add_argument("--image-size", type=int, default=112)
+    parser.add_argument("--steps", type=int, default=20, help="Of each perturbation in the test.")
     parser.add_argument("--validation", action="store_true", help="For choosing settings.")
     options = parser.parse_args()
     seeds, name = range(options.seeds), "sagd-validation" if options.validation else "sagd"

@@ -60,12 +60,14 @@ def command(out: Path, *arguments: object) -> None:
 
 
 def trial(options: argparse.Namespace, work: Path, seed: int) -> dict:
-    steps = Backbone(hub_source("facebook/dinov2-small")).reference_preprocessing().at_size(112)
+    steps = Backbone(hub_source("facebook/dinov2-small")).reference_preprocessing()
+    steps = steps.at_size(options.image_size)
     images = {
         d: split(options.data / "pacs" / d, steps, seed, work / "images" / d) for d in DOMAINS
     }
     base = work / "base"
-    command(base, "fit", work / "images/photo", "--no-adapters", "--held-out", 0.1, "--seed", seed)
+    more = "--no-adapters", "--held-out", 0.1, "--image-size", options.image_size, "--seed", seed
+    command(base, "fit", work / "images/photo", *more)
     for domain in DOMAINS:
         command(work / domain, "adapt", base, "--data", work / "images" / domain, "--seed", seed)
     model = load_model(base, pick_device("auto"))
@@ -93,6 +95,7 @@ def trial(options: argparse.Namespace, work: Path, seed: int) -> dict:
 def main() -> None:
     parser = parser_for(__doc__, seeds=3)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--image-size", type=int, default=112)
     options = parser.parse_args()
     keys = [(seed,) for seed in range(options.seeds)]
     runs = list(run_trials(trial, options, "sourcejs", keys).values())

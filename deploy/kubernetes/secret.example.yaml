@@ -1,4 +1,5 @@
 # Fill in a copy outside version control, and apply it first. Pods do not start with a blank admin key.
+# With a blank metrics key, Prometheus cannot scrape them, and nothing scales.
 apiVersion: v1
 kind: Secret
 metadata:

@@ -1,6 +1,5 @@
 """The service as a Ray Serve application. Its import path is `trustlora.ray_serve:app`."""
 
-import gc
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -50,6 +49,7 @@ class Replica:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         from trustlora.api.app import create_app
+        from trustlora.api.server import spare_the_collector
         from trustlora.serving.service import open_service
 
         self._opened = ExitStack()
@@ -58,8 +58,7 @@ class Replica:
         self._service = self._opened.enter_context(open_service(settings))
         # Ray's proxy adds the header itself.
         self._app = create_app(self._service, sends_request_id=False)
-        gc.collect()
-        gc.freeze()  # A full collection would otherwise walk torch's million objects.
+        spare_the_collector()
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

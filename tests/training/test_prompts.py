@@ -213,6 +213,7 @@ def test_names_alone_reject_everything_until_labels_set_a_threshold(siglip, data
         results = stream.send(400, unknown=0)
         assert {result["reason"] for result in results} == {"uncalibrated"}
         assert stream.stats()["drift"]["distance"] is None
+        assert ("trustlora_expected_rejection_ratio", "plain") not in client.series()
         # A random text side knows no colours, so the labels say that one answer in 20 was wrong.
         stream.label(
             [r | {"truth": r["label"] if n % 20 != 7 else None} for n, r in enumerate(results)]

@@ -29,6 +29,12 @@ def address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def spare_the_collector() -> None:
+    """A full collection would otherwise walk torch's million objects, and stall every request."""
+    gc.collect()
+    gc.freeze()
+
+
 class Running:
     """A command's server. From its creation on, SIGINT and SIGTERM stop it gracefully."""
 
@@ -45,9 +51,7 @@ class Running:
             signal.signal(stop, self._server.handle_exit)
 
     def serve(self) -> None:
-        # A full collection would otherwise walk torch's million objects, and stall every request.
-        gc.collect()
-        gc.freeze()
+        spare_the_collector()
         with self._listener, ExitStack() as stack:
             own = self._listener
             if self.service.settings.front_ends:

@@ -10,7 +10,7 @@ from trustlora.cli.options import (
     ModelFolder,
     Seed,
     StateDir,
-    existing_database,
+    database_at,
     option,
 )
 from trustlora.cli.output import progress_bars, say
@@ -123,9 +123,11 @@ def _served_adapters(
     from trustlora.store.adapters import AdapterStore
     from trustlora.store.copies import scratch_copy
 
-    if state_dir is None and database_url is None:
+    location = database_at(state_dir, database_url) if state_dir or database_url else None
+    # A container names a state folder, whether or not a service has used it.
+    if location is None or (isinstance(location, Path) and not location.is_file()):
         return dict(model.adapters)
-    with scratch_copy(existing_database(state_dir, database_url)) as database:
+    with scratch_copy(location) as database:
         return active_adapters(model, AdapterStore(database, model.digest))
 
 

@@ -75,11 +75,14 @@ class Metrics:
             self._refusals.labels(status).inc()
 
     def set_tenant(
-        self, tenant: str, expected_coverage: float, *, certified: bool, uncalibrated: bool
+        self, tenant: str, expected_coverage: float | None, *, certified: bool, uncalibrated: bool
     ) -> None:
         for decision in _DECISIONS:
             self._predictions.labels(tenant, decision)
-        self._expected_rejection.labels(tenant).set(1 - expected_coverage)
+        if expected_coverage is None:
+            self._expected_rejection.remove(tenant)
+        else:
+            self._expected_rejection.labels(tenant).set(1 - expected_coverage)
         self._certified.labels(tenant).set(certified)
         self._uncalibrated.labels(tenant).set(uncalibrated)
         self._tenants.add(tenant)

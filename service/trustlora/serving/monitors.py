@@ -51,7 +51,7 @@ class Monitors:
         self._watched[tenant] = plan, watch
         self._metrics.set_tenant(
             tenant,
-            plan.expected_coverage,
+            plan.expected_coverage if watch.baseline.size else None,
             certified=plan.calibration == "certified",
             uncalibrated=plan.threshold is None,
         )

@@ -1,6 +1,5 @@
 """The ways in which `fit` can train. Each refuses what does not suit it before it trains."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -21,14 +20,12 @@ from trustlora.training.prompts.tuning import embed, step_count, tune
 from trustlora.training.sagd.neighbours import BANK_SIZE, FEWEST_A_CLASS, with_neighbours
 from trustlora.training.sagd.objective import PASSES_AN_IMAGE, Recipe, train_sagd
 from trustlora.training.semantic import OUTLIERS_PER_KNOWN
-from trustlora.training.splits import Splits
+from trustlora.training.splits import Say, Splits
 from trustlora.training.stages import Trainer
 from trustlora.training.start import Start
 from trustlora.training.task import PROBE_IMAGES
 
 _AUGMIX_VIEWS = 3
-
-Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)

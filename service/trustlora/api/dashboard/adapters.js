@@ -9,12 +9,10 @@ export function adaptersPanel(refresh) {
   let name;
 
   async function act(request, describe) {
+    const asked = name;
     tell(outcome, "", "Working…");
-    try {
-      tell(outcome, "good", describe(await request));
-    } catch (error) {
-      tell(outcome, "bad", error.message);
-    }
+    const [tone, text] = await request.then((reply) => ["good", describe(reply)], (error) => ["bad", error.message]);
+    if (asked === name) tell(outcome, tone, text);
     refresh();
   }
 

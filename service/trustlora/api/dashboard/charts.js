@@ -131,7 +131,7 @@ export function sparkline(ratios, expected) {
   return svg(
     "svg",
     { class: "spark", viewBox: "0 0 180 36", "aria-hidden": true },
-    svg("path", { d: `M0 ${height(expected)}H180` }),
+    svg("path", { d: expected === null ? "" : `M0 ${height(expected)}H180` }),
     svg("path", { d: strokes.join("") }),
   );
 }

@@ -22,10 +22,21 @@ export function rule(tenant) {
 
 export const STANDINGS = { certified: "certified", estimated: "estimated, with no bound", none: "no guarantee" };
 
+/** False for a model that has seen no images, until the tenant is recalibrated. */
+const hasBaseline = ({ drift }) => drift.expected_accuracy > 0;
+
+export const expectedAccuracy = (summary) => (hasBaseline(summary) ? summary.drift.expected_accuracy : null);
+
+export function expectedRejection(summary) {
+  if (!hasBaseline(summary)) return null;
+  return summary.totals.expected_rejection_ratio ?? 1 - summary.tenant.expected_coverage;
+}
+
 export function healthPill({ health, drift }) {
   if (health === "uncalibrated") return pill("bad", "Rejecting everything");
   if (health === "broken") return pill("bad", "Promise broken");
   if (health === "drift") return pill("bad", "Drift alarm");
+  if (!hasBaseline({ drift })) return pill("plain", "Nothing to compare with");
   return drift.images_needed ? pill("plain", "Too few images to judge") : pill("good", "No drift");
 }
 

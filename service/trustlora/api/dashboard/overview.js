@@ -3,11 +3,11 @@
 import { call, caller } from "./api.js";
 import { sparkline } from "./charts.js";
 import { byId, el, show } from "./dom.js";
-import { count, firstSteps, healthPill, percent, plural, rule } from "./format.js";
+import { count, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule } from "./format.js";
 
 function row(summary) {
   const { tenant, totals, drift, audit } = summary;
-  const expected = totals.expected_rejection_ratio ?? 1 - tenant.expected_coverage;
+  const expected = expectedRejection(summary);
   const cell = (title, value, note) => el("td", { "data-title": title }, value, el("small", {}, note));
   return el(
     "tr",
@@ -21,7 +21,7 @@ function row(summary) {
     el("td", {}, healthPill(summary)),
     el("td", {}, sparkline(summary.rejection_ratios, expected)),
     cell("Rejected", percent(totals.rejection_ratio), `${percent(expected)} expected`),
-    cell("Estimated accuracy", percent(drift.estimated_accuracy), `${percent(drift.expected_accuracy || null)} expected`),
+    cell("Estimated accuracy", percent(drift.estimated_accuracy), `${percent(expectedAccuracy(summary))} expected`),
     cell("Audited error", percent(audit.accepted_error), plural(audit.accepted_labels, "label")),
     cell("Answers", count(totals.accepted + totals.rejected), `${count(totals.accepted)} accepted`),
   );

@@ -30,6 +30,9 @@ export function policyPanel(refresh) {
   }
 
   function expect(verb, plan, more = "") {
+    if (!plan.expected_coverage && plan.calibration === "none") {
+      return tell(byId("preview"), "warn", "No calibration image would be accepted, or the model has none to go by.");
+    }
     const pending = plan.calibrating ? " Its exact table follows in the background." : "";
     const isFromLabels = plan.calibrated_on === "feedback";
     const loses = tenant.calibrated_on === "feedback" && !isFromLabels ? " Your recalibration does not carry over to another α." : "";

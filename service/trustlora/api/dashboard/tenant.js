@@ -4,7 +4,7 @@ import { adaptersPanel } from "./adapters.js";
 import { call, caller, tenantPath } from "./api.js";
 import { latencyChart, rejectionChart, scoreChart } from "./charts.js";
 import { byId, el, meter, pill, show, tell } from "./dom.js";
-import { STANDINGS, count, duration, firstSteps, healthPill, percent, plural, rule } from "./format.js";
+import { STANDINGS, count, duration, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule } from "./format.js";
 import { policyPanel } from "./policy.js";
 import { trialPanel } from "./trial.js";
 import { auditWords, driftWords } from "./verdicts.js";
@@ -18,14 +18,14 @@ const REASONS = {
   uncalibrated: "Policy cannot be kept",
 };
 
-function figures({ totals, drift, audit, tenant }) {
+function figures(stats) {
+  const { totals, drift, audit } = stats;
   const figure = (title, value, note, isBad = false) =>
     el("div", {}, el("dt", {}, title), el("dd", { class: isBad ? "bad" : null }, value, el("small", {}, note)));
-  const expected = totals.expected_rejection_ratio ?? 1 - tenant.expected_coverage;
   return [
     figure("Answers", count(totals.accepted + totals.rejected), `${count(totals.accepted)} accepted`),
-    figure("Rejected", percent(totals.rejection_ratio), `${percent(expected)} expected`),
-    figure("Estimated accuracy", percent(drift.estimated_accuracy), `${percent(drift.expected_accuracy || null)} at calibration`, drift.alarm),
+    figure("Rejected", percent(totals.rejection_ratio), `${percent(expectedRejection(stats))} expected`),
+    figure("Estimated accuracy", percent(drift.estimated_accuracy), `${percent(expectedAccuracy(stats))} at calibration`, drift.alarm),
     figure("Accepted and wrong", percent(audit.accepted_error), `from ${plural(audit.accepted_labels, "audited label")}`, audit.verdict === "broken"),
     figure("Latency, p95", duration(totals.latency_p95_seconds), `median ${duration(totals.latency_p50_seconds)}`),
   ];
