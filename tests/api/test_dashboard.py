@@ -84,7 +84,7 @@ def test_moving_alpha_by_keyboard_is_previewed_then_followed_and_the_chart_rises
     expect(page.locator("#rejection-chart")).to_contain_text("α 1")
 
     stream.send(400, unknown=1)
-    eventually(lambda: max(charted_rejections(page)) > 0.5)
+    eventually(lambda: max(charted_rejections(page)) > 0.35)  # All may fall in one period.
     expect(page.locator("#tenant-state")).to_contain_text("Drift alarm")
     expect(page.locator("#drift")).to_contain_text("harder than calibration")
     expect(page.locator("#rejection-chart")).to_contain_text("drift alarm")

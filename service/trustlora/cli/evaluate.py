@@ -5,7 +5,7 @@ from contextlib import closing
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from trustlora.cli.options import (
     DeviceOption,
@@ -20,7 +20,6 @@ from trustlora.cli.output import print_table, printable, progress_bars, say
 from trustlora.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from trustlora.evaluation.robustness import Perturbation as PerturbationName
     from trustlora.evaluation.summary import Evaluation
     from trustlora.model.folder import Model
     from trustlora.serving.plan import Plan
@@ -127,7 +126,8 @@ def evaluate(
                 )
                 rankings = compare_rankings(results[0].answers, scorer, *runs, trust_images, method)
             robustness, decider = None, plans[0].decider
-            if kinds := [cast("PerturbationName", kind.value) for kind in perturb or ()]:
+            kinds: list[Any] = [kind.value for kind in perturb or ()]
+            if kinds:
                 perturber = Perturber(
                     loaded.network,
                     scorer,
