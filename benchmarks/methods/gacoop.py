@@ -27,7 +27,6 @@ from trustlora.training.prompts.gacoop import DIRECTIONS
 from trustlora.training.prompts.text import TextTower
 from trustlora.training.prompts.tuning import Embedded, embed, tune
 
-SHOTS = (1, 4, 16)
 PACS_KNOWN = ("dog", "elephant", "giraffe", "guitar")
 PACS_POOL = 48
 NATIVE_SIZES = {"pacs": 128, "cifar10": 32}
@@ -90,12 +89,12 @@ def measured(head: TextHead, test: Embedded) -> dict[str, float]:
 
 def trial(options: argparse.Namespace, work: Path, name: str, seed: int) -> dict:
     task = shared_task(options.data, name, options.backbone, options.test_images)
-    text, random, most = task.text, np.random.default_rng(seed), max(SHOTS)
+    text, random, most = task.text, np.random.default_rng(seed), max(options.shots)
     drawn = [random.permutation(pool)[:most] for pool in task.pools.values()]
     shots = task.embedded([(paths[n], c) for n in range(most) for c, paths in enumerate(drawn)])
     results = {"0 Zero-shot": measured(text.head(text.template), task.test)}
     results["0 The untuned prompt"] = measured(text.head(text.start), task.test)
-    for count, title in product(SHOTS, options.methods):
+    for count, title in product(options.shots, options.methods):
         own = Embedded(*(part[: count * len(drawn)] for part in vars(shots).values()))
         checkpoint = work / f"{count}-{title}.safetensors"
         prompt = tune(text, own, METHODS[title], options.epochs, seed, checkpoint, QUIET)
@@ -107,6 +106,8 @@ def trial(options: argparse.Namespace, work: Path, name: str, seed: int) -> dict
 def main() -> None:
     parser = parser_for(__doc__, seeds=3)
     parser.add_argument("--backbone", default="google/siglip-base-patch16-224")
+    parser.add_argument("--sets", nargs="+", choices=NATIVE_SIZES, default=[*NATIVE_SIZES])
+    parser.add_argument("--shots", nargs="+", type=int, default=[1, 4, 16])
     parser.add_argument("--epochs", type=float, default=50)
     parser.add_argument("--test-images", type=int, default=10_000)
     parser.add_argument(
@@ -118,10 +119,10 @@ def main() -> None:
     )
     options = parser.parse_args()
     seeds = range(options.seeds)
-    results = run_trials(trial, options, "gacoop", list(product(NATIVE_SIZES, seeds)))
+    results = run_trials(trial, options, "gacoop", list(product(options.sets, seeds)))
     columns = {"Accuracy": "accuracy", "MCM: AUROC": "mcm auroc", "FPR95": "mcm fpr95"}
     columns |= {"GL-MCM: AUROC": "gl_mcm auroc", "FPR95 ": "gl_mcm fpr95", "Conflicts": "conflicts"}
-    for name in NATIVE_SIZES:
+    for name in options.sets:
         print(header("Shots", name, *map(str.strip, columns)))
         for title, first in results[name, 0].items():
             runs = [results[name, seed][title] for seed in seeds]
