@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # With an NVIDIA GPU, in a fresh clone: make install EXTRAS=gpu,dev. Later commands keep the choice.
-EXTRAS ?= $(or $(shell cat .venv/.extras 2>/dev/null),cpu,dev)
+EXTRAS ?= $(shell cat .venv/.extras 2>/dev/null || echo cpu,dev)
 WORK ?= build/benchmarks
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(EXTRAS)
