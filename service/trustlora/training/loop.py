@@ -118,6 +118,10 @@ def backward_in_pieces(network: Network, lora: TrainableLora, loss: Loss, batch:
     return total
 
 
+def cosine_decay(rate: float, step: int, steps: int) -> float:
+    return rate * (1 + math.cos(math.pi * step / steps)) / 2
+
+
 def _schedule(step: int, steps: int) -> float:
     """Linear warm-up, then linear decay."""
     warm_up = max(_WARM_UP_SHARE * steps, 1)

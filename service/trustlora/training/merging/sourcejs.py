@@ -5,7 +5,6 @@ k is the base with adapter k alone. Entropy minimisation (arXiv 2310.02575) is t
 asks only for sure answers, right or wrong.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import Adapter
 from trustlora.model.network import Network
 from trustlora.training.covariate import jensen_shannon
-from trustlora.training.loop import piece_size, rows_at
+from trustlora.training.loop import cosine_decay, piece_size, rows_at
 
 Objective = Literal["sourcejs", "entropy"]
 
@@ -76,8 +75,7 @@ def learn_coefficients(
                 _loss(network, experts[first : first + together], objective, step, seed).backward()
             if objective == "sourcejs":
                 (_PULL_TO_UNIFORM * (g - 1 / count).square().sum(1).mean()).backward()
-            rate = _LEARNING_RATE * (1 + math.cos(math.pi * step / steps)) / 2
-            optimizer.param_groups[0]["lr"] = rate
+            optimizer.param_groups[0]["lr"] = cosine_decay(_LEARNING_RATE, step, steps)
             optimizer.step()
     if not g.isfinite().all():
         raise InvalidInput("The adapters together overflow the network, so they cannot be merged.")

@@ -13,7 +13,7 @@ from torch.nn import functional
 from trustlora.errors import InvalidInput
 from trustlora.images.views import Examples
 from trustlora.model.network import Network
-from trustlora.training.loop import BATCH_SIZE, piece_size
+from trustlora.training.loop import BATCH_SIZE, cosine_decay, piece_size
 from trustlora.training.prompts.gacoop import Direction, background_loss
 from trustlora.training.prompts.text import TextTower
 from trustlora.training.resuming import Resumable
@@ -92,9 +92,7 @@ def tune(
         prompt.steps += 1
         prompt.conflicts += (inside * outside).sum() < 0
         prompt.context.grad = direction(inside, outside)
-        optimizer.param_groups[0]["lr"] = (
-            _LEARNING_RATE * (1 + math.cos(math.pi * step / steps)) / 2
-        )
+        optimizer.param_groups[0]["lr"] = cosine_decay(_LEARNING_RATE, step, steps)
         optimizer.step()
         if not prompt.context.isfinite().all():
             raise InvalidInput("Tuning the prompt diverged. Try another --seed.")
