@@ -33,7 +33,9 @@ class Postgres:
         assert done.returncode == 0, done.stderr
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self._port} -k ''"
+        # No fsync (-F), which guards only against the machine's crash. With it, a recovery
+        # flushes every file of every database made so far, and that can take over a minute.
+        options = f"-h 127.0.0.1 -p {self._port} -k '' -F"
         self.run("pg_ctl", "start", "-w", "-D", "data", "-l", "log", "-o", options)
 
     def crash(self):
