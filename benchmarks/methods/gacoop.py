@@ -2,7 +2,7 @@
 
     python -m benchmarks.methods.gacoop DATA WORK
 
-DATA holds pacs/photo/CLASS/, cifar10/{train,test}/CLASS/ and outliers32/test/. It uses CUDA where
+DATA holds pacs/photo/CLASS/, cifar10/{train,test}/CLASS/ and outliers32/. It uses CUDA where
 there is one. On a CPU, lower --test-images and --seeds.
 """
 
@@ -25,11 +25,12 @@ from trustlora.model.network import Network, pick_device
 from trustlora.model.source import find_source
 from trustlora.training.prompts.gacoop import DIRECTIONS
 from trustlora.training.prompts.text import TextTower
-from trustlora.training.prompts.tuning import Embedded, embed, tune
+from trustlora.training.prompts.tuning import LEARNING_RATE, Embedded, embed, tune
 
 PACS_KNOWN = ("dog", "elephant", "giraffe", "guitar")
 PACS_POOL = 48
-NATIVE_SIZES = {"pacs": 128, "cifar10": 32}
+VALIDATION_A_CLASS = 200
+NATIVE_SIZES = {"pacs": 128, "cifar10": 32, "validation": 32}
 METHODS = {
     "CoOp": DIRECTIONS["coop"],
     "LoCoOp": DIRECTIONS["locoop"],
@@ -45,6 +46,11 @@ def images(data: Path, name: str) -> tuple[dict[str, list[Path]], Labelled]:
     if name == "cifar10":
         pools, known = (find_classes(data / name / part) for part in ("train", "test"))
         unknown = find_images(data / "outliers32/test")
+    elif name == "validation":
+        classes = find_classes(data / "cifar10/train")
+        pools = {c: paths[VALIDATION_A_CLASS:] for c, paths in classes.items()}
+        known = {c: paths[:VALIDATION_A_CLASS] for c, paths in classes.items()}
+        unknown = find_images(data / "outliers32/calibration")
     else:
         classes, random = find_classes(data / "pacs/photo"), np.random.default_rng(0)
         parts = {c: np.split(random.permutation(classes.pop(c)), [PACS_POOL]) for c in PACS_KNOWN}
@@ -97,7 +103,16 @@ def trial(options: argparse.Namespace, work: Path, name: str, seed: int) -> dict
     for count, title in product(options.shots, options.methods):
         own = Embedded(*(part[: count * len(drawn)] for part in vars(shots).values()))
         checkpoint = work / f"{count}-{title}.safetensors"
-        prompt = tune(text, own, METHODS[title], options.epochs, seed, checkpoint, QUIET)
+        prompt = tune(
+            text,
+            own,
+            METHODS[title],
+            options.epochs,
+            seed,
+            checkpoint,
+            QUIET,
+            options.learning_rate,
+        )
         conflicts = {"conflicts": float(prompt.conflicts / prompt.steps)}
         results[f"{count} {title}"] = measured(text.head(prompt.context), task.test) | conflicts
     return results
@@ -106,9 +121,16 @@ def trial(options: argparse.Namespace, work: Path, name: str, seed: int) -> dict
 def main() -> None:
     parser = parser_for(__doc__, seeds=3)
     parser.add_argument("--backbone", default="google/siglip-base-patch16-224")
-    parser.add_argument("--sets", nargs="+", choices=NATIVE_SIZES, default=[*NATIVE_SIZES])
+    parser.add_argument(
+        "--sets",
+        nargs="+",
+        choices=NATIVE_SIZES,
+        default=["pacs", "cifar10"],
+        help="Settings are chosen on `validation`, which has no test image.",
+    )
     parser.add_argument("--shots", nargs="+", type=int, default=[1, 4, 16])
     parser.add_argument("--epochs", type=float, default=50)
+    parser.add_argument("--learning-rate", type=float, default=LEARNING_RATE)
     parser.add_argument("--test-images", type=int, default=10_000)
     parser.add_argument(
         "--methods",

@@ -12,13 +12,13 @@ from torch.nn import functional
 
 from trustlora.errors import InvalidInput
 from trustlora.images.views import Examples
-from trustlora.model.network import Network
+from trustlora.model.network import Network, tensor_cores
 from trustlora.training.loop import BATCH_SIZE, cosine_decay, piece_size
 from trustlora.training.prompts.gacoop import Direction, background_loss
 from trustlora.training.prompts.text import TextTower
 from trustlora.training.resuming import Resumable
 
-_LEARNING_RATE = 0.002
+LEARNING_RATE = 0.002
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ def step_count(images: int, epochs: float) -> int:
     return math.ceil(epochs * math.ceil(images / BATCH_SIZE))
 
 
+@tensor_cores()
 def tune(
     text: TextTower,
     shots: Embedded,
@@ -77,11 +78,10 @@ def tune(
     seed: int,
     checkpoint: Path,
     progress: Progress,
+    learning_rate: float = LEARNING_RATE,
 ) -> Prompt:
     prompt, count = Prompt(text), len(shots.labels)
-    optimizer = torch.optim.SGD(
-        prompt.parameters(), _LEARNING_RATE, momentum=0.9, weight_decay=5e-4
-    )
+    optimizer = torch.optim.SGD(prompt.parameters(), learning_rate, momentum=0.9, weight_decay=5e-4)
     run, steps = Resumable(checkpoint, prompt, optimizer), step_count(count, epochs)
     bar = progress.add_task("Tuning the prompt", total=steps, completed=run.first_step)
     for step in range(run.first_step, steps):
@@ -92,7 +92,7 @@ def tune(
         prompt.steps += 1
         prompt.conflicts += (inside * outside).sum() < 0
         prompt.context.grad = direction(inside, outside)
-        optimizer.param_groups[0]["lr"] = cosine_decay(_LEARNING_RATE, step, steps)
+        optimizer.param_groups[0]["lr"] = cosine_decay(learning_rate, step, steps)
         optimizer.step()
         if not prompt.context.isfinite().all():
             raise InvalidInput("Tuning the prompt diverged. Try another --seed.")
