@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from tests.support.running import run_cli, serving
 from trustlora.engine.reference import Reference
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import read_adapter
+from trustlora.training.checkpoints import Checkpoints
 from trustlora.training.covariate import jensen_shannon
 from trustlora.training.semantic import uniform_cross_entropy
+from trustlora.training.stages import Trainer
 
 
 def _logits(model, folder, images):
@@ -97,3 +100,22 @@ def test_what_would_be_idle_or_lose_files_is_refused(model_folder, site, tmp_pat
         assert finished.code == 1
         assert words in finished.err
     assert "the model's labels are" in adapt(model_folder, site, tmp_path / "a").err
+
+
+def test_a_stopped_run_replaces_only_what_it_wrote(model_folder, site, tmp_path, monkeypatch):
+    def stopped_in(place, name):
+        with monkeypatch.context() as patch:
+            patch.setattr(place, name, mock.Mock(side_effect=KeyboardInterrupt))
+            assert adapt(model_folder, site / "data", out, "--epochs", 1).code == 130
+
+    out = tmp_path / "a"
+    stopped_in(Trainer, "adapter")
+    shutil.copytree(model_folder / "adapters/semantic", out)
+    theirs = backbones.adapter_files(out)
+    assert "not empty" in adapt(model_folder, site / "data", out, "--epochs", 1).err
+    assert backbones.adapter_files(out) == theirs
+
+    out.rename(tmp_path / "theirs")
+    stopped_in(Checkpoints, "discard")
+    assert "Resuming" in adapt(model_folder, site / "data", out, "--epochs", 1).err
+    assert not (tmp_path / "a.partial").exists()

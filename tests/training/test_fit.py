@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -79,6 +80,17 @@ def test_an_interrupted_run_resumes_to_the_same_model(fit, tmp_path, monkeypatch
     assert "Resuming" in fit("stopped").err
     assert contents(tmp_path / "stopped") == contents(tmp_path / "straight")
     assert not (tmp_path / "stopped.partial").exists()
+
+
+def test_a_run_stopped_while_saving_replaces_only_its_own_files(fit, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop = mock.Mock(side_effect=KeyboardInterrupt)
+        patch.setattr("trustlora.training.fit.write_manifest", stop)
+        assert fit("out", "--adapters-out", tmp_path / "own").code == 130
+    shutil.copytree(tmp_path / "own", tmp_path / "theirs")
+    assert "theirs is not empty" in fit("out", "--adapters-out", tmp_path / "theirs").err
+    finished = fit("out", "--adapters-out", tmp_path / "own")
+    assert (finished.code, "Resuming" in finished.err) == (0, True)
 
 
 def test_a_model_is_overwritten_only_on_request(fit, tmp_path):

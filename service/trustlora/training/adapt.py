@@ -61,7 +61,7 @@ class AdaptOptions(BaseModel):
 
 def adapt(options: AdaptOptions, progress: Progress, say: Callable[[str], None]) -> None:
     manifest, checkpoints = read_manifest(options.model), Checkpoints(options.out)
-    may_replace = options.overwrite or checkpoints.started
+    may_replace = options.overwrite or checkpoints.was_saving(options.out)
     check_free_for_adapter(options.out, options.model, manifest, may_replace=may_replace)
     listed = list_new_images(
         manifest, options.data, options.outliers, options.unknown_class, "train", say
@@ -90,6 +90,7 @@ def adapt(options: AdaptOptions, progress: Progress, say: Callable[[str], None])
         used = frozenset(
             map(fingerprint, known + outliers if options.objective == "semantic" else known)
         )
+    checkpoints.begin_saving(options.out)
     write_adapter(
         options.out, replace(adapter, trained_on=used), model.layers, manifest.backbone.name
     )

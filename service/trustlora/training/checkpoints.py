@@ -1,5 +1,6 @@
-"""The folder in which an unfinished `fit` keeps its progress."""
+"""The folder in which an unfinished `fit` or `adapt` keeps its progress."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Callable
@@ -17,13 +18,9 @@ class Checkpoints:
         self.folder = out.with_name(f"{out.name}.partial")
         self._recipe = self.folder / "recipe.json"
 
-    @property
-    def started(self) -> bool:
-        return self._recipe.exists()
-
     def claim(self, recipe: dict[str, object]) -> bool:
         """True if there is a run to resume. One with another recipe is never mixed in."""
-        if not self.started:
+        if not self._recipe.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
             unfinished = self._recipe.with_suffix(".tmp")
             if set(self.folder.iterdir()) - {unfinished}:
@@ -50,6 +47,17 @@ class Checkpoints:
             path.with_suffix(".tmp").replace(path)
         saved = load_file(path)
         return saved["logits"], saved["features"]
+
+    def begin_saving(self, *destinations: Path) -> None:
+        for destination in destinations:
+            self._mark(destination).touch()
+
+    def was_saving(self, destination: Path) -> bool:
+        """Whether a run was stopped as it wrote there, so that the files there are its own."""
+        return self._mark(destination).exists()
+
+    def _mark(self, destination: Path) -> Path:
+        return self.folder / f"saving-{hashlib.sha256(bytes(destination.resolve())).hexdigest()}"
 
     def discard(self) -> None:
         shutil.rmtree(self.folder)

@@ -81,6 +81,7 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
             calibrated=reader.fingerprints(splits.held_out.known + splits.held_out.unknown),
         )
         images = None if options.no_images else splits.held_out
+        checkpoints.begin_saving(*_destinations(options))
         model = _save(model, learnt, tables, images, fingerprints)
     checkpoints.discard()
     return model
@@ -95,10 +96,15 @@ def _from_names(options: FitOptions, inputs: Inputs, start: Start) -> Model:
     return _save(model, Learnt(), tables, None, Fingerprints())
 
 
+def _destinations(options: FitOptions) -> list[Path]:
+    return list(filter(None, (options.out, options.adapters_out)))
+
+
 def _check_destination(options: FitOptions) -> None:
     # A run that was stopped while saving has left files of its own, but no manifest.
-    is_ours = Checkpoints(options.out).started and not (options.out / MANIFEST_FILE).exists()
-    for folder in filter(None, (options.out, options.adapters_out)):
+    checkpoints, is_model = Checkpoints(options.out), (options.out / MANIFEST_FILE).exists()
+    for folder in _destinations(options):
+        is_ours = checkpoints.was_saving(folder) and not is_model
         check_free(folder, may_replace=options.overwrite or is_ours)
 
 
