@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trustlora.engine.fast_network import Branch, FastNetwork
 from trustlora.engine.packed import Packed
-from trustlora.lora.adapter import Adapter
+from trustlora.lora.adapter import Adapter, Factors
 from trustlora.lora.mix import Mix
 
 _MOST_BANKS = 16
@@ -37,8 +37,9 @@ class Bank:
             pairs = [adapter.factors.get(layer) for adapter in adapters]
             if present := [pair for pair in pairs if pair]:
                 ranks[layer] = tuple(pair.rank if pair else 0 for pair in pairs)
-                tensors[f"{layer}.a"] = torch.cat([pair.a for pair in present])
-                tensors[f"{layer}.b"] = network.scaled(layer, torch.cat([p.b for p in present], 1))
+                joined = Factors.side_by_side(present)
+                tensors[f"{layer}.a"] = joined.a
+                tensors[f"{layer}.b"] = network.scaled(layer, joined.b)
         owners = {
             pattern: torch.repeat_interleave(torch.tensor(pattern)).to(network.device)
             for pattern in set(ranks.values())

@@ -61,8 +61,7 @@ class Perturber:
             return ascend(harm, views, self.epsilon, self.steps, generator)
 
         bar = self.progress.add_task(f"Perturbing: {kind}", total=len(examples))
-        for start in range(0, len(examples), size):
-            batch = examples.take(np.arange(start, min(start + size, len(examples))))
+        for batch in examples.batches(size):
             views = torch.tensor(np.stack(list(batch)), device=device).float()
             pixels = changed(views, torch.tensor(batch.labels, device=device)).byte().cpu().numpy()
             indices += map(examples.file.append, pixels)

@@ -70,6 +70,10 @@ class Examples:
     def take(self, rows: _Numbers | NDArray[np.bool_]) -> "Examples":
         return Examples(self.file, self.indices[rows], self.labels[rows], self.groups[rows])
 
+    def batches(self, size: int) -> list["Examples"]:
+        rows = np.arange(len(self))
+        return [self.take(rows[start : start + size]) for start in rows[::size]]
+
     def __add__(self, other: "Examples") -> "Examples":
         pairs = zip(self._columns, other._columns, strict=True)
         return Examples(self.file, *map(np.concatenate, pairs))

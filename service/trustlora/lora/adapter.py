@@ -28,6 +28,12 @@ class Factors:
     a: Tensor
     b: Tensor
 
+    @classmethod
+    def side_by_side(cls, pairs: Iterable["Factors"]) -> "Factors":
+        """They multiply out to the sum of the pairs' deltas, with no cross terms."""
+        a, b = zip(*((pair.a, pair.b) for pair in pairs), strict=True)
+        return cls(torch.cat(a), torch.cat(b, dim=1))
+
     @property
     def rank(self) -> int:
         return self.a.shape[0]
@@ -48,6 +54,12 @@ class Adapter:
         """Of the content alone: the same under any name, key order or file metadata."""
         named = {f"{name}.a": pair.a for name, pair in self.factors.items()}
         return tensors_digest(named | {f"{name}.b": pair.b for name, pair in self.factors.items()})
+
+
+def weighted_factors(layer: str, parts: Iterable[tuple[Adapter, float | Tensor]]) -> Factors | None:
+    """Of Σ c·Δ at one layer. None where every adapter leaves it alone."""
+    terms = [Factors(f.a, c * f.b) for part, c in parts if (f := part.factors.get(layer))]
+    return Factors.side_by_side(terms) if terms else None
 
 
 def trained_on(adapters: Iterable[Adapter]) -> frozenset[int]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trustlora.lora.adapter import Adapter
+from trustlora.lora.adapter import Adapter, weighted_factors
 
 COVARIATE = "covariate"
 SEMANTIC = "semantic"
@@ -47,10 +47,7 @@ class Mix:
         """New float32 weights for the layers that it changes. `base` is never written to."""
         merged = {}
         for layer, weight in base.items():
-            terms = [(part.factors[layer], c) for part, c in self.parts if layer in part.factors]
-            if terms:
-                # Factors side by side multiply out to the sum of products, with no cross terms.
-                a = torch.cat([factors.a.flatten(1) for factors, _ in terms]).to(weight.device)
-                b = torch.cat([c * factors.b for factors, c in terms], dim=1).to(weight.device)
+            if pair := weighted_factors(layer, self.parts):
+                a, b = pair.a.flatten(1).to(weight.device), pair.b.to(weight.device)
                 merged[layer] = torch.addmm(weight.flatten(1), b, a).view_as(weight)
         return merged

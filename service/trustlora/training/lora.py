@@ -39,7 +39,7 @@ class TrainableLora(nn.Module):
             for name, a, b in zip(self._names, self.a, self.b, strict=True):
                 layer = backbone.layer(name)
                 if isinstance(layer, nn.Conv2d) and a.requires_grad:
-                    undo.enter_context(layer.register_forward_hook(partial(_add_conv_branch, a, b)))
+                    undo.enter_context(layer.register_forward_hook(partial(add_branch, a, b)))
                     continue
                 merged = _merged(layer, a, b)
                 if isinstance(layer, nn.Conv2d):
@@ -122,7 +122,11 @@ class _GradientForB(torch.autograd.Function):
         return gradients[0], None, rows.T @ projected
 
 
-def _add_conv_branch(
-    a: Tensor, b: Tensor, layer: nn.Conv2d, inputs: tuple[Tensor, ...], output: Tensor
+def add_branch(
+    a: Tensor, b: Tensor, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor
 ) -> Tensor:
-    return output + functional.conv2d(layer._conv_forward(inputs[0], a, None), b[:, :, None, None])
+    """With `a` and `b` given, a forward hook."""
+    if isinstance(layer, nn.Conv2d):
+        narrow = layer._conv_forward(inputs[0], a, None)
+        return output + functional.conv2d(narrow, b[:, :, None, None])
+    return output + functional.linear(functional.linear(inputs[0], a), b)

@@ -33,8 +33,7 @@ def some_of_each_class(examples: Examples, most: int, seed: int) -> Examples:
 @torch.no_grad()
 def features_of(network: Network, examples: Examples, title: str, progress: Progress) -> Floats:
     chunks = []
-    for start in progress.track(range(0, len(examples), BATCH_SIZE), description=title):
-        views = examples.take(np.arange(start, min(start + BATCH_SIZE, len(examples))))
+    for views in progress.track(examples.batches(BATCH_SIZE), description=title):
         chunks.append(network(network.preprocessing.batch(views))[1].cpu().numpy())
     return np.concatenate(chunks)
 

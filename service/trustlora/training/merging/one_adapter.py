@@ -6,20 +6,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trustlora.lora.adapter import Adapter, Factors, trained_on
+from trustlora.lora.adapter import Adapter, Factors, trained_on, weighted_factors
 from trustlora.training.merging.sourcejs import adapted_layers
 
 _TIES_DENSITY = 0.2
 
 
 def weighted_sum(adapters: Sequence[Adapter], g: Tensor) -> Adapter:
-    """Factors side by side multiply out to the sum of their products."""
     factors = {}
     for row, name in enumerate(adapted_layers(adapters)):
-        pairs = zip(adapters, g[row % len(g)], strict=True)
-        terms = [(adapter.factors[name], c) for adapter, c in pairs if name in adapter.factors]
-        a, b = torch.cat([f.a for f, _ in terms]), torch.cat([c * f.b for f, c in terms], dim=1)
-        factors[name] = Factors(a, b)
+        if pair := weighted_factors(name, zip(adapters, g[row % len(g)], strict=True)):
+            factors[name] = pair
     return Adapter(factors, trained_on(adapters))
 
 

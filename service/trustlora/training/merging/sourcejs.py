@@ -9,20 +9,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from rich.progress import Progress
 from torch import Tensor, nn
-from torch.nn import functional
 
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels
-from trustlora.lora.adapter import Adapter
+from trustlora.lora.adapter import Adapter, Factors
 from trustlora.model.network import Network
 from trustlora.training.covariate import jensen_shannon
 from trustlora.training.loop import cosine_decay, piece_size, rows_at
+from trustlora.training.lora import add_branch
 
 Objective = Literal["sourcejs", "entropy"]
 
@@ -95,28 +95,16 @@ def _loss(
 def mixing(network: Network, adapters: Sequence[Adapter], g: Tensor) -> Iterator[None]:
     """The network under Σ g_k·Δ_k, with a gradient for g."""
 
-    def add_branch(
-        row: int,
-        a: Tensor,
-        b: Tensor,
-        owners: Tensor,
-        layer: nn.Module,
-        inputs: tuple[Tensor],
-        output: Tensor,
-    ) -> Tensor:
-        scaled = b * (g[row] @ owners)
-        if isinstance(layer, nn.Conv2d):
-            narrow = layer._conv_forward(inputs[0], a, None)
-            return output + functional.conv2d(narrow, scaled[:, :, None, None])
-        return output + functional.linear(functional.linear(inputs[0], a), scaled)
+    def add_scaled(row: int, a: Tensor, b: Tensor, owners: Tensor, *call: Any) -> Tensor:
+        return add_branch(a, b * (g[row] @ owners), *call)
 
     with ExitStack() as hooks:
         for row, name in enumerate(adapted_layers(adapters)):
             pairs = [adapter.factors.get(name) for adapter in adapters]
             ranks = torch.tensor([pair.rank if pair else 0 for pair in pairs])
-            a = torch.cat([pair.a for pair in pairs if pair]).to(g.device)
-            b = torch.cat([pair.b for pair in pairs if pair], dim=1).to(g.device)
+            joined = Factors.side_by_side(filter(None, pairs))
+            a, b = joined.a.to(g.device), joined.b.to(g.device)
             owners = torch.eye(len(adapters)).repeat_interleave(ranks, dim=1).to(g.device)
-            hook = partial(add_branch, row % len(g), a, b, owners)
+            hook = partial(add_scaled, row % len(g), a, b, owners)
             hooks.enter_context(network.backbone.layer(name).register_forward_hook(hook))
         yield

@@ -33,8 +33,7 @@ class Embedded:
 @torch.no_grad()
 def embed(network: Network, examples: Examples, progress: Progress) -> Embedded:
     size, features, patches = piece_size(network), [], []
-    for start in progress.track(range(0, len(examples), size), description="Embedding images"):
-        views = examples.take(np.arange(start, min(start + size, len(examples))))
+    for views in progress.track(examples.batches(size), description="Embedding images"):
         images = network.normalise(network.preprocessing.batch(views))
         whole, local = network.backbone.with_patches(images)
         features.append(functional.normalize(whole, dim=-1))
