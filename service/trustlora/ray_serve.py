@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from ray import serve
 
+from trustlora import collector
 from trustlora.errors import InvalidInput, Unavailable, describe
 from trustlora.logs import logging_as
 from trustlora.settings import Settings
@@ -48,17 +49,17 @@ class Replica:
     """Everything is imported and built here, since Ray would pickle what the driver had made."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        from trustlora.api.app import create_app
-        from trustlora.api.server import spare_the_collector
-        from trustlora.serving.service import open_service
-
         self._opened = ExitStack()
-        settings = replica_settings(values)
-        self._opened.enter_context(logging_as(settings.log_format))
-        self._service = self._opened.enter_context(open_service(settings))
+        with collector.loading():
+            from trustlora.api.app import create_app
+            from trustlora.serving.service import open_service
+
+            settings = replica_settings(values)
+            self._opened.enter_context(logging_as(settings.log_format))
+            self._service = self._opened.enter_context(open_service(settings))
         # Ray's proxy adds the header itself.
         self._app = create_app(self._service, sends_request_id=False)
-        spare_the_collector()
+        collector.spare_what_is_loaded()
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

@@ -1,11 +1,11 @@
 """Runs the application on uvicorn."""
 
-import gc
 import signal
 import socket
 import tempfile
 from contextlib import ExitStack
 
+from trustlora import collector
 from trustlora.api.draining import DrainingServer
 from trustlora.api.front_ends.pool import ServerWithFrontEnds
 from trustlora.errors import Conflict
@@ -29,12 +29,6 @@ def address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def spare_the_collector() -> None:
-    """A full collection would otherwise walk torch's million objects, and stall every request."""
-    gc.collect()
-    gc.freeze()
-
-
 class Running:
     """A command's server. From its creation on, SIGINT and SIGTERM stop it gracefully."""
 
@@ -51,7 +45,7 @@ class Running:
             signal.signal(stop, self._server.handle_exit)
 
     def serve(self) -> None:
-        spare_the_collector()
+        collector.spare_what_is_loaded()
         with self._listener, ExitStack() as stack:
             own = self._listener
             if self.service.settings.front_ends:

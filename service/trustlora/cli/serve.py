@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from trustlora import collector
 from trustlora.cli.options import build, option
 from trustlora.logs import logging_as
 from trustlora.settings import Backend, Decoder, Device, LogFormat, Precision, Settings
@@ -102,9 +103,11 @@ def serve(
 @contextmanager
 def listening(settings: Settings) -> Iterator["Running"]:
     _log.info("Loading %s ...", settings.model)
+    with ExitStack() as opened:
+        with collector.loading():
+            from trustlora.api.server import Running, bind
+            from trustlora.serving.service import open_service
 
-    from trustlora.api.server import Running, bind
-    from trustlora.serving.service import open_service
-
-    with bind(settings.host, settings.port) as listener, open_service(settings) as service:
+            listener = opened.enter_context(bind(settings.host, settings.port))
+            service = opened.enter_context(open_service(settings))
         yield Running(service, listener)
