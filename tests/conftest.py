@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,14 @@ from tests.support import backbones, pictures
 from tests.support.postgres import postgres_server
 from tests.support.ray_cluster import local_cluster
 from tests.support.running import fit_arguments, run_cli, serving
+from trustlora import collector
 from trustlora.model.folder import load_model
 from trustlora.model.manifest import read_manifest, write_manifest
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+AFTERWARDS = pytest.StashKey()
 
 # The test networks are too small to gain from threads.
 torch.set_num_threads(1)
@@ -112,6 +116,14 @@ def client(request, model_folder, tmp_path):
         yield client
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with collector.loading():
+        collected = yield
+    collector.spare_what_is_loaded()
+    return collected
+
+
 def pytest_generate_tests(metafunc):
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
     if "client" in metafunc.fixturenames and "on_ray" in marks and "one_replica" not in marks:
@@ -126,9 +138,18 @@ def postgres(program):
 
 
 @pytest.fixture(scope="session")
-def ray_cluster(model_folder, postgres):
-    with local_cluster(model_folder, postgres) as cluster:
-        yield cluster
+def ray_cluster(request, model_folder, postgres):
+    """It stops after the last test of its group, since even idle it would slow the others."""
+    *_, last = (item for item in request.session.items if item.get_closest_marker("xdist_group"))
+    with ExitStack() as running:
+        last.stash[AFTERWARDS] = running.close
+        yield running.enter_context(local_cluster(model_folder, postgres))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item):
+    if AFTERWARDS in item.stash:
+        item.stash[AFTERWARDS]()
 
 
 def pytest_addoption(parser):
