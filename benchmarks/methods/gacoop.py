@@ -25,7 +25,7 @@ from trustlora.model.network import Network, pick_device
 from trustlora.model.source import find_source
 from trustlora.training.prompts.gacoop import DIRECTIONS
 from trustlora.training.prompts.text import TextTower
-from trustlora.training.prompts.tuning import LEARNING_RATE, Embedded, embed, tune
+from trustlora.training.prompts.tuning import Embedded, embed, tune
 
 PACS_KNOWN = ("dog", "elephant", "giraffe", "guitar")
 PACS_POOL = 48
@@ -130,7 +130,7 @@ def main() -> None:
     )
     parser.add_argument("--shots", nargs="+", type=int, default=[1, 4, 16])
     parser.add_argument("--epochs", type=float, default=50)
-    parser.add_argument("--learning-rate", type=float, default=LEARNING_RATE)
+    parser.add_argument("--learning-rate", type=float, help="By default, the one that `fit` uses.")
     parser.add_argument("--test-images", type=int, default=10_000)
     parser.add_argument(
         "--methods",

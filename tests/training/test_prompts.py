@@ -104,7 +104,33 @@ def _shots(width):
     return tuning.Embedded(vectors[:, 0], vectors[:, 1:].half(), torch.arange(40) % 3)
 
 
+@pytest.mark.parametrize("at_once", [2, 32])
+def test_bfloat16_turns_no_gradient_and_never_reaches_the_head(
+    vision_language, at_once, monkeypatch
+):
+    text, found = TextTower(local_source(vision_language), LABELS, CPU), []
+    context, shots = tuning.Prompt(text).context, _shots(text(text.start).shape[1])
+    monkeypatch.setattr(text_side, "_PROMPTS_AT_ONCE", at_once)
+    for is_there in (False, True):
+        monkeypatch.setattr(text_side, "has_bfloat16", lambda answer=is_there: answer)
+        found.append((tuning.gradients(text, context, shots, torch.arange(8)), text.head(context)))
+    (exact, exact_head), (rough, head) = found
+    assert torch.equal(head.weight, exact_head.weight)
+    for ours, theirs in zip(rough, exact, strict=True):
+        assert not torch.equal(ours, theirs)
+        assert torch.cosine_similarity(ours.flatten(), theirs.flatten(), dim=0) > 0.95
+
+
+def test_the_first_step_is_at_the_rate_of_the_models_family(vision_language, tmp_path):
+    text = TextTower(local_source(vision_language), LABELS, CPU)
+    shots, path = _shots(text(text.start).shape[1]), tmp_path / "prompt"
+    prompt = tuning.tune(text, shots, lambda inside, _: 0 * inside + 1, 0.5, 0, path, QUIET)
+    rate = 0.002 if vision_language.name.startswith("clip") else 0.2
+    torch.testing.assert_close(prompt.context, text.start - rate * (1 + 5e-4 * text.start))
+
+
 def test_many_classes_get_the_same_gradients_in_pieces(siglip, monkeypatch):
+    monkeypatch.setattr(text_side, "has_bfloat16", lambda: False)
     text = TextTower(local_source(siglip), LABELS, CPU)
     arguments = text, tuning.Prompt(text).context, _shots(32), torch.arange(8)
     whole = tuning.gradients(*arguments)

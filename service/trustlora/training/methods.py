@@ -118,7 +118,7 @@ class Prompted:
             return Work(0, 0)
         context = self._text.start.requires_grad_()
         one_way = seconds_of(
-            lambda: torch.autograd.grad(self._text(context).sum(), context)[0].cpu()
+            lambda: torch.autograd.grad(self._text.for_gradients(context).sum(), context)[0].cpu()
         )
         # A step has a second backward pass, for G_o.
         return Work(images, 0, 1.5 * one_way * step_count(images, self._options.epochs))

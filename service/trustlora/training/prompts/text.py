@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from trustlora.engine.cpu import has_bfloat16
 from trustlora.errors import InvalidInput, InvalidModel
 from trustlora.model.heads import TextHead
 from trustlora.model.source import Source
@@ -28,6 +29,7 @@ class TextTower:
         self._length = self._model.config.text_config.max_position_embeddings
         *self._opening, self._end = self._tokenizer("")["input_ids"]
         self._names = self._tokenise(labels, source.name)
+        self.is_clip = self._model.config.model_type == "clip"
         self.scale = float(self._model.logit_scale.exp())
         self._bias = float(getattr(self._model, "logit_bias", 0))
 
@@ -44,8 +46,8 @@ class TextTower:
         """A unit vector for each class."""
         rows = [[*self._opening, *[self._end] * len(context), *n, self._end] for n in self._names]
         # SigLIP reads the last position of a text that is padded in full. CLIP reads the end mark.
-        is_clip = self._model.config.model_type == "clip"
-        length, pad = max(map(len, rows)) if is_clip else self._length, self._tokenizer.pad_token_id
+        length = max(map(len, rows)) if self.is_clip else self._length
+        pad = self._tokenizer.pad_token_id
         ids = torch.tensor(
             [row + [pad] * (length - len(row)) for row in rows], device=context.device
         )
@@ -56,6 +58,11 @@ class TextTower:
         return torch.cat(
             [checkpoint(self._encode, p, context, use_reentrant=False) for p in pieces]
         )
+
+    def for_gradients(self, context: Tensor) -> Tensor:
+        """Roughly the same vectors. A CPU with bfloat16 tunes nearly three times as fast in it."""
+        with torch.autocast("cpu", torch.bfloat16, enabled=context.is_cpu and has_bfloat16()):
+            return self(context).float()
 
     @torch.no_grad()
     def head(self, context: Tensor) -> TextHead:

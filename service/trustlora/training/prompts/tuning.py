@@ -1,6 +1,7 @@
 """Tunes a context on image features that are computed once."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from rich.progress import Progress
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trustlora.engine.cpu import CpuKernels
 from trustlora.errors import InvalidInput
 from trustlora.images.views import Examples
 from trustlora.model.network import Network, tensor_cores
@@ -18,7 +20,8 @@ from trustlora.training.prompts.gacoop import Direction, background_loss
 from trustlora.training.prompts.text import TextTower
 from trustlora.training.resuming import Resumable
 
-LEARNING_RATE = 0.002
+# The papers' rate is for CLIP. It hardly moves SigLIP's prompt, whose token vectors are far longer.
+_CLIP_RATE, _SIGLIP_RATE = 0.002, 0.2
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ def embed(network: Network, examples: Examples, progress: Progress) -> Embedded:
     size, features, patches = piece_size(network), [], []
     for views in progress.track(examples.batches(size), description="Embedding images"):
         images = network.normalise(network.preprocessing.batch(views))
-        whole, local = network.backbone.with_patches(images)
+        with CpuKernels() if images.is_cpu else nullcontext():
+            whole, local = network.backbone.with_patches(images)
         features.append(functional.normalize(whole, dim=-1))
         patches.append(functional.normalize(local, dim=-1).half())
     labels = torch.from_numpy(examples.labels).to(network.device)
@@ -56,7 +60,7 @@ class Prompt(nn.Module):
 
 def gradients(text: TextTower, context: Tensor, shots: Embedded, rows: Tensor) -> list[Tensor]:
     """G_i and G_o."""
-    classes, labels = text.scale * text(context).T, shots.labels[rows]
+    classes, labels = text.scale * text.for_gradients(context).T, shots.labels[rows]
     losses = (
         functional.cross_entropy(shots.features[rows] @ classes, labels),
         background_loss(shots.patches[rows].float() @ classes, labels),
@@ -77,8 +81,10 @@ def tune(
     seed: int,
     checkpoint: Path,
     progress: Progress,
-    learning_rate: float = LEARNING_RATE,
+    learning_rate: float | None = None,
 ) -> Prompt:
+    if learning_rate is None:
+        learning_rate = _CLIP_RATE if text.is_clip else _SIGLIP_RATE
     prompt, count = Prompt(text), len(shots.labels)
     optimizer = torch.optim.SGD(prompt.parameters(), learning_rate, momentum=0.9, weight_decay=5e-4)
     run, steps = Resumable(checkpoint, prompt, optimizer), step_count(count, epochs)
