@@ -1,10 +1,12 @@
 import os
 import shutil
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from PIL import Image
 
@@ -35,8 +37,27 @@ def _restore_pillows_limit(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def transformer(tmp_path_factory):
-    return backbones.save_transformer(tmp_path_factory.mktemp("transformer"))
+def made_once(tmp_path_factory):
+    """For slow folders that tests only read: one of xdist's workers fills each for all."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def folder(name, fill):
+        path, done = root / name, root / f"{name}.done"
+        with FileLock(root / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(path, ignore_errors=True)
+                path.mkdir()
+                fill(path)
+                done.touch()
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def transformer(made_once):
+    return made_once("transformer", backbones.save_transformer)
 
 
 @pytest.fixture(scope="session")
@@ -65,8 +86,8 @@ def vision_language(request):
 
 
 @pytest.fixture(scope="session")
-def dataset(tmp_path_factory):
-    return pictures.write_dataset(tmp_path_factory.mktemp("dataset"), per_class=400, unknowns=200)
+def dataset(made_once):
+    return made_once("dataset", partial(pictures.write_dataset, per_class=400, unknowns=200))
 
 
 @pytest.fixture(scope="session")
@@ -75,12 +96,14 @@ def small_dataset(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def model_with_images(tmp_path_factory, dataset, transformer):
-    out = tmp_path_factory.mktemp("models") / "colours"
-    options = ("--held-out", 0.7, "--epochs", 6, "--max-risk", 0.1)
-    finished = run_cli(*fit_arguments(dataset, transformer, out, *options))
-    assert finished.code == 0, finished.err
-    return out
+def model_with_images(made_once, tmp_path_factory, dataset, transformer):
+    def fit(folder):
+        options = ("--held-out", 0.7, "--epochs", 6, "--max-risk", 0.1)
+        finished = run_cli(*fit_arguments(dataset, transformer, folder / "colours", *options))
+        assert finished.code == 0, finished.err
+
+    own = tmp_path_factory.mktemp("models")
+    return shutil.copytree(made_once("fitted", fit), own, dirs_exist_ok=True) / "colours"
 
 
 @pytest.fixture(scope="session")
