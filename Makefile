@@ -3,6 +3,7 @@ PYTHON ?= python3
 EXTRAS ?= $(shell cat .venv/.extras 2>/dev/null || echo cpu,dev)
 WORK ?= build/benchmarks
 BIN := .venv/bin
+INSTALLER := $(BIN)/python -m pip install --no-compile
 INSTALLED := .venv/.installed-$(EXTRAS)
 
 .PHONY: install serve test lint gpu
@@ -14,7 +15,7 @@ install: $(INSTALLED)
 unexport PYTHONDONTWRITEBYTECODE
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --no-compile --editable '.[$(EXTRAS)]'
+	$(INSTALLER) --editable '.[$(EXTRAS)]'
 	echo $(EXTRAS) > .venv/.extras
 	touch $@
 
