@@ -5,7 +5,7 @@ import mmap
 import platform
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -79,6 +79,10 @@ class CpuKernels(TorchFunctionMode):
         ) is not None:
             return result
         return func(*args, **kwargs or {})
+
+
+def kernels_for(device: torch.device) -> AbstractContextManager[object]:
+    return CpuKernels() if device.type == "cpu" else nullcontext()
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

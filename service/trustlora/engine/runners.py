@@ -1,12 +1,11 @@
 """What runs one pass: the interface, and eager torch."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from torch import Tensor
 
 from trustlora.engine.banks import Bank
-from trustlora.engine.cpu import CpuKernels
+from trustlora.engine.cpu import kernels_for
 from trustlora.engine.fast_network import FastNetwork, Outputs
 from trustlora.engine.packed import Packed
 
@@ -34,15 +33,12 @@ class EagerRunner:
         self.network = network
 
     def merged(self, pixels: Tensor, weights: Packed) -> Outputs:
-        with self._kernels():
+        with kernels_for(self.network.device):
             return self.network(pixels, weights.views, {})
 
     def per_row(self, pixels: Tensor, bank: Bank, coefficients: Tensor) -> Outputs:
-        with self._kernels():
+        with kernels_for(self.network.device):
             return self.network(pixels, self.network.base.views, bank.branches(coefficients))
 
     def for_another_thread(self) -> "EagerRunner":
         return EagerRunner(self.network.twin())
-
-    def _kernels(self) -> AbstractContextManager[object]:
-        return CpuKernels() if self.network.device.type == "cpu" else nullcontext()

@@ -1,7 +1,6 @@
 """Tunes a context on image features that are computed once."""
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from rich.progress import Progress
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trustlora.engine.cpu import CpuKernels
+from trustlora.engine.cpu import kernels_for
 from trustlora.errors import InvalidInput
 from trustlora.images.views import Examples
 from trustlora.model.network import Network, tensor_cores
@@ -38,7 +37,7 @@ def embed(network: Network, examples: Examples, progress: Progress) -> Embedded:
     size, features, patches = piece_size(network), [], []
     for views in progress.track(examples.batches(size), description="Embedding images"):
         images = network.normalise(network.preprocessing.batch(views))
-        with CpuKernels() if images.is_cpu else nullcontext():
+        with kernels_for(images.device):
             whole, local = network.backbone.with_patches(images)
         features.append(functional.normalize(whole, dim=-1))
         patches.append(functional.normalize(local, dim=-1).half())
