@@ -91,6 +91,10 @@ class RateLimited(Overloaded):
     code = "rate_limited"
 
 
+class MissingBody(TrustLoraError):
+    code = "missing_body"
+
+
 class SlowBody(TrustLoraError):
     code = "slow_body"
 

@@ -10,7 +10,14 @@ from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trustlora.api.multipart import read_files
-from trustlora.errors import InvalidImage, InvalidInput, TooLarge, TrustLoraError, describe
+from trustlora.errors import (
+    InvalidImage,
+    InvalidInput,
+    MissingBody,
+    TooLarge,
+    TrustLoraError,
+    describe,
+)
 from trustlora.settings import MIB, Settings
 
 _MAX_POLICY_BYTES = MIB
@@ -98,7 +105,7 @@ def _media_type(request: Request) -> str:
 async def _limited(request: Request, limit: int, option: str | None) -> AsyncGenerator[bytes]:
     cure = f" Send less, or raise {option}." if option else ""
     message = f"The body is over the limit of {limit:,} bytes.{cure}"
-    if int(request.headers.get("content-length", 0)) > limit:
+    if (declared := int(request.headers.get("content-length", 0))) > limit:
         raise TooLarge(message)
     received = 0
     async for chunk in request.stream():
@@ -106,6 +113,13 @@ async def _limited(request: Request, limit: int, option: str | None) -> AsyncGen
         if received > limit:
             raise TooLarge(message)
         yield chunk
+    # Ray's proxy drops the body of a request that offers an upgrade, and chunks declare no length.
+    is_dropped = not received and {"upgrade", "transfer-encoding"} <= {*request.headers}
+    if received < declared or is_dropped:
+        raise MissingBody(
+            f"The request declared a body, but only {received:,} bytes of it came. Send it again "
+            "over HTTP/1.1, with no Upgrade header."
+        )
 
 
 async def read_body(request: Request, limit: int, option: str | None) -> bytes:

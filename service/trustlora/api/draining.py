@@ -8,6 +8,7 @@ from types import FrameType
 import uvicorn
 
 from trustlora.api.app import create_app
+from trustlora.api.http_protocol import uvicorn_config
 from trustlora.serving.service import Service
 
 _log = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ _log = logging.getLogger(__name__)
 class DrainingServer(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         app = create_app(service)
-        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+        super().__init__(uvicorn_config(app))
         self.service = service
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -16,6 +16,7 @@ from trustlora.errors import TrustLoraError, describe
 
 CALLER_LEFT = 400
 _STATUS: dict[type, int] = {
+    errors.MissingBody: 400,
     errors.Unauthorized: 401,
     errors.Forbidden: 403,
     errors.NotFound: 404,
@@ -28,7 +29,8 @@ _STATUS: dict[type, int] = {
     errors.Unavailable: 503,
     errors.DeadlineExceeded: 504,
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}}
+_CLOSE = {"Connection": "close"}
+_HEADERS = {400: _CLOSE, 401: {"WWW-Authenticate": "Bearer"}, 408: _CLOSE}
 
 
 def _response(

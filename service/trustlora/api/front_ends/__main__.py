@@ -10,6 +10,7 @@ import uvicorn
 
 from trustlora.api.front_ends.app import FrontEnd
 from trustlora.api.front_ends.link import Link, Stop
+from trustlora.api.http_protocol import uvicorn_config
 from trustlora.logs import logging_as
 
 
@@ -25,9 +26,7 @@ async def _serve(listener: socket.socket, end: socket.socket) -> None:
         return
     settings, service_socket, sniffs = opening
     app = FrontEnd(link, settings, service_socket, sniffs)
-    server = _Server(
-        uvicorn.Config(app, log_config=None, access_log=False, ws="none", lifespan="off")
-    )
+    server = _Server(uvicorn_config(app, lifespan="off"))
 
     async def listen() -> None:
         async for message in messages:

@@ -1,0 +1,55 @@
+"""uvicorn's HTTP/1.1 protocol, made to ignore offers of another protocol."""
+
+from typing import Any
+
+import httptools
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+
+class NoUpgradeProtocol(HttpToolsProtocol):
+    """A connection on which a request with an `Upgrade` header is served as if it had none.
+
+    Java's HttpClient offers HTTP/2 by default. httptools takes what follows such a request's head
+    for the new protocol, so uvicorn loses the body. Here the head is parsed again without the
+    offer, which RFC 9110 (section 7.8) allows a server to ignore.
+    """
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Feeds the parser, and returns what must be fed to it again."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as stop:
+            method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+            if method == b"CONNECT":  # It stops the parser whatever its headers are.
+                raise httptools.HttpParserError from None
+            fields = [b"%s: %s\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"]
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does.
+            start = b"%s %s HTTP/%s\r\n" % (method, self.url, version)
+            return b"".join([start, *fields, b"\r\n", data[stop.args[0] :]])
+        return b""
+
+
+def uvicorn_config(app: ASGIApp, **options: Any) -> uvicorn.Config:
+    """The configuration of every process that reads HTTP."""
+    return uvicorn.Config(
+        app, http=NoUpgradeProtocol, ws="none", log_config=None, access_log=False, **options
+    )
