@@ -20,13 +20,13 @@ from benchmarks.markdown import header, row
 from benchmarks.monitoring.pools import DEFAULT, Pools
 from benchmarks.saved import saved
 from trustlora.calibration.tables import run_in_batches
+from trustlora.engine.cost_model import Cost, Costs
 from trustlora.engine.reference import Reference
-from trustlora.engine.routes import Cost, Costs
 from trustlora.images.decode import decode
+from trustlora.inference.predictor import Predictor
 from trustlora.monitoring.metrics import Metrics
-from trustlora.serving.plan import Plan, Planner
-from trustlora.serving.predictor import Predictor
 from trustlora.settings import Settings
+from trustlora.tenants.plan import Plan, Planner
 
 JPEG_SIZE = (331, 300)
 HALF = "float16" if torch.cuda.is_available() else "bfloat16"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trustlora.images.folders import find_classes
+from trustlora.datasets.folders import find_classes
 
 SHARE = 0.375
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.commands import link, run
-from trustlora.images.folders import find_classes
+from trustlora.datasets.folders import find_classes
 
 QUICK_BACKBONE = ("--backbone", "timm/resnet18.a1_in1k", "--image-size", 64)
 

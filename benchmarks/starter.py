@@ -18,9 +18,9 @@ from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.commands import predict
+from trustlora.datasets.corruptions import corrupt_at_random
+from trustlora.datasets.folders import find_classes, find_images, read_image
 from trustlora.evaluation.metrics import aurc
-from trustlora.images.corruptions import corrupt_at_random
-from trustlora.images.folders import find_classes, find_images, read_image
 
 TENANT = "benchmark"
 

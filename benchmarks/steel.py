@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.commands import link, predict, run, serving
-from trustlora.images.folders import find_classes
+from trustlora.datasets.folders import find_classes
 
 HEADLINE = "scratches"
 # The same weights and the same table at α = 0.5, without most of the work for other tables.

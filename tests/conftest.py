@@ -14,7 +14,7 @@ from tests.support import backbones, pictures
 from tests.support.postgres import postgres_server
 from tests.support.ray_cluster import local_cluster
 from tests.support.running import fit_arguments, run_cli, serving
-from trustlora import collector
+from trustlora import garbage_collection
 from trustlora.model.folder import load_model
 from trustlora.model.manifest import read_manifest, write_manifest
 
@@ -141,9 +141,9 @@ def client(request, model_folder, tmp_path):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    with collector.loading():
+    with garbage_collection.loading():
         collected = yield
-    collector.spare_what_is_loaded()
+    garbage_collection.spare_what_is_loaded()
     return collected
 
 

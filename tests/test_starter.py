@@ -13,8 +13,8 @@ from peft import PeftModel
 
 from tests.support.backbones import features_of, load_plainly
 from tests.support.running import serving_process
+from trustlora.datasets.folders import read_image
 from trustlora.engine.reference import Reference
-from trustlora.images.folders import read_image
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
 from trustlora.settings import starter_folder

@@ -16,9 +16,9 @@ import torch
 
 from benchmarks.markdown import header, row
 from benchmarks.methods.trials import QUIET, parser_for, percent, run_trials
+from trustlora.datasets.folders import find_classes, find_images, read_image
+from trustlora.datasets.views import UNKNOWN, Examples, ViewFile
 from trustlora.evaluation import metrics
-from trustlora.images.folders import find_classes, find_images, read_image
-from trustlora.images.views import UNKNOWN, Examples, ViewFile
 from trustlora.model.backbone import Backbone
 from trustlora.model.heads import TextHead
 from trustlora.model.network import Network, pick_device

@@ -17,12 +17,12 @@ from torch.nn import functional
 from benchmarks.markdown import header, row
 from benchmarks.methods.trials import QUIET, parser_for, percent, run_trials
 from benchmarks.quality.reference import load_reference
-from trustlora.calibration.runner import Runner
+from trustlora.calibration.offline import Runner
+from trustlora.datasets.views import Examples
 from trustlora.decision.scores import Scorer, fit_scorer
 from trustlora.decision.traffic import Kind, Traffic
 from trustlora.evaluation import metrics
 from trustlora.evaluation.robustness import Perturber
-from trustlora.images.views import Examples
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
 from trustlora.model.heads import Head

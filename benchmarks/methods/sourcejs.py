@@ -14,12 +14,12 @@ import torch
 from benchmarks.commands import link
 from benchmarks.markdown import header, row
 from benchmarks.methods.trials import QUIET, parser_for, percent, run_trials
-from trustlora.calibration.runner import Runner
+from trustlora.calibration.offline import Runner
 from trustlora.cli.main import app
-from trustlora.images.listing import list_labelled
+from trustlora.datasets.listing import list_labelled
+from trustlora.datasets.reader import Reader
+from trustlora.datasets.views import Examples, ViewFile
 from trustlora.images.preprocess import Preprocessing
-from trustlora.images.reader import Reader
-from trustlora.images.views import Examples, ViewFile
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import read_adapter

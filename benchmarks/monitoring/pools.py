@@ -10,9 +10,9 @@ from numpy.random import Generator
 from benchmarks.monitoring.damage import UNSEEN
 from benchmarks.saved import saved
 from trustlora.calibration.tables import run_in_batches
+from trustlora.datasets.corruptions import CORRUPTIONS, corrupt, corrupt_at_random
+from trustlora.datasets.folders import find_classes, find_images, read_image
 from trustlora.engine.reference import Reference
-from trustlora.images.corruptions import CORRUPTIONS, corrupt, corrupt_at_random
-from trustlora.images.folders import find_classes, find_images, read_image
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
 from trustlora.model.network import pick_device

@@ -9,7 +9,7 @@ from benchmarks import certificates
 from benchmarks.markdown import header, row
 from trustlora.decision.decider import Decider
 from trustlora.decision.table import Table
-from trustlora.monitoring import betting
+from trustlora.feedback import betting
 from trustlora.monitoring.baseline import Baseline
 from trustlora.monitoring.drift import LOW_SHARE, WINDOW, alarm_limit
 

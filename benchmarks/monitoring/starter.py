@@ -13,8 +13,8 @@ from trustlora.decision.audited import Audited, failure_chance
 from trustlora.decision.decider import Decider
 from trustlora.monitoring.baseline import Baseline
 from trustlora.monitoring.drift import WINDOW
-from trustlora.monitoring.watch import Watch
-from trustlora.serving.plan import Planner
+from trustlora.monitoring.drift_monitor import Watch
+from trustlora.tenants.plan import Planner
 
 RUNS = 200
 MORE_UNKNOWN = {"clean": 0.4, "corrupted": 0.2, "unknown": 0.4}

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from trustlora.images.corruptions import CORRUPTIONS, SEVERITIES, corrupt, corrupt_at_random
-from trustlora.images.folders import find_classes, find_images, read_image
-from trustlora.images.views import Examples, ViewFile
+from trustlora.datasets.corruptions import CORRUPTIONS, SEVERITIES, corrupt, corrupt_at_random
+from trustlora.datasets.folders import find_classes, find_images, read_image
+from trustlora.datasets.views import Examples, ViewFile
 
 TRAINING = 10_000
 CALIBRATION = 1500

@@ -10,8 +10,8 @@ from rich.progress import Progress
 from torchvision.transforms import AugMix
 
 from benchmarks.quality.reference import ReferenceTask
+from trustlora.datasets.synthetic import synthesise_outliers
 from trustlora.engine.reference import Reference
-from trustlora.images.synthetic import synthesise_outliers
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone

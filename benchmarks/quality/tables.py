@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from benchmarks.markdown import header, row
 from benchmarks.quality.runs import MODELS, VARIANTS
 from benchmarks.quality.scores import CALIBRATION, Outputs, Score, baselines, msp
+from trustlora.datasets.corruptions import SEVERITIES
 from trustlora.evaluation.metrics import aurc, auroc
 from trustlora.evaluation.protocols import mixture_weights
-from trustlora.images.corruptions import SEVERITIES
 
 MIXTURES = ("fixed", "paper")
 CELLS = [(mixture, severity) for mixture in MIXTURES for severity in SEVERITIES]

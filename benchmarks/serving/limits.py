@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trustlora.engine.choice import choose
+from trustlora.engine.autotune import choose
+from trustlora.engine.backends.eager import Runner
 from trustlora.engine.cpu import use_threads
 from trustlora.engine.device_jpeg import decode_jpegs
-from trustlora.engine.engine import Engine
-from trustlora.engine.runners import Runner
+from trustlora.engine.executor import Engine
 from trustlora.images.decode import decode
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model

@@ -9,7 +9,7 @@ import transformers
 from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.saving import save_calibration
 from trustlora.calibration.tables import make_table
-from trustlora.images.views import Examples, ViewFile
+from trustlora.datasets.views import Examples, ViewFile
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.backbone import Backbone

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from ray import serve
 
-from trustlora import collector
+from trustlora import garbage_collection
 from trustlora.errors import InvalidInput, Unavailable, describe
 from trustlora.logs import logging_as
 from trustlora.settings import Settings
@@ -50,16 +50,16 @@ class Replica:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._opened = ExitStack()
-        with collector.loading():
+        with garbage_collection.loading():
             from trustlora.api.app import create_app
-            from trustlora.serving.service import open_service
+            from trustlora.app import open_service
 
             settings = replica_settings(values)
             self._opened.enter_context(logging_as(settings.log_format))
             self._service = self._opened.enter_context(open_service(settings))
         # Ray's proxy adds the header itself.
         self._app = create_app(self._service, sends_request_id=False)
-        collector.spare_what_is_loaded()
+        garbage_collection.spare_what_is_loaded()
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.pictures import samples
 from tests.support.running import assert_refused, serving
-from trustlora.serving.policy import Policy
+from trustlora.tenants.policy import Policy
 
 pytestmark = pytest.mark.on_ray
 IMAGES = samples(6)

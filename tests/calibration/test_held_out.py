@@ -4,7 +4,7 @@ import numpy as np
 
 from trustlora.calibration.held_out import HeldOut, Role
 from trustlora.calibration.tables import standard_mixes
-from trustlora.images.views import Examples, ViewFile
+from trustlora.datasets.views import Examples, ViewFile
 
 
 def test_copies_stay_with_their_image_and_a_thinner_table_changes_no_part():

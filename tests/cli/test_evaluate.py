@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import pictures
 from tests.support.running import run_cli, serving
-from trustlora.images.corruptions import CORRUPTIONS
+from trustlora.datasets.corruptions import CORRUPTIONS
 
 QUICK = ("--resamples", 20)
 

@@ -8,8 +8,8 @@ import torch
 
 from tests.support import pictures
 from tests.support.engines import COSTS, engine_for, replaying
+from trustlora.engine.backends.eager import EagerRunner
 from trustlora.engine.reference import Reference
-from trustlora.engine.runners import EagerRunner
 from trustlora.errors import InvalidInput
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone

@@ -2,10 +2,10 @@ import contextlib
 
 import pytest
 
-from trustlora.admission import Admission
 from trustlora.engine.queue import FairQueue, Job
 from trustlora.errors import Overloaded, Unavailable
 from trustlora.lora.mix import Mix
+from trustlora.tenants.admission import Admission
 
 
 def queue_of(*lanes):

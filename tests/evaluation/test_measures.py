@@ -6,10 +6,10 @@ import pytest
 from scipy.stats import binomtest, bootstrap
 from sklearn.metrics import roc_auc_score
 
+from trustlora.datasets.views import Examples
 from trustlora.evaluation.measures import measure, with_exact_bounds
 from trustlora.evaluation.protocols import mixture_weights
 from trustlora.evaluation.trial import Answers, Trial
-from trustlora.images.views import Examples
 
 
 def trial_of(known, unknown, copies):

@@ -7,12 +7,12 @@ from rich.progress import Progress
 from scipy.special import softmax
 
 from tests.support import pictures
+from trustlora.datasets.views import Examples, ViewFile
 from trustlora.decision.scores import fit_scorer
 from trustlora.decision.traffic import Traffic
 from trustlora.evaluation.perturbations import OnViews, against_labels, jitter_loss
 from trustlora.evaluation.robustness import Perturber
 from trustlora.evaluation.score_gradients import differentiable_score
-from trustlora.images.views import Examples, ViewFile
 
 
 def _perturbed(model, kind, views, labels, epsilon, steps):

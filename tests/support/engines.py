@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from trustlora.engine.choice import choose
-from trustlora.engine.engine import Engine
-from trustlora.engine.graphs import GraphRunner
-from trustlora.engine.routes import Cost, Costs
-from trustlora.engine.runners import EagerRunner
+from trustlora.engine.autotune import choose
+from trustlora.engine.backends.cuda_graphs import GraphRunner
+from trustlora.engine.backends.eager import EagerRunner
+from trustlora.engine.cost_model import Cost, Costs
+from trustlora.engine.executor import Engine
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.monitoring.metrics import Metrics
 from trustlora.settings import Settings

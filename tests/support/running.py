@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from trustlora.api.draining import DrainingServer
 from trustlora.api.server import address, bind
+from trustlora.app import open_service
 from trustlora.cli.main import main
-from trustlora.serving.service import open_service
 from trustlora.settings import Settings
 
 ADMIN_KEY = "the-admin-key"

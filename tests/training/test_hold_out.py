@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trustlora.datasets.views import Examples
 from trustlora.decision.certify import fewest_accepted
-from trustlora.images.views import Examples
 from trustlora.training.hold_out import calibration_size, hold_out
 from trustlora.training.loop import favour_rare_classes
 

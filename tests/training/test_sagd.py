@@ -12,8 +12,8 @@ from sklearn.preprocessing import normalize
 
 from tests.support import pictures
 from tests.support.running import run_cli, serving
+from trustlora.datasets.views import Examples
 from trustlora.images.decode import decode
-from trustlora.images.views import Examples
 from trustlora.model.folder import load_model
 from trustlora.training import resuming
 from trustlora.training.sagd import geometry, neighbours

@@ -9,8 +9,8 @@ from benchmarks.markdown import header, row
 from benchmarks.quality.trust.subjects import Sample, Subject
 from benchmarks.saved import saved
 from trustlora.decision.trust import Stopping, TrustSettings
-from trustlora.engine.trust import descend
 from trustlora.evaluation.metrics import aurc
+from trustlora.trust.algorithm import descend
 
 BATCH = 16
 

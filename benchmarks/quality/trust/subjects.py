@@ -13,11 +13,11 @@ from benchmarks.quality.runs import Run
 from benchmarks.quality.scores import Outputs
 from benchmarks.saved import saved
 from trustlora.calibration.tables import run_in_batches
+from trustlora.datasets.corruptions import corrupt_at_random
+from trustlora.datasets.folders import find_classes, find_images, read_image
 from trustlora.decision.signals import msp_log_odds
 from trustlora.engine.reference import Reference
 from trustlora.evaluation.protocols import mixture_weights
-from trustlora.images.corruptions import corrupt_at_random
-from trustlora.images.folders import find_classes, find_images, read_image
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
 from trustlora.model.network import pick_device

@@ -9,26 +9,26 @@ from starlette.types import Scope
 
 from trustlora import __version__
 from trustlora.api import openapi
-from trustlora.api.access import Access
 from trustlora.api.callers import DOCS_ASSETS
 from trustlora.api.errors import install_error_handlers
-from trustlora.api.limits import Limits
-from trustlora.api.observing import Observing
+from trustlora.api.middleware.auth import Access
+from trustlora.api.middleware.limits import Limits
+from trustlora.api.middleware.load_shedding import Shedding
+from trustlora.api.middleware.observability import Observing
 from trustlora.api.predictions import tenant_named
 from trustlora.api.routes import (
     adapters,
     dashboard,
-    grants,
-    inference,
+    keys,
     monitoring,
+    open_inference,
     predict,
     status,
     tenants,
 )
 from trustlora.api.schemas import Failure
 from trustlora.api.scopes import route_path
-from trustlora.api.shedding import Shedding
-from trustlora.serving.service import Service
+from trustlora.app import Service
 
 
 def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
@@ -45,7 +45,7 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
     )
     app.state.service = service
-    for routes in (predict, tenants, grants, monitoring, adapters, status, inference, dashboard):
+    for routes in (predict, tenants, keys, monitoring, adapters, status, open_inference, dashboard):
         app.include_router(routes.router)
     install_error_handlers(app)
     app.add_middleware(Limits, settings=service.settings, owner=_whose_body)

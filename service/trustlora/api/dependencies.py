@@ -5,9 +5,9 @@ from typing import Annotated
 from fastapi import Depends, Header, Path, Request
 
 from trustlora.api.callers import Caller
-from trustlora.serving.policy import NAME_PATTERN
-from trustlora.serving.service import Service
-from trustlora.serving.tenants import Writer
+from trustlora.app import Service
+from trustlora.tenants.manager import Writer
+from trustlora.tenants.policy import NAME_PATTERN
 
 
 async def _service(request: Request) -> Service:

@@ -9,7 +9,7 @@ import uvicorn
 
 from trustlora.api.app import create_app
 from trustlora.api.http_protocol import uvicorn_config
-from trustlora.serving.service import Service
+from trustlora.app import Service
 
 _log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from starlette.types import Scope
 
 from trustlora.api.schemas import Failure
 from trustlora.api.scopes import header
+from trustlora.app import Service
 from trustlora.errors import TrustLoraError
-from trustlora.serving.answers import Answer, Question
-from trustlora.serving.service import Service
-from trustlora.serving.stored_policies import DEFAULT_TENANT
+from trustlora.inference.pipeline import Answer, Question
+from trustlora.tenants.stored_policies import DEFAULT_TENANT
 
 
 class PredictQuery(BaseModel):

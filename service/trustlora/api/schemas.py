@@ -6,14 +6,14 @@ from typing import Literal
 from fastapi import Response
 from pydantic import BaseModel, Field
 
+from trustlora.calibration.sets import Owner
 from trustlora.decision.thresholds import Standing
 from trustlora.decision.tune import Point
 from trustlora.errors import TrustLoraError
-from trustlora.serving.adapters import AdapterInfo
-from trustlora.serving.answers import Answer
-from trustlora.serving.calibrations import Owner
-from trustlora.serving.policy import Policy
-from trustlora.serving.tenants import Tenant
+from trustlora.inference.pipeline import Answer
+from trustlora.registry.adapters import AdapterInfo
+from trustlora.tenants.manager import Tenant
+from trustlora.tenants.policy import Policy
 
 
 class Problem(BaseModel):

@@ -5,11 +5,11 @@ import socket
 import tempfile
 from contextlib import ExitStack
 
-from trustlora import collector
+from trustlora import garbage_collection
 from trustlora.api.draining import DrainingServer
 from trustlora.api.front_ends.pool import ServerWithFrontEnds
+from trustlora.app import Service
 from trustlora.errors import Conflict
-from trustlora.serving.service import Service
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -45,7 +45,7 @@ class Running:
             signal.signal(stop, self._server.handle_exit)
 
     def serve(self) -> None:
-        collector.spare_what_is_loaded()
+        garbage_collection.spare_what_is_loaded()
         with self._listener, ExitStack() as stack:
             own = self._listener
             if self.service.settings.front_ends:

@@ -5,11 +5,11 @@ from datetime import datetime
 from pydantic import BaseModel, Field
 
 from trustlora.api.schemas import Failure, TenantReply
+from trustlora.feedback.audit import Audit
+from trustlora.feedback.labels import Recorded
 from trustlora.monitoring.activity import SPANS, SpanName
-from trustlora.monitoring.audit import Audit
-from trustlora.monitoring.watch import Drift, ScoreHistogram
-from trustlora.serving.feedback import Recorded
-from trustlora.serving.stats import (
+from trustlora.monitoring.drift_monitor import Drift, ScoreHistogram
+from trustlora.stats import (
     Details,
     Health,
     LabelCount,

@@ -10,14 +10,14 @@ from typing import Self
 
 import numpy as np
 
+from trustlora.datasets.corruptions import corrupt_at_random
+from trustlora.datasets.reader import examples_digest
+from trustlora.datasets.synthetic import synthesise_outliers
+from trustlora.datasets.views import Examples
 from trustlora.decision.arrays import Integers
 from trustlora.decision.traffic import Kind
 from trustlora.errors import InvalidInput
-from trustlora.images.corruptions import corrupt_at_random
 from trustlora.images.preprocess import Pixels
-from trustlora.images.reader import examples_digest
-from trustlora.images.synthetic import synthesise_outliers
-from trustlora.images.views import Examples
 
 FEWEST_IMAGES = 6
 _SYNTHETIC_PER_KNOWN = 0.25

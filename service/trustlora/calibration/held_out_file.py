@@ -9,8 +9,8 @@ from numpy.lib import format as npy
 from safetensors.numpy import load, save
 
 from trustlora.calibration.held_out import HeldOut
+from trustlora.datasets.views import UNKNOWN, Examples, ViewFile
 from trustlora.images.preprocess import Pixels
-from trustlora.images.views import UNKNOWN, Examples, ViewFile
 from trustlora.lora.peft_files import metadata_of
 from trustlora.model.folder import reading
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from trustlora.datasets.entries import Entry, Split
+from trustlora.datasets.listing import list_labelled, list_unlabelled, match_labels, one_split
+from trustlora.datasets.reader import Reader
+from trustlora.datasets.views import UNKNOWN, Examples
 from trustlora.errors import InvalidInput, some
-from trustlora.images.entries import Entry, Split
-from trustlora.images.listing import list_labelled, list_unlabelled, match_labels, one_split
-from trustlora.images.reader import Reader
-from trustlora.images.views import UNKNOWN, Examples
 from trustlora.model.manifest import Manifest
 
 

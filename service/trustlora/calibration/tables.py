@@ -6,11 +6,11 @@ from itertools import islice
 import numpy as np
 
 from trustlora.calibration.held_out import HeldOut, Role
+from trustlora.datasets.duplicates import fingerprint
 from trustlora.decision.arrays import Floats
 from trustlora.decision.scores import fit_scorer
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidInput
-from trustlora.images.copies import fingerprint
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import trained_on
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix, coefficients

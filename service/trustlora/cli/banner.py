@@ -2,13 +2,13 @@
 
 import shlex
 
+from trustlora.app import Service
 from trustlora.cli.output import printable
+from trustlora.datasets.samples import CAT, shipped_photo
 from trustlora.errors import some
-from trustlora.images.samples import CAT, shipped_photo
 from trustlora.model.folder import Model
-from trustlora.serving.plan import Plan, Planner
-from trustlora.serving.service import Service
-from trustlora.serving.stored_policies import DEFAULT_TENANT
+from trustlora.tenants.plan import Plan, Planner
+from trustlora.tenants.stored_policies import DEFAULT_TENANT
 
 _MOST_LABELS = 20
 

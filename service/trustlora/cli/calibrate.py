@@ -39,25 +39,25 @@ def calibrate(
     device: DeviceOption = "auto",
 ) -> None:
     """Set a model's thresholds, or one tenant's, from new images. No weight changes."""
-    from trustlora.calibration.again import give_to_tenant, replace_in_folder
     from trustlora.calibration.held_out import HeldOut
     from trustlora.calibration.new_images import list_new_images, read_new_images
-    from trustlora.calibration.runner import Runner
+    from trustlora.calibration.offline import Runner
+    from trustlora.calibration.replacement import give_to_tenant, replace_in_folder
     from trustlora.calibration.summary import describe_held_out
     from trustlora.calibration.tables import BASE_ALONE, dial_mixes, standard_mixes
     from trustlora.cli.banner import describe_defaults, describe_outcome
-    from trustlora.images.reader import Reader
-    from trustlora.images.views import ViewFile
+    from trustlora.datasets.reader import Reader
+    from trustlora.datasets.views import ViewFile
     from trustlora.model.fingerprints import read_fingerprints
     from trustlora.model.folder import load_model
     from trustlora.model.manifest import read_manifest
     from trustlora.model.network import pick_device
-    from trustlora.serving.adapters import active_adapters
-    from trustlora.serving.check import outlook, policies_in
-    from trustlora.serving.plan import Planner
+    from trustlora.registry.adapters import active_adapters
     from trustlora.store.adapters import AdapterStore
     from trustlora.store.calibrations import CalibrationStore
     from trustlora.store.opening import open_database
+    from trustlora.tenants.check import outlook, policies_in
+    from trustlora.tenants.plan import Planner
 
     _check_options(model, tenant, alpha_step, no_images)
     manifest = read_manifest(model)

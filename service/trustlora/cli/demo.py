@@ -57,7 +57,7 @@ def demo(
         ):
             tell(f"Open {running.address}/dashboard and watch. Ctrl+C stops the demo.")
             # The demo tells of alarms itself.
-            logging.getLogger("trustlora.serving").setLevel(logging.ERROR)
+            logging.getLogger("trustlora").setLevel(logging.ERROR)
             stop = threading.Event()
             sending = pool.submit(Traffic(client, pictures, tell).send, rounds, interval, stop)
             sending.add_done_callback(lambda _: running.stop())
@@ -75,7 +75,7 @@ def _pictures(
 ) -> "Pictures":
     from trustlora.calibration.new_images import list_new_images
     from trustlora.cli.demo_traffic import Pictures
-    from trustlora.images.listing import list_unlabelled
+    from trustlora.datasets.listing import list_unlabelled
     from trustlora.model.manifest import read_manifest
 
     manifest = read_manifest(model)

@@ -13,10 +13,10 @@ import httpx
 import numpy as np
 from PIL import Image
 
+from trustlora.datasets import samples
+from trustlora.datasets.corruptions import CORRUPTIONS, corrupt
+from trustlora.datasets.folders import read_image
 from trustlora.errors import Conflict, InvalidImage, TrustLoraError
-from trustlora.images import samples
-from trustlora.images.corruptions import CORRUPTIONS, corrupt
-from trustlora.images.folders import read_image
 from trustlora.images.preprocess import Pixels, Preprocessing
 
 _SEVERITY = 5

@@ -22,7 +22,7 @@ from trustlora.errors import InvalidInput
 if TYPE_CHECKING:
     from trustlora.evaluation.summary import Evaluation
     from trustlora.model.folder import Model
-    from trustlora.serving.plan import Plan
+    from trustlora.tenants.plan import Plan
 
 
 class Perturbation(StrEnum):
@@ -82,15 +82,15 @@ def evaluate(
     import numpy as np
 
     from trustlora.calibration.new_images import list_new_images, read_new_images
-    from trustlora.calibration.runner import Runner
+    from trustlora.calibration.offline import Runner
+    from trustlora.datasets.reader import Reader
+    from trustlora.datasets.views import ViewFile
     from trustlora.evaluation.rankings import compare_rankings
     from trustlora.evaluation.report import render_report
     from trustlora.evaluation.results import Method, measure_policy
     from trustlora.evaluation.robustness import Perturber, measure_robustness
     from trustlora.evaluation.summary import Evaluation, as_json
     from trustlora.evaluation.trial import Answers, Trial
-    from trustlora.images.reader import Reader
-    from trustlora.images.views import ViewFile
     from trustlora.model.fingerprints import read_fingerprints
     from trustlora.model.folder import load_model
     from trustlora.model.manifest import read_manifest
@@ -162,8 +162,8 @@ def _check_outputs(files: list[Path], data: Path) -> None:
 
 def _plans(model: "Model", changes: dict[str, Any], alphas: list[float] | None) -> list["Plan"]:
     from trustlora.calibration.tables import dial_alphas
-    from trustlora.serving.plan import Planner
-    from trustlora.serving.policy import amend
+    from trustlora.tenants.plan import Planner
+    from trustlora.tenants.policy import amend
 
     planner = Planner(model)
     plans: dict[str, Plan] = {}

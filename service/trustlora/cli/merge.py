@@ -45,7 +45,7 @@ def merge(
     overwrite: Annotated[bool, option("overwrite", "Replace an adapter in OUT.")] = False,
 ) -> None:
     """Merge adapters, from unlabelled images of their sources. Prints `weights` for a policy."""
-    from trustlora.images.listing import list_unlabelled
+    from trustlora.datasets.listing import list_unlabelled
     from trustlora.lora.peft_files import write_adapter
     from trustlora.model.folder import load_model
     from trustlora.model.manifest import read_manifest
@@ -119,7 +119,7 @@ def _parse_sources(sources: list[str]) -> dict[str, Path]:
 def _served_adapters(
     model: "Model", state_dir: Path | None, database_url: str | None
 ) -> dict[str, "Adapter"]:
-    from trustlora.serving.adapters import active_adapters
+    from trustlora.registry.adapters import active_adapters
     from trustlora.store.adapters import AdapterStore
     from trustlora.store.copies import scratch_copy
 

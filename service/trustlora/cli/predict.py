@@ -29,14 +29,14 @@ def predict(
 ) -> None:
     """Label image files without a server. Exits with 1 if any file could not be answered."""
     from trustlora.cli.banner import describe_plan
-    from trustlora.images.folders import expand_paths
+    from trustlora.datasets.folders import expand_paths
+    from trustlora.inference.files import predict_files
+    from trustlora.inference.predictor import Predictor
     from trustlora.model.folder import load_model
     from trustlora.model.network import pick_device
     from trustlora.monitoring.metrics import Metrics
-    from trustlora.serving.files import predict_files
-    from trustlora.serving.plan import Planner
-    from trustlora.serving.policy import amend
-    from trustlora.serving.predictor import Predictor
+    from trustlora.tenants.plan import Planner
+    from trustlora.tenants.policy import amend
 
     files = expand_paths(paths)
     # Nothing listens here, so a TRUSTLORA_HOST meant for the server must not get in the way.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from trustlora import collector
+from trustlora import garbage_collection
 from trustlora.cli.options import build, option
 from trustlora.logs import logging_as
 from trustlora.settings import Backend, Decoder, Device, LogFormat, Precision, Settings
@@ -104,9 +104,9 @@ def serve(
 def listening(settings: Settings) -> Iterator["Running"]:
     _log.info("Loading %s ...", settings.model)
     with ExitStack() as opened:
-        with collector.loading():
+        with garbage_collection.loading():
             from trustlora.api.server import Running, bind
-            from trustlora.serving.service import open_service
+            from trustlora.app import open_service
 
             listener = opened.enter_context(bind(settings.host, settings.port))
             service = opened.enter_context(open_service(settings))

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trustlora.datasets.samples import shipped_photo
 from trustlora.engine.device_jpeg import FILTERS, decode_jpegs
 from trustlora.engine.transfer import Transfer
 from trustlora.errors import TrustLoraError
 from trustlora.images.decode import decode
 from trustlora.images.preprocess import Pixels, Preprocessing
-from trustlora.images.samples import shipped_photo
 
 Image = Pixels | bytes
 """The network's input, or a plain JPEG that the device is to decode."""

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from trustlora.decision.arrays import Floats, Integers
 from trustlora.decision.trust import TRUST
-from trustlora.engine.pauses import pausing
-from trustlora.engine.trust import trust_scores
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
 from trustlora.model.network import Network
+from trustlora.trust.algorithm import trust_scores
+from trustlora.trust.preemption import pausing
 
 
 class Reference:

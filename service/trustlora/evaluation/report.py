@@ -10,12 +10,12 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from trustlora.datasets.views import UNKNOWN
 from trustlora.evaluation import charts
 from trustlora.evaluation.columns import COLUMNS
 from trustlora.evaluation.rankings import RANKING_COLUMNS
 from trustlora.evaluation.robustness import ROBUSTNESS_COLUMNS
 from trustlora.evaluation.summary import Evaluation, explanation, headline
-from trustlora.images.views import UNKNOWN
 
 _MOST_MISTAKES = 24
 

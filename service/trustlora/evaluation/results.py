@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trustlora.datasets.corruptions import CORRUPTIONS, SEVERITIES
 from trustlora.decision.arrays import Flags, Floats
 from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
@@ -13,7 +14,6 @@ from trustlora.decision.traffic import Kind
 from trustlora.evaluation.measures import Estimate, Measures, measure, with_exact_bounds
 from trustlora.evaluation.protocols import Mixture, mixture_weights
 from trustlora.evaluation.trial import Answers
-from trustlora.images.corruptions import CORRUPTIONS, SEVERITIES
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import torch
 from rich.progress import Progress
 from torch import Tensor
 
-from trustlora.calibration.runner import Runner
+from trustlora.calibration.offline import Runner
+from trustlora.datasets.views import UNKNOWN, Examples
 from trustlora.decision.decider import Decider
 from trustlora.decision.scores import ScoreName, Scorer
 from trustlora.decision.traffic import Kind
@@ -21,7 +22,6 @@ from trustlora.evaluation.protocols import mixture_weights
 from trustlora.evaluation.results import Method
 from trustlora.evaluation.score_gradients import differentiable_score
 from trustlora.evaluation.trial import Answers, Trial
-from trustlora.images.views import UNKNOWN, Examples
 from trustlora.lora.mix import Mix
 from trustlora.model.network import Network, tensor_cores
 

@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from trustlora.calibration.tables import Outputs
+from trustlora.datasets.corruptions import CORRUPTIONS, SEVERITIES, corrupt
+from trustlora.datasets.views import Examples
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.decider import Decider
 from trustlora.decision.traffic import Kind
-from trustlora.images.corruptions import CORRUPTIONS, SEVERITIES, corrupt
 from trustlora.images.preprocess import Pixels
-from trustlora.images.views import Examples
 
 
 @dataclass(frozen=True)

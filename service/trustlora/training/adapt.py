@@ -11,10 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from rich.progress import Progress
 
 from trustlora.calibration.new_images import list_new_images, read_new_images
-from trustlora.images.copies import fingerprint
-from trustlora.images.reader import Reader, examples_digest
-from trustlora.images.synthetic import synthesise_outliers
-from trustlora.images.views import Examples, ViewFile
+from trustlora.datasets.duplicates import fingerprint
+from trustlora.datasets.reader import Reader, examples_digest
+from trustlora.datasets.synthetic import synthesise_outliers
+from trustlora.datasets.views import Examples, ViewFile
 from trustlora.lora.peft_files import write_adapter
 from trustlora.model.fingerprints import read_fingerprints
 from trustlora.model.folder import load_model

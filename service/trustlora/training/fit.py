@@ -9,14 +9,14 @@ from pathlib import Path
 from rich.progress import Progress
 
 from trustlora.calibration.held_out import HeldOut
-from trustlora.calibration.runner import Runner
+from trustlora.calibration.offline import Runner
 from trustlora.calibration.saving import remove_abandoned, remove_calibration, save_calibration
 from trustlora.calibration.tables import BASE_ALONE, standard_mixes
+from trustlora.datasets.reader import Reader, examples_digest
+from trustlora.datasets.views import ViewFile
 from trustlora.decision.scores import ScoreName, Scorer
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidModel
-from trustlora.images.reader import Reader, examples_digest
-from trustlora.images.views import ViewFile
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.model.fingerprints import Fingerprints

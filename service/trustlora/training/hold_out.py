@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from trustlora.calibration.held_out import CERTIFYING_SHARE
+from trustlora.datasets.views import Examples
 from trustlora.decision.certify import fewest_accepted
-from trustlora.images.views import Examples
 
 _USUAL_SHARE = 0.375
 _LARGEST_SHARE = 0.6

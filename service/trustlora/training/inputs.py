@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from trustlora.datasets.class_names import SUFFIX, read_class_names
+from trustlora.datasets.entries import Entry
+from trustlora.datasets.listing import list_labelled, list_unlabelled, match_labels, one_split
 from trustlora.errors import InvalidInput, some
-from trustlora.images.class_names import SUFFIX, read_class_names
-from trustlora.images.entries import Entry
-from trustlora.images.listing import list_labelled, list_unlabelled, match_labels, one_split
 from trustlora.training.options import FitOptions
 
 

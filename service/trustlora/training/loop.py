@@ -11,9 +11,9 @@ import torch
 from rich.progress import Progress
 from torch import Tensor, nn
 
+from trustlora.datasets.views import Examples
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels
-from trustlora.images.views import Examples
 from trustlora.model.network import Network
 from trustlora.training.augment import shift_and_flip
 from trustlora.training.lora import TrainableLora

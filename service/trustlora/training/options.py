@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from trustlora.images.class_names import SUFFIX
+from trustlora.datasets.class_names import SUFFIX
 from trustlora.model.manifest import Defaults
 from trustlora.settings import Device
 

@@ -6,8 +6,8 @@ loss = CE(known) + 0.5·CE(outliers, uniform), which is outlier exposure.
 from torch import Tensor
 from torch.nn import functional
 
+from trustlora.datasets.views import Examples
 from trustlora.images.preprocess import Pixels
-from trustlora.images.views import Examples
 from trustlora.model.network import Network
 from trustlora.training.augment import shift_and_flip
 from trustlora.training.loop import Batch, rows_at

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from trustlora.images.views import Examples
+from trustlora.datasets.views import Examples
 from trustlora.training.augment import shift_and_flip
 from trustlora.training.hold_out import ample_size, hold_out
 from trustlora.training.options import FitOptions

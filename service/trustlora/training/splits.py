@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from trustlora.calibration.held_out import HeldOut
+from trustlora.datasets.listing import match_labels
+from trustlora.datasets.reader import Reader
+from trustlora.datasets.synthetic import synthesise_outliers
+from trustlora.datasets.views import UNKNOWN, Examples
 from trustlora.errors import InvalidInput, some
-from trustlora.images.listing import match_labels
-from trustlora.images.reader import Reader
-from trustlora.images.synthetic import synthesise_outliers
-from trustlora.images.views import UNKNOWN, Examples
 from trustlora.training.hold_out import ample_size, calibration_size, hold_out
 from trustlora.training.inputs import Inputs
 from trustlora.training.options import FitOptions

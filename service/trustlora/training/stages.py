@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.progress import Progress
 from torch import nn
 
-from trustlora.images.views import Examples
+from trustlora.datasets.views import Examples
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC
 from trustlora.model.network import Network

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from trustlora.datasets.listing import match_labels
+from trustlora.datasets.reader import native_size
 from trustlora.errors import InvalidInput, some
-from trustlora.images.listing import match_labels
 from trustlora.images.preprocess import Preprocessing
-from trustlora.images.reader import native_size
 from trustlora.model.backbone import Backbone, image_tower
 from trustlora.model.classifier import OwnLabels, own_labels
 from trustlora.model.heads import Head

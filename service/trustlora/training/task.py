@@ -10,8 +10,8 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional
 
+from trustlora.datasets.views import Examples
 from trustlora.decision.arrays import Floats
-from trustlora.images.views import Examples
 from trustlora.model.network import Network
 from trustlora.training.loop import BATCH_SIZE, Batch
 

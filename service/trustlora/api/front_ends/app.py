@@ -16,7 +16,7 @@ from trustlora.api.bodies import read_images
 from trustlora.api.errors import defect, refusal
 from trustlora.api.front_ends.link import Ask, Cancel, Credentials, Link, Reply
 from trustlora.api.front_ends.proxy import GONE, Proxy
-from trustlora.api.limits import Limits, while_wanted
+from trustlora.api.middleware.limits import Limits, while_wanted
 from trustlora.api.scopes import REQUEST_ID, header, request_id_of
 from trustlora.errors import Forbidden, TrustLoraError, Unauthorized, Unavailable
 from trustlora.images.plain_jpeg import as_plain_jpeg

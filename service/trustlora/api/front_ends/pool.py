@@ -13,16 +13,16 @@ import time
 
 from starlette.types import Scope
 
-from trustlora.api.access import admit
 from trustlora.api.draining import DrainingServer
 from trustlora.api.errors import CALLER_LEFT, status_of
 from trustlora.api.front_ends.link import Ask, Cancel, Link, Reply, Stop
-from trustlora.api.limits import until
-from trustlora.api.observing import observe
+from trustlora.api.middleware.auth import admit
+from trustlora.api.middleware.limits import until
+from trustlora.api.middleware.observability import observe
 from trustlora.api.predictions import NO_QUERY, check_room, predict_for, tenant_named
+from trustlora.app import Service
 from trustlora.errors import TrustLoraError
 from trustlora.logs import request_id
-from trustlora.serving.service import Service
 
 _RESTART_SECONDS = 1
 _ROUTE = "/v1/predict"

@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope
 
 from trustlora.api.errors import refusal
-from trustlora.api.limits import next_part, while_wanted
+from trustlora.api.middleware.limits import next_part, while_wanted
 from trustlora.errors import SlowBody, Unavailable
 from trustlora.settings import Settings
 

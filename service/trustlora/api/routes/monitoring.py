@@ -17,8 +17,8 @@ from trustlora.api.stats_schemas import (
     TenantSummary,
 )
 from trustlora.errors import InvalidInput, TooLarge, TrustLoraError
+from trustlora.feedback.labels import Item
 from trustlora.monitoring.activity import SPANS, SpanName
-from trustlora.serving.feedback import Item
 
 router = APIRouter(prefix="/v1", tags=["Monitoring"])
 

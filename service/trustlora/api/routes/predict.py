@@ -10,13 +10,13 @@ from pydantic import ValidationError
 
 from trustlora.api.bodies import EncodedImages, read_images
 from trustlora.api.dependencies import TenantName, TheService
-from trustlora.api.limits import while_wanted
+from trustlora.api.middleware.limits import while_wanted
 from trustlora.api.predictions import NO_QUERY, PredictQuery, check_room, predict_for, tenant_named
 from trustlora.api.schemas import Prediction
+from trustlora.app import Service
 from trustlora.errors import InvalidInput, describe
-from trustlora.serving.explain import IMAGES_RUN, Explanation
-from trustlora.serving.service import Service
-from trustlora.serving.stored_policies import DEFAULT_TENANT
+from trustlora.inference.explain import IMAGES_RUN, Explanation
+from trustlora.tenants.stored_policies import DEFAULT_TENANT
 
 router = APIRouter(tags=["Predict"])
 

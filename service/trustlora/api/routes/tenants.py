@@ -10,7 +10,7 @@ from trustlora.api.bodies import read_object
 from trustlora.api.dependencies import AdapterName, TenantName, TheCaller, TheService, TheWriter
 from trustlora.api.schemas import Change, History, TenantList, TenantReply, TuneReply, tenant_reply
 from trustlora.api.stats_schemas import RecalibrationReply
-from trustlora.serving.policy import Policy
+from trustlora.tenants.policy import Policy
 
 router = APIRouter(prefix="/v1/tenants", tags=["Tenants"])
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from rich.progress import Progress
 
-from trustlora.calibration.runner import Runner
+from trustlora.calibration.offline import Runner
+from trustlora.datasets.duplicates import fingerprint
+from trustlora.datasets.entries import Entry
+from trustlora.datasets.folders import read_image
 from trustlora.errors import InvalidInput, TrustLoraError
-from trustlora.images.copies import fingerprint
-from trustlora.images.entries import Entry
-from trustlora.images.folders import read_image
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix

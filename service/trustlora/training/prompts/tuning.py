@@ -10,9 +10,9 @@ from rich.progress import Progress
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trustlora.datasets.views import Examples
 from trustlora.engine.cpu import kernels_for
 from trustlora.errors import InvalidInput
-from trustlora.images.views import Examples
 from trustlora.model.network import Network, tensor_cores
 from trustlora.training.loop import BATCH_SIZE, cosine_decay, piece_size
 from trustlora.training.prompts.gacoop import Direction, background_loss

@@ -5,7 +5,7 @@ import torch
 from rich.progress import Progress
 from torch.nn import functional
 
-from trustlora.images.views import Examples
+from trustlora.datasets.views import Examples
 from trustlora.model.heads import NeighbourHead
 from trustlora.model.network import Network
 from trustlora.training.task import features_of, some_of_each_class

@@ -15,8 +15,8 @@ from rich.progress import Progress
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trustlora.datasets.views import Examples
 from trustlora.evaluation.perturbations import LabelPerturbation, OnViews, against_labels
-from trustlora.images.views import Examples
 from trustlora.lora.adapter import Adapter
 from trustlora.model.network import Network, tensor_cores
 from trustlora.training.loop import Batch, Stage, train

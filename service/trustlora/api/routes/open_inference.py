@@ -1,0 +1,148 @@
+"""The Open Inference Protocol, as tritonclient and KServe speak it. Each tenant is a model."""
+
+import asyncio
+import time
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Request, Response
+from pydantic import BaseModel
+
+from trustlora import __version__
+from trustlora.api.bodies import read_body
+from trustlora.api.dependencies import TenantName, TheService
+from trustlora.api.middleware.limits import while_wanted
+from trustlora.api.open_inference.replies import (
+    COLUMNS,
+    InferReply,
+    OutputName,
+    TensorMetadata,
+    reply,
+)
+from trustlora.api.open_inference.requests import InferRequest, Parameters, parse
+from trustlora.api.openapi import json_body
+from trustlora.api.predictions import PredictQuery, check_room, predict_for
+from trustlora.api.routes import status
+from trustlora.errors import InvalidInput, NotFound
+
+_VERSION = "1"
+
+
+class InferenceFailure(BaseModel):
+    error: str
+
+
+_FAILURE: dict[str, Any] = {"model": InferenceFailure, "description": "The cause."}
+router = APIRouter(
+    prefix="/v2", tags=["Open Inference Protocol"], responses={"4XX": _FAILURE, "5XX": _FAILURE}
+)
+
+
+class ServerMetadata(BaseModel):
+    name: str = "trustlora"
+    version: str = __version__
+    extensions: list[str] = ["binary_tensor_data"]
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str] = [_VERSION]
+    platform: str = "trustlora"
+    inputs: list[TensorMetadata] = [TensorMetadata(name="image", datatype="BYTES", shape=[-1])]
+    outputs: list[TensorMetadata] = [
+        TensorMetadata(name=name, datatype=column.datatype, shape=[-1])
+        for name, column in COLUMNS.items()
+    ]
+
+
+class Liveness(BaseModel):
+    live: Literal[True] = True
+
+
+class Readiness(BaseModel):
+    ready: Literal[True] = True
+
+
+class ModelReadiness(Readiness):
+    name: str
+
+
+async def _tenant(name: TenantName, service: TheService) -> str:
+    return service.tenants.get(name).name
+
+
+async def _check_version(version: str) -> None:
+    if version != _VERSION:
+        raise NotFound(f"Every model has one version, {_VERSION}. Leave the version out.")
+
+
+_Tenant = Annotated[str, Depends(_tenant)]
+
+
+@router.get("")
+async def server_metadata() -> ServerMetadata:
+    return ServerMetadata()
+
+
+@router.get("/health/live")
+async def server_live(service: TheService) -> Liveness:
+    await status.health(service)
+    return Liveness()
+
+
+@router.get("/health/ready")
+async def server_ready(service: TheService) -> Readiness:
+    await status.readiness(service)
+    return Readiness()
+
+
+async def model_metadata(name: _Tenant) -> ModelMetadata:
+    return ModelMetadata(name=name)
+
+
+async def model_ready(name: _Tenant, service: TheService) -> ModelReadiness:
+    await status.readiness(service)
+    return ModelReadiness(name=name)
+
+
+async def infer(name: _Tenant, request: Request, service: TheService) -> Response:
+    """As /v1/predict, under the tenant's policy. Among several images, a bad one is an `error`."""
+    scope, headers, settings = request.scope, request.headers, service.settings
+    if headers.get("content-encoding", "identity") != "identity":
+        raise InvalidInput("The body is compressed. Send it plain: images gain nothing by it.")
+    check_room(service, scope, name)
+    body = await read_body(request, settings.max_request_bytes, "--max-request-bytes")
+    json_length = headers.get("inference-header-content-length")
+    asked, images = await asyncio.to_thread(parse, body, json_length, settings)
+    parameters = asked.parameters or Parameters.model_validate({})
+    if parameters.timeout:
+        scope["deadline"] = min(scope["deadline"], time.monotonic() + parameters.timeout / 1e6)
+    wanted = _wanted(asked, parameters)
+    query = PredictQuery(alpha=parameters.alpha, top_k=1, trust="trust" in wanted)
+    async with while_wanted(scope["deadline"], request.receive):
+        predicted = await predict_for(service, name, images, query)
+    opening = {"model_name": name, "model_version": _VERSION}
+    return reply(opening | ({} if asked.id is None else {"id": asked.id}), predicted, wanted)
+
+
+def _wanted(asked: InferRequest, parameters: Parameters) -> dict[OutputName, bool]:
+    """TRUST is dear, so it comes only when it is asked for."""
+    usual = parameters.binary_data_output
+    if not asked.outputs:
+        return {name: usual for name in COLUMNS if name != "trust" or parameters.trust}
+    chosen = {o.name: o.parameters.binary_data if o.parameters else None for o in asked.outputs}
+    return {name: usual if is_binary is None else is_binary for name, is_binary in chosen.items()}
+
+
+for _path, _checks in (
+    ("/models/{name}", []),
+    ("/models/{name}/versions/{version}", [Depends(_check_version)]),
+):
+    router.get(_path, dependencies=_checks)(model_metadata)
+    router.get(f"{_path}/ready", dependencies=_checks)(model_ready)
+    router.post(
+        f"{_path}/infer",
+        dependencies=_checks,
+        response_model=InferReply,
+        responses={200: {"content": {"application/octet-stream": {}}}},
+        openapi_extra=json_body(InferRequest, required=True),
+    )(infer)

@@ -1,0 +1,173 @@
+"""Picks the back end and precision at start, by checking and timing each on this machine."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from trustlora.engine import cpu
+from trustlora.engine.backends.cuda_graphs import GraphRunner, cuda_recorder
+from trustlora.engine.backends.eager import EagerRunner, Runner, warmed_sizes
+from trustlora.engine.backends.onnx import OnnxRunner
+from trustlora.engine.backends.onnx_sessions import installed_wheels, why_unusable
+from trustlora.engine.banks import Banks
+from trustlora.engine.cost_model import Cost, Costs
+from trustlora.engine.executor import Setup
+from trustlora.engine.fast_network import FastNetwork, Outputs
+from trustlora.engine.numerical_check import Probe
+from trustlora.errors import InvalidInput
+from trustlora.lora.mix import Mix, coefficients
+from trustlora.model.folder import Model
+from trustlora.settings import Settings
+
+# A later candidate is less exact or less simple, so it must win clearly.
+_MARGIN = 1.1
+# Such a network takes less time than its requests' handling, so there is nothing to win.
+_TINY_PARAMETERS = 500_000
+# On a CPU larger batches are no quicker by the image, and only make the next request wait.
+_LONGEST_CPU_BATCH_SECONDS = 0.4
+_FEWEST_IMAGES = 4
+_MOST_LANES = 2
+_ROUNDS = 4
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    backend: str
+    precision: str
+    uses_graphs: bool = False
+
+
+@torch.no_grad()
+def choose(model: Model, settings: Settings) -> Setup:
+    device, threads = model.network.device, torch.get_num_threads()
+    on_cpu = device.type == "cpu"
+    lanes = min(threads, _MOST_LANES) if on_cpu else 1
+    if on_cpu:
+        cpu.keep_freed_memory()
+    probe, most = Probe(model), settings.max_batch_size
+    sizes, many = ([], min(3, most)) if on_cpu else (warmed_sizes(most), most)
+    with cpu.using_threads(threads // lanes):
+        runners = _working_runners(model, settings, probe, sizes)
+        pixels = probe.batch(min(many, 2) if on_cpu else many)
+        passes = [partial(r.merged, pixels, r.network.base) for r in runners.values()]
+        times = _best_seconds(passes) if len(passes) > 1 else [0]
+        best, candidate = math.inf, next(iter(runners))
+        for seconds, other in zip(times, runners, strict=True):
+            if seconds * _MARGIN < best:
+                best, candidate = seconds, other
+        runner = runners[candidate]
+        costs, batch_size = _costs(model, runner, probe, many, sizes), most
+    if on_cpu:
+        fitting = int(_LONGEST_CPU_BATCH_SECONDS / costs.merged.per_image)
+        batch_size = min(max(fitting, _FEWEST_IMAGES), batch_size)
+    return Setup(candidate.backend, candidate.precision, runner, costs, threads, lanes, batch_size)
+
+
+def _working_runners(
+    model: Model, settings: Settings, probe: Probe, sizes: list[int]
+) -> dict[_Candidate, Runner]:
+    runners: dict[_Candidate, Runner] = {}
+    failure = ""
+    for candidate in _candidates(model, settings):
+        if _Candidate(candidate.backend, candidate.precision, uses_graphs=True) in runners:
+            continue
+        try:
+            runner = _build(candidate, model, torch.get_num_threads(), sizes)
+            probe.check_merged(runner)
+            runners[candidate] = runner
+        except Exception as error:  # Exporters and graphs fail in many ways on an unusual network.
+            cause = str(error).strip().partition("\n")[0][:300]
+            graphs = ", with CUDA graphs," * candidate.uses_graphs
+            failure = f"{candidate.backend} in {candidate.precision}{graphs} is not used: {cause}"
+            _log.warning("%s", failure)
+    if not runners:
+        raise InvalidInput(f"{failure} Try another --backend or --precision.")
+    return runners
+
+
+def _candidates(model: Model, settings: Settings) -> Iterator[_Candidate]:
+    device, backend, precision = model.network.device, settings.backend, settings.precision
+    on_cuda = device.type == "cuda"
+    if precision == "float16" and not on_cuda:
+        raise InvalidInput("--precision float16 is for CUDA. On a CPU, use bfloat16 or float32.")
+    if precision == "bfloat16" and backend == "onnx":
+        raise InvalidInput("ONNX Runtime has no bfloat16 here. Use --backend torch.")
+    obstacle = why_unusable(device)
+    if obstacle and (backend == "onnx" or (backend == "auto" and len(installed_wheels()) > 1)):
+        raise InvalidInput(obstacle)
+    is_tiny = sum(p.numel() for p in model.network.parameters()) < _TINY_PARAMETERS
+    half = ["float16"] if on_cuda else ["bfloat16"] if cpu.has_bfloat16() else []
+    for own in [precision] if precision != "auto" else ["float32", *([] if is_tiny else half)]:
+        if backend != "onnx":
+            if on_cuda and settings.cuda_graphs:
+                yield _Candidate("torch", own, uses_graphs=True)
+            yield _Candidate("torch", own)
+        is_wanted = backend == "onnx" or (backend == "auto" and not is_tiny)
+        if is_wanted and not obstacle and own != "bfloat16":
+            yield _Candidate("onnx", own)
+
+
+def _build(candidate: _Candidate, model: Model, threads: int, sizes: list[int]) -> Runner:
+    dtype = getattr(torch, candidate.precision)
+    if candidate.backend == "onnx":
+        return OnnxRunner(
+            FastNetwork(model.network, dtype, torch.contiguous_format), threads, sizes
+        )
+    network = FastNetwork(model.network, dtype, torch.channels_last)
+    return (
+        GraphRunner(network, sizes, cuda_recorder())
+        if candidate.uses_graphs
+        else EagerRunner(network)
+    )
+
+
+def _costs(model: Model, runner: Runner, probe: Probe, many: int, sizes: list[int]) -> Costs:
+    """It also warms every batch size, so that no request pays for recording or tuning one."""
+    own = (
+        Mix.of(model.digest, model.adapters, coefficients(0.5))
+        if model.adapters
+        else probe.mixes[0]
+    )
+    bank = Banks(runner.network).covering([own])
+
+    def merged(pixels: Tensor) -> Outputs:
+        return runner.merged(pixels, runner.network.base)
+
+    def per_row(pixels: Tensor) -> Outputs:
+        rows = torch.from_numpy(bank.coefficients([own] * len(pixels))).to(pixels.device)
+        return runner.per_row(pixels, bank, rows)
+
+    runs = [merged, per_row]
+    try:
+        probe.check_per_row(runner, min(many, len(probe.pixels)))
+    except Exception as error:  # Such as a layer whose input has no row for each image.
+        _log.info("Mixes will always be merged: %s", error)
+        runs.remove(per_row)
+    for run, size in product(runs, sizes):
+        run(probe.batch(size))
+    times = _best_seconds([partial(run, probe.batch(n)) for run in runs for n in (1, many)])
+    plain = Cost.between(times[0], times[1], many)
+    if per_row not in runs:
+        return Costs(plain, None)
+    # From the ratio of the sums, which a noisy clock moves far less than it moves a slope.
+    extra = max(sum(times[2:]) / sum(times[:2]), 1.02)
+    return Costs(plain, Cost(extra * plain.fixed, extra * plain.per_image))
+
+
+def _best_seconds(passes: Sequence[Callable[[], Outputs]]) -> list[float]:
+    """They take turns, so that a busy moment does not count against one of them."""
+    best = [math.inf] * len(passes)
+    for _, (number, run) in product(range(_ROUNDS), enumerate(passes)):
+        begun = time.perf_counter()
+        run()[0].cpu()
+        best[number] = min(best[number], time.perf_counter() - begun)
+    return best

@@ -1,0 +1,79 @@
+"""What the labels of randomly audited answers say about a promise."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.stats import beta
+
+from trustlora.decision.arrays import Flags, Floats
+from trustlora.decision.reliability import ece
+from trustlora.feedback import betting
+
+MOST_LABELS = 5000
+FEWEST_FOR_ERROR = 20
+_FEWEST_FOR_CALIBRATION = 100
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A statistic is None while it has too few labels."""
+
+    labels: int
+    """Of audited answers, accepted or not."""
+    accepted_labels: int
+    accepted_errors: int
+    accepted_error: float | None
+    accepted_error_low: float | None
+    accepted_error_high: float | None
+    calibration_error: float | None
+    verdict: Literal["holds", "broken", "undecided"] | None
+    """None where the rule is not `max_risk`."""
+    labels_needed: int | None
+    """More audited, accepted labels for a verdict, if errors go on at this rate. None where there
+    is a verdict, or where the rate is too near `max_risk` to ever give one."""
+
+
+def summarise(
+    wrong: Flags, earlier: int, confidence: Floats, all_wrong: Flags, max_risk: float | None
+) -> Audit:
+    """`wrong` is for the latest accepted answers in order, which `earlier` others came before.
+
+    `confidence` and `all_wrong` are for the latest answers, rejected ones too.
+    """
+    count, errors = len(wrong), int(wrong.sum())
+    low = float(beta.ppf(0.025, errors, count - errors + 1)) if errors else 0.0
+    high = float(beta.ppf(0.975, errors + 1, count - errors)) if errors < count else 1.0
+    verdict: Literal["holds", "broken", "undecided"] | None = None
+    needed = None
+    if max_risk is not None:
+        wealth = betting.log_wealth(wrong, max_risk, earlier)
+        if count and betting.is_broken(wealth):
+            verdict = "broken"
+        elif high <= max_risk:
+            verdict = "holds"
+        elif errors > max_risk * count:
+            verdict, needed = "undecided", betting.labels_to_break(wealth, max_risk, errors / count)
+        else:
+            verdict, needed = "undecided", _labels_to_hold(count, errors, max_risk)
+    enough = count >= FEWEST_FOR_ERROR
+    is_calibrated = len(confidence) >= _FEWEST_FOR_CALIBRATION
+    return Audit(
+        labels=len(confidence),
+        accepted_labels=count,
+        accepted_errors=errors,
+        accepted_error=errors / count if enough else None,
+        accepted_error_low=low if enough else None,
+        accepted_error_high=high if enough else None,
+        calibration_error=float(ece(confidence, all_wrong)) if is_calibrated else None,
+        verdict=verdict,
+        labels_needed=needed,
+    )
+
+
+def _labels_to_hold(count: int, errors: int, max_risk: float) -> int | None:
+    sizes = np.arange(count + 1, MOST_LABELS + 1)
+    expected = sizes * errors / max(count, 1)
+    # The upper end of the interval is within max_risk exactly where this is.
+    enough = sizes[beta.cdf(max_risk, expected + 1, sizes - expected) >= 0.975]
+    return int(enough[0]) - count if len(enough) else None

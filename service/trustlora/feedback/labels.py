@@ -1,0 +1,120 @@
+"""Takes people's labels for predictions. Each item stands or falls alone."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from trustlora.errors import (
+    ForeignId,
+    InvalidInput,
+    NotFound,
+    StaleId,
+    TrustLoraError,
+    UnknownLabel,
+    describe,
+    some,
+)
+from trustlora.feedback.audit import Audit
+from trustlora.feedback.auditor import Audits
+from trustlora.feedback.label_store import FeedbackStore
+from trustlora.feedback.prediction_ids import Notary
+from trustlora.tenants.manager import Tenants
+
+_log = logging.getLogger(__name__)
+
+
+class Item(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    id: str = Field(description="From a prediction.")
+    label: str | None = Field(description="The true class, or null for none of the model's.")
+
+
+@dataclass(frozen=True)
+class Recorded:
+    id: str
+    tenant: str
+    correct: bool
+    audit: bool
+    """Only audited labels count towards error rates."""
+
+
+def _checked(fields: Any) -> Item | InvalidInput:
+    try:
+        return Item.model_validate(fields)
+    except ValidationError as error:
+        return InvalidInput(
+            f'An item is {{"id": "...", "label": "..." or null}}. {describe(error.errors())}'
+        )
+
+
+class Feedback:
+    def __init__(
+        self,
+        labels: Sequence[str],
+        notary: Notary,
+        store: FeedbackStore,
+        tenants: Tenants,
+        audits: Audits,
+    ) -> None:
+        self._labels = labels
+        self._numbers = {label: number for number, label in enumerate(labels)}
+        self._notary = notary
+        self._store = store
+        self._tenants = tenants
+        self._audits = audits
+
+    def record(
+        self, items: Sequence[Any], only_for: str | None
+    ) -> tuple[list[Recorded | TrustLoraError], dict[str, Audit]]:
+        """An outcome in each item's place, and the audits of the tenants that got labels."""
+        outcomes: list[Recorded | TrustLoraError] = []
+        rows, checked = {}, list(map(_checked, items))
+        # So that no tenant is deleted between the check of an id and its write.
+        with self._tenants.writing():
+            if only_for is not None:
+                self._tenants.get(only_for)
+            for item in checked:
+                if isinstance(item, InvalidInput):
+                    outcomes.append(item)
+                    continue
+                try:
+                    row = self._row(item, only_for)
+                except TrustLoraError as error:
+                    outcomes.append(error)
+                    continue
+                rows[row["nonce"]] = row
+                outcomes.append(Recorded(item.id, row["tenant"], not row["wrong"], row["audit"]))
+            plans = {row["tenant"]: self._tenants.get(row["tenant"]).plan for row in rows.values()}
+            before = {name: self._audits.of(name, plan) for name, plan in plans.items()}
+            if rows:
+                self._store.add(list(rows.values()))
+            self._audits.labels_came(row["tenant"] for row in rows.values() if row["audit"])
+        audits = {n: self._audits.last_known(n, plan) or before[n] for n, plan in plans.items()}
+        for name, audit in audits.items():
+            if audit.verdict == "broken" != before[name].verdict:
+                _log.warning("Tenant %s's audited labels show its max_risk broken.", name)
+        return outcomes, audits
+
+    def _row(self, item: Item, only_for: str | None) -> dict[str, Any]:
+        receipt = self._notary.open(item.id)
+        if only_for not in (None, receipt.tenant):
+            raise ForeignId(f"This id is another tenant's, not {only_for}'s.")
+        try:
+            is_stale = receipt.revision < self._tenants.get(receipt.tenant).first_revision
+        except NotFound:
+            is_stale = True
+        if is_stale:
+            raise StaleId(f"This id's tenant, {receipt.tenant}, has been deleted since.")
+        if item.label is not None and item.label not in self._numbers:
+            raise UnknownLabel(
+                f"The model has no label {item.label[:80]!r}. Send null for an image of none of "
+                f"its classes, or one of: {some(self._labels)}."
+            )
+        wrong = item.label != self._labels[receipt.predicted]
+        row = asdict(receipt) | {"label": item.label, "wrong": wrong}
+        del row["revision"]
+        return row

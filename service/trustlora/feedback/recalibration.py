@@ -1,0 +1,120 @@
+"""Sets a tenant's threshold from its own audited labels."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+import numpy as np
+
+from trustlora.decision import certify
+from trustlora.decision.audited import FEWEST_FOR_CONFIDENCE, FEWEST_LABELS, Audited, failure_chance
+from trustlora.errors import Conflict, InvalidPolicy, TooFewLabels, Uncertifiable
+from trustlora.feedback.label_store import Labels
+from trustlora.feedback.recalibration_store import RecalibrationStore
+from trustlora.feedback.response_rate import Turnout
+from trustlora.monitoring.drift import LOW_SHARE
+from trustlora.monitoring.drift_monitor import Watch
+from trustlora.monitoring.onset import last_rise
+from trustlora.tenants.manager import Tenant, Tenants, Writer
+from trustlora.tenants.monitors import Monitors
+from trustlora.tenants.plan import Plan, Planner, short_digest
+
+_MOST_LABELS = 20_000
+
+
+@dataclass(frozen=True)
+class Recalibration:
+    tenant: Tenant
+    labels_used: int
+    labels_passed_over: int
+    since: datetime
+
+
+def since_the_shift(labels: Labels, watch: Watch) -> Labels:
+    """Labels from before a shift would make the traffic look easier than it now is."""
+    by_scores = last_rise(watch.baseline.percentiles(labels.score) < LOW_SHARE)
+    accepted = np.flatnonzero(labels.accepted)
+    rise = last_rise(labels.wrong[accepted])
+    by_errors = int(accepted[rise]) if rise else 0
+    by_alarm = int(np.searchsorted(labels.issued_at, watch.onset or 0))
+    return labels.take(slice(max(by_scores, by_errors, by_alarm), None))
+
+
+class Recalibrator:
+    def __init__(
+        self, store: RecalibrationStore, planner: Planner, tenants: Tenants, monitors: Monitors
+    ) -> None:
+        self._store = store
+        self._planner = planner
+        self._tenants = tenants
+        self._monitors = monitors
+
+    def recalibrate(self, name: str, writer: Writer, since: datetime | None) -> Recalibration:
+        with self._tenants.writing():
+            tenant = self._tenants.get(name)
+            self._tenants.check_revision(name, writer)
+            present = tenant.plan
+            if present.obstacle:
+                raise InvalidPolicy(present.obstacle)
+            if present.awaits_table:
+                raise Conflict(
+                    "The table for this tenant's mix is still being made, and will change its "
+                    "scores. Wait until `calibrating` is false, and gather labels from then on."
+                )
+            start = since.timestamp() if since else 0
+            labels = unused = self._store.unused_labels(name, present.scale, start, _MOST_LABELS)
+            if since is None and (watch := self._monitors.watch(name, present)):
+                labels = since_the_shift(unused, watch)
+            distinct, passed_over = labels.distinct(), len(unused) - len(labels)
+            _check_count(distinct, passed_over, present)
+            _check_turnout(Turnout.of(labels))
+
+            question = short_digest(
+                present.promise, distinct.nonce.tolist(), distinct.wrong.tolist()
+            )
+            chance = failure_chance(self._store.begin_try(name, present.scale, question))
+            audited = Audited(
+                present.scale, distinct.score, distinct.predicted, distinct.wrong, chance
+            )
+            if present.policy.threshold is not None and not audited.can_fit_confidence:
+                raise TooFewLabels(
+                    "A `threshold` is a confidence, and fitting that takes labels of "
+                    f"{FEWEST_FOR_CONFIDENCE} right and as many wrong answers. Send more."
+                )
+            plan = self._planner.plan(present.policy, tenant.adapters, present.source, audited)
+            if plan.threshold is None:
+                raise Uncertifiable(f"{plan.why_nothing_is_accepted} No label was used up.")
+            store = partial(self._store.save, name, audited, labels)
+            return Recalibration(
+                self._tenants.recalibrated(name, plan, store, writer),
+                len(distinct),
+                passed_over,
+                datetime.fromtimestamp(labels.issued_at[0], UTC),
+            )
+
+
+def _check_turnout(turnout: Turnout) -> None:
+    if turnout.lacks_rejected:
+        raise TooFewLabels(
+            f"Of the audited answers, {turnout.accepted_labelled:,} of {turnout.accepted:,} "
+            f"accepted ones have a label, but only {turnout.rejected_labelled:,} of "
+            f"{turnout.rejected:,} rejected ones. A threshold from those would be too lenient. "
+            "Label the rejected ones too."
+        )
+
+
+def _check_count(labels: Labels, passed_over: int, plan: Plan) -> None:
+    """Reads no label's value, so a refusal here does not count as a try."""
+    needed, policy = FEWEST_LABELS, plan.policy
+    if policy.max_risk is not None and not policy.allow_estimate:
+        flawless = certify.fewest_accepted(policy.max_risk, failure_chance(0) / certify.STARTS)
+        # With no table, some labels only choose the thresholds, and do that roughly.
+        needed = max(needed, flawless * (2 if plan.decider.table.is_empty else 1))
+    if len(labels) >= needed:
+        return
+    older = f", and {passed_over:,} from before its traffic shifted" if passed_over else ""
+    raise TooFewLabels(
+        f"The tenant has {len(labels):,} unused labels of distinct, audited images on its "
+        f"present mix{older}. It takes at least {needed - len(labels):,} more, and more still if "
+        "some answers are wrong. Send them to /v1/feedback. A higher audit_rate gets them sooner."
+    )

@@ -1,0 +1,166 @@
+"""What a tenant's traffic has been like, and whether its promise still holds."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import pairwise
+from typing import Any, Literal, get_args
+
+from trustlora.errors import NotFound
+from trustlora.feedback.audit import Audit
+from trustlora.monitoring.activity import Counts, Span, latency, of_kind, total
+from trustlora.monitoring.drift_monitor import Drift, ScoreHistogram, Watch
+from trustlora.tenants.manager import Tenant, Tenants
+from trustlora.tenants.monitors import Monitors
+from trustlora.tenants.policy import Policy
+
+Health = Literal["uncalibrated", "broken", "drift", "ok"]
+"""The worst thing that is true of a tenant. The worst comes first."""
+
+_MOST_CHANGES = 100
+
+
+@dataclass(frozen=True)
+class Rates:
+    accepted: int
+    rejected: int
+    rejection_ratio: float | None
+    expected_rejection_ratio: float | None
+    """Under the policies that were in force at the time."""
+    latency_p50_seconds: float | None
+    latency_p95_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Moment(Rates):
+    time: datetime
+    drift: bool
+
+
+@dataclass(frozen=True)
+class LabelCount:
+    label: str
+    accepted: int
+    rejected: int
+
+
+@dataclass(frozen=True)
+class PolicyChange:
+    time: datetime
+    revision: int
+    action: str
+    changed: dict[str, Any]
+    """The fields that differ from the revision before, with their new values."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    tenant: Tenant
+    health: Health
+    totals: Rates
+    rejection_ratios: list[float | None]
+    drift: Drift
+    audit: Audit
+
+
+@dataclass(frozen=True)
+class Details:
+    summary: Summary
+    series: list[Moment]
+    reasons: dict[str, int]
+    labels: list[LabelCount]
+    changes: list[PolicyChange]
+    scores: ScoreHistogram
+
+
+class Stats:
+    def __init__(self, tenants: Tenants, monitors: Monitors) -> None:
+        self._tenants = tenants
+        self._monitors = monitors
+
+    def overview(
+        self, span: Span, containing: str, most: int, only: str | None
+    ) -> tuple[list[Summary], int]:
+        """Those in the worst health first, and how many have such a name in all."""
+        ranked = []
+        for tenant in self._tenants.all() if only is None else [self._tenants.get(only)]:
+            watch = self._monitors.watch(tenant.name, tenant.plan)
+            if watch and containing.lower() in tenant.name.lower():
+                audit = self._monitors.audits.last_known(tenant.name, tenant.plan)
+                ranked.append(
+                    (get_args(Health).index(_health(tenant, watch, audit)), tenant, watch)
+                )
+        shown = sorted(ranked, key=lambda entry: entry[0])[:most]
+        now = time.time()
+        periods = self._monitors.activity.read([tenant.name for _, tenant, _ in shown], span, now)
+        summaries = [
+            self._summary(tenant, watch, periods[tenant.name], span.starts(now))
+            for _, tenant, watch in shown
+        ]
+        return summaries, len(ranked)
+
+    def details(self, name: str, span: Span) -> Details:
+        with self._tenants.steady:
+            tenant = self._tenants.get(name)
+            if not (watch := self._monitors.watch(name, tenant.plan)):
+                raise NotFound(f"There is no tenant named {name!r}.")
+        now = time.time()
+        starts, periods = span.starts(now), self._monitors.activity.read([name], span, now)[name]
+        overall = total(periods.values())
+        accepted, rejected = of_kind(overall, "accepted"), of_kind(overall, "rejected")
+        labels = [
+            LabelCount(label, accepted.get(label, 0), rejected.get(label, 0))
+            for label, _ in (Counter(accepted) + Counter(rejected)).most_common()
+        ]
+        return Details(
+            self._summary(tenant, watch, periods, starts),
+            [_moment(start, periods.get(start, {})) for start in starts],
+            of_kind(overall, "reason"),
+            labels,
+            [change for change in self._changes(name) if change.time.timestamp() >= starts[0]],
+            watch.histogram(),
+        )
+
+    def _summary(
+        self, tenant: Tenant, watch: Watch, periods: Mapping[int, Counts], starts: range
+    ) -> Summary:
+        audit = self._monitors.audits.of(tenant.name, tenant.plan)
+        return Summary(
+            tenant,
+            _health(tenant, watch, audit),
+            _rates(total(periods.values())),
+            [_rates(periods[s]).rejection_ratio if s in periods else None for s in starts],
+            watch.reading(),
+            audit,
+        )
+
+    def _changes(self, name: str) -> Iterable[PolicyChange]:
+        # A revision from an earlier release lacks the newer fields, which is no change.
+        unset = {name: field.default for name, field in Policy.model_fields.items()}
+        for before, after in pairwise(self._tenants.history(name, _MOST_CHANGES + 1)):
+            was = unset | before.policy
+            changed = {key: value for key, value in after.policy.items() if was.get(key) != value}
+            yield PolicyChange(after.created_at, after.revision, after.action, changed)
+
+
+def _health(tenant: Tenant, watch: Watch, audit: Audit | None) -> Health:
+    if tenant.plan.threshold is None:
+        return "uncalibrated"
+    if audit and audit.verdict == "broken":
+        return "broken"
+    return "drift" if watch.alarm else "ok"
+
+
+def _rates(counts: Counts) -> Rates:
+    accepted, rejected = (sum(of_kind(counts, kind).values()) for kind in ("accepted", "rejected"))
+    if not (answers := accepted + rejected):
+        return Rates(0, 0, None, None, None, None)
+    ratios = rejected / answers, counts["sum:expected"] / answers
+    return Rates(accepted, rejected, *ratios, latency(counts, 0.5), latency(counts, 0.95))
+
+
+def _moment(start: int, counts: Counts) -> Moment:
+    began = datetime.fromtimestamp(start, UTC)
+    return Moment(**vars(_rates(counts)), time=began, drift="sum:drift" in counts)

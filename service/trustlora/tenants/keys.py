@@ -1,0 +1,75 @@
+"""What the admin grants each tenant: its keys, and a rate limit of its own."""
+
+import hashlib
+import secrets
+from datetime import UTC, datetime
+
+from trustlora.errors import Conflict, NotFound
+from trustlora.store.access import AccessStore, Key, Scope
+from trustlora.tenants.manager import Tenants
+
+KEY_PREFIX = "tlk_"
+_MOST_KEYS_A_TENANT = 100
+
+
+def _digest(secret: bytes) -> str:
+    """A key is 256 random bits, so a slow hash or a salt would add nothing."""
+    return hashlib.sha256(secret).hexdigest()
+
+
+class Grants:
+    """Requests read it from memory, so they are checked while the database is down too."""
+
+    def __init__(self, store: AccessStore, tenants: Tenants) -> None:
+        self._store = store
+        self._tenants = tenants
+        keys, self._rate_limits = store.read()
+        self._keys = {key.digest: key for key in keys}
+
+    def key_for(self, secret: bytes) -> Key | None:
+        return self._keys.get(_digest(secret))
+
+    def keys_of(self, tenant: str) -> list[Key]:
+        self._tenants.get(tenant)
+        own = [key for key in self._keys.copy().values() if key.tenant == tenant]
+        return sorted(own, key=lambda key: key.created_at)
+
+    def issue(self, tenant: str, scope: Scope) -> tuple[Key, str]:
+        """And its secret, which is kept nowhere."""
+        with self._tenants.writing():
+            if len(self.keys_of(tenant)) >= _MOST_KEYS_A_TENANT:
+                raise Conflict(f"A tenant can have {_MOST_KEYS_A_TENANT} keys. Revoke one first.")
+            secret = KEY_PREFIX + secrets.token_urlsafe(32)
+            digest, now = _digest(secret.encode()), datetime.now(UTC)
+            key = Key(secrets.token_hex(8), tenant, scope, digest, now)
+            self._store.add_key(key)
+            self._keys[digest] = key
+            return key, secret
+
+    def revoke(self, tenant: str, key_id: str) -> None:
+        with self._tenants.writing():
+            if not (key := next((k for k in self.keys_of(tenant) if k.id == key_id), None)):
+                raise NotFound(f"The tenant {tenant} has no key with that id.")
+            self._store.delete_key(key)
+            del self._keys[key.digest]
+
+    def rate_limit(self, tenant: str) -> float | None:
+        return self._rate_limits.get(tenant)
+
+    def set_rate_limit(self, tenant: str, images_per_second: float | None) -> None:
+        with self._tenants.writing():
+            self._tenants.get(tenant)
+            self._store.set_rate_limit(tenant, images_per_second)
+            self._use_rate_limit(tenant, images_per_second)
+
+    def follow(self, tenant: str) -> None:
+        keys, limits = self._store.read(tenant)
+        others = {digest: key for digest, key in self._keys.items() if key.tenant != tenant}
+        self._keys = others | {key.digest: key for key in keys}
+        self._use_rate_limit(tenant, limits.get(tenant))
+
+    def _use_rate_limit(self, tenant: str, images_per_second: float | None) -> None:
+        if images_per_second is None:
+            self._rate_limits.pop(tenant, None)
+        else:
+            self._rate_limits[tenant] = images_per_second

@@ -1,0 +1,185 @@
+"""From a policy to what a request needs: its mix, its threshold, and where that stands."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from trustlora.calibration.sets import Calibration
+from trustlora.decision.audited import Audited
+from trustlora.decision.decider import Decider
+from trustlora.decision.rule import Rule
+from trustlora.decision.scores import COMMON_SCORES
+from trustlora.decision.table import Table
+from trustlora.decision.thresholds import Standing, explain_refusal
+from trustlora.errors import InvalidPolicy, Uncertifiable, some
+from trustlora.lora.adapter import Adapter
+from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
+from trustlora.model.folder import Model
+from trustlora.tenants.policy import Policy
+
+
+def short_digest(*parts: object) -> str:
+    """Ids and stored labels hold these, so what goes into each is fixed."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
+
+
+def _scale(mix: Mix, table: Table, rule: Rule) -> str:
+    return short_digest(mix.id, table.scorer.digest if rule.score == "fused" else rule.score)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Never changed, so a request that holds one is whole whatever is swapped meanwhile."""
+
+    policy: Policy
+    coefficients: dict[str, float]
+    mix: Mix
+    source: Calibration
+    decider: Decider
+    calibration: Standing
+    obstacle: str | None
+    """What the policy names that the model lacks."""
+
+    @cached_property
+    def scale(self) -> str:
+        """Scores are comparable exactly where this is equal."""
+        return _scale(self.mix, self.decider.table, self.decider.rule)
+
+    @cached_property
+    def promise(self) -> str:
+        """Which answers are accepted, and under what budget. An audit is of one promise."""
+        digits = 4 if self.decider.rule.score in COMMON_SCORES else 7  # MCM's range is narrow.
+        threshold = self.threshold and round(self.threshold, digits)
+        labels = self.decider.rule.accept_labels
+        return short_digest(self.scale, threshold, labels, self.policy.max_risk)
+
+    @property
+    def threshold(self) -> float | None:
+        """None while everything is rejected."""
+        return self.decider.threshold.score
+
+    @property
+    def expected_coverage(self) -> float:
+        return self.decider.expected_coverage
+
+    @property
+    def is_exact(self) -> bool:
+        return self.decider.table.mix == self.mix.id
+
+    @property
+    def awaits_table(self) -> bool:
+        return not (self.is_exact or self.obstacle) and self.source.can_make(self.mix.id)
+
+    @cached_property
+    def why_nothing_is_accepted(self) -> str:
+        decider = self.decider
+        return self.obstacle or explain_refusal(decider.table, decider.rule, decider.audited)
+
+
+class Planner:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._own_names = {adapter.digest: name for name, adapter in model.adapters.items()}
+        self._own_tables = Calibration("model", model.tables)
+        self._decider = lru_cache(maxsize=4096)(Decider)
+        start = model.manifest.defaults
+        self.defaults = Policy(max_risk=start.max_risk, traffic=start.traffic, score=start.score)
+        if self.plan(self.defaults, model.adapters).threshold is None:
+            self.defaults = self.defaults.model_copy(update={"allow_estimate": True})
+
+    def plan(
+        self,
+        policy: Policy,
+        adapters: Mapping[str, Adapter],
+        source: Calibration | None = None,
+        audited: Audited | None = None,
+    ) -> Plan:
+        """Always succeeds. A policy that cannot be kept gets a plan that rejects everything.
+
+        `audited` labels set the threshold if they were gathered under this mix and score.
+        """
+        source, labels = source or self._own_tables, self._model.manifest.labels
+        obstacle = _missing_adapter(policy, adapters) or policy.misfit(labels)
+        obstacle = obstacle or _missing_score(policy, self._model)
+        rule = (policy.without_labels() if obstacle else policy).rule(labels)
+        if rule.score not in self._model.scores:
+            rule = replace(rule, score=self.defaults.score)
+        chosen = {name: c for name, c in policy.coefficients.items() if name in adapters}
+        mix = Mix.of(self._model.digest, adapters, chosen)
+        exact = source.table(mix.id)
+        table = exact or self._nearest_table(source, chosen, adapters)
+        if audited and audited.scale != _scale(mix, table, rule):
+            # A model with no images may have gained tables since the labels were gathered.
+            others = () if source.images else source.fallbacks.values()
+            borrowed = next((t for t in others if _scale(mix, t, rule) == audited.scale), None)
+            table, audited = (borrowed, audited) if borrowed else (table, None)
+        decider = self._decider(table, rule, audited, rejects_all=obstacle is not None)
+        standing, is_borrowed = decider.threshold.standing, not (exact or audited)
+        if is_borrowed and not self._is_on_the_dial(mix):
+            standing = "none"
+        elif is_borrowed and standing == "certified":
+            standing = "estimated"
+        return Plan(policy, chosen, mix, source, decider, standing, obstacle)
+
+    def checked_plan(
+        self,
+        policy: Policy,
+        adapters: Mapping[str, Adapter],
+        source: Calibration | None = None,
+        audited: Audited | None = None,
+    ) -> Plan:
+        """For a policy that is being asked for now, so that the asker hears of a problem."""
+        plan = self.plan(policy, adapters, source, audited)
+        if plan.obstacle:
+            raise InvalidPolicy(plan.obstacle)
+        if idle := sorted(set(policy.negate) - policy.coefficients.keys()):
+            raise InvalidPolicy(
+                f"{idle[0]} is negated but has no coefficient. Add it to `weights`."
+            )
+        # With no images at all, a tenant must still be able to gather labels under its rule.
+        awaits_labels = policy.allow_estimate and plan.decider.table.is_empty
+        if plan.threshold is None and not awaits_labels:
+            raise Uncertifiable(plan.why_nothing_is_accepted)
+        return plan
+
+    def release_tables(self) -> None:
+        """Lets go of the tables that only the cache of thresholds still holds."""
+        self._decider.cache_clear()
+
+    def _nearest_table(
+        self, source: Calibration, chosen: Mapping[str, float], adapters: Mapping[str, Adapter]
+    ) -> Table:
+        # An upload stands in for the adapter whose name it took, unless it is a copy of another.
+        place: Counter[str] = Counter()
+        for name, c in chosen.items():
+            place[self._own_names.get(adapters[name].digest, name)] += round(100 * c)
+
+        def distance(table: Table) -> int:
+            return sum(
+                (round(100 * c) - place[name]) ** 2 for name, c in table.coefficients.items()
+            )
+
+        return min(source.fallbacks.values(), key=distance)
+
+    def _is_on_the_dial(self, mix: Mix) -> bool:
+        """Whether it is the model's own two adapters at some α, and so lies between tables."""
+        names = {self._own_names.get(adapter.digest) for adapter, _ in mix.parts}
+        shares = [c for _, c in mix.parts]
+        return names <= {COVARIATE, SEMANTIC} and math.isclose(sum(shares), 1) and min(shares) > 0
+
+
+def _missing_score(policy: Policy, model: Model) -> str | None:
+    if policy.score in model.scores:
+        return None
+    return f"This model has no {policy.score} score. Use one of: {', '.join(model.scores)}."
+
+
+def _missing_adapter(policy: Policy, adapters: Mapping[str, Adapter]) -> str | None:
+    if not (missing := policy.adapters_named - adapters.keys()):
+        return None
+    others = f", or use one of: {some(sorted(adapters), 64)}" if adapters else ""
+    return f"There is no adapter named {min(missing)}. Upload it first{others}."

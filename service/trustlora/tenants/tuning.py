@@ -1,0 +1,62 @@
+"""Finds the α that serves a tenant best, and sets it on request."""
+
+from dataclasses import dataclass
+
+from trustlora.calibration.background import Calibrator
+from trustlora.calibration.tables import dial_alphas
+from trustlora.decision.tune import Point, best_point, tuning_curve
+from trustlora.errors import Conflict, InvalidPolicy
+from trustlora.tenants.manager import Tenant, Tenants, Writer
+from trustlora.tenants.plan import Planner
+
+
+@dataclass(frozen=True)
+class Tuning:
+    tenant: Tenant
+    alpha: float | None
+    """None while tables are pending."""
+    curve: list[Point]
+    pending: list[float]
+
+
+class Tuner:
+    def __init__(self, planner: Planner, tenants: Tenants, calibrator: Calibrator) -> None:
+        self._planner = planner
+        self._tenants = tenants
+        self._calibrator = calibrator
+
+    def tune(self, name: str, writer: Writer, *, apply: bool) -> Tuning:
+        with self._tenants.writing() if apply else self._tenants.steady:
+            tuning = self._measure(self._tenants.get(name))
+            if not apply or tuning.alpha is None:
+                return tuning
+            # If this α does not certify, that is the answer. Trying the next would spend the 5%.
+            tenant = self._tenants.patch(name, {"alpha": tuning.alpha}, writer, action="tune")
+            return Tuning(tenant, tuning.alpha, tuning.curve, [])
+
+    def _measure(self, tenant: Tenant) -> Tuning:
+        present = tenant.plan
+        if present.obstacle:
+            raise InvalidPolicy(present.obstacle)
+        plans = {
+            alpha: self._planner.plan(
+                present.policy.model_copy(update={"alpha": alpha}), tenant.adapters, present.source
+            )
+            for alpha in sorted({*dial_alphas(present.source.fallbacks), present.policy.alpha})
+        }
+        if len({plan.mix.id for plan in plans.values()}) < 2:
+            raise Conflict(
+                "α changes nothing here: the model has no adapters, or `weights` sets both."
+            )
+        if pending := {alpha: plan for alpha, plan in plans.items() if plan.awaits_table}:
+            self._calibrator.request(tenant.name, pending.values())
+            return Tuning(tenant, None, [], list(pending))
+        tables = {alpha: plan.decider.table for alpha, plan in plans.items() if plan.is_exact}
+        if len(tables) < 2:
+            raise Conflict(
+                "This tenant's adapters have no tables at other values of α, and the model has "
+                "no images to make them from. Give it some with `trustlora calibrate`."
+            )
+        rule = present.decider.rule
+        curve = tuning_curve(tables, rule)
+        return Tuning(tenant, best_point(curve, rule, present.policy.alpha).alpha, curve, [])

@@ -1,0 +1,55 @@
+import string
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trustlora.errors import InvalidId, StaleId
+from trustlora.feedback.prediction_ids import Notary, Receipt
+from trustlora.tenants.policy import NAME_PATTERN
+
+NOTARY = Notary(b"secret", "ab" * 32)
+digests = st.binary(min_size=6, max_size=6).map(bytes.hex)
+receipts = st.builds(
+    Receipt,
+    tenant=st.from_regex(NAME_PATTERN, fullmatch=True),
+    issued_at=st.floats(0, 1e10),
+    revision=st.integers(1, 2**32 - 1),
+    scale=digests,
+    promise=digests,
+    predicted=st.integers(0, 100_000),
+    score=st.floats(-1e6, 1e6),
+    confidence=st.floats(0, 1, width=32),
+    accepted=st.booleans(),
+    audit=st.booleans(),
+    image=st.integers(-(2**63), 2**63 - 1),
+    series=st.integers(0, 2**63 - 1),
+    accepted_so_far=st.integers(0, 2**31 - 1),
+    rejected_so_far=st.integers(0, 2**31 - 1),
+)
+
+
+@given(receipts)
+def test_an_id_gives_back_its_receipt_and_is_safe_in_a_url_or_a_spreadsheet(receipt):
+    token = NOTARY.sign(receipt)
+    assert NOTARY.open(token) == receipt
+    assert token[0].isalpha()
+    assert set(token) <= set(string.ascii_letters + string.digits + "-_")
+
+
+@given(receipts, st.data())
+def test_any_change_to_an_id_is_refused(receipt, data):
+    token = NOTARY.sign(receipt)
+    place, letter = data.draw(st.integers(0, len(token) - 1)), data.draw(st.characters())
+    changed = {token[:place], token + letter, token[:place] + letter + token[place + 1 :]}
+    for forgery in (changed | {token[:-1] + last for last in string.ascii_letters}) - {token}:
+        with pytest.raises(InvalidId, match="not issued"):
+            NOTARY.open(forgery)
+
+
+@given(receipts)
+def test_another_services_id_is_forged_and_another_models_is_stale(receipt):
+    with pytest.raises(InvalidId, match="not issued"):
+        NOTARY.open(Notary(b"other", "ab" * 32).sign(receipt))
+    with pytest.raises(StaleId, match="another model"):
+        NOTARY.open(Notary(b"secret", "cd" * 32).sign(receipt))

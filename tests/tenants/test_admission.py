@@ -1,0 +1,35 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trustlora.errors import RateLimited
+from trustlora.tenants.rate_limits import RateLimits
+
+RATES = st.floats(0.01, 1000)
+REQUESTS = st.lists(st.tuples(st.floats(0, 2), st.integers(1, 64)), min_size=1, max_size=60)
+
+
+@given(RATES, REQUESTS)
+def test_no_tenant_gets_more_than_its_rate_and_one_burst(rate, requests):
+    now, granted = 0, 0
+    limits = RateLimits(rate, {}.get, lambda: now)
+    for pause, images in requests:
+        now += pause
+        with suppress(RateLimited):
+            limits.check("a", images, spend=True)
+            granted += images
+    assert 0 < granted <= rate * now + max(rate, 64) + 1e-6
+
+
+@given(RATES, st.integers(1, 64))
+def test_waiting_as_long_as_it_says_is_enough(rate, images):
+    now = 0
+    limits = RateLimits(None, {"a": rate}.get, lambda: now)
+    limits.check("a", 2000, spend=True)
+    with pytest.raises(RateLimited) as refusal:
+        limits.check("a", images, spend=True)
+    now += refusal.value.retry_after + 1e-6
+    limits.check("a", images, spend=True)
+    limits.check("unlimited", 10**9, spend=True)
