@@ -20,8 +20,8 @@ from benchmarks.markdown import header, row
 from benchmarks.monitoring.pools import DEFAULT, Pools
 from benchmarks.saved import saved
 from trustlora.calibration.tables import run_in_batches
-from trustlora.engine.cost_model import Cost, Costs
-from trustlora.engine.reference import Reference
+from trustlora.engine.cost_model import CostModel, PassCost
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.images.decode import decode
 from trustlora.inference.predictor import Predictor
 from trustlora.monitoring.metrics import Metrics
@@ -63,7 +63,7 @@ def answers(
     with closing(Predictor(pools.model, settings, Metrics())) as predictor:
         engine, found = predictor.worker.engine, []
         engine.setup = replace(
-            engine.setup, costs=Costs(Cost(1, 1), None if is_merged else Cost(0, 0))
+            engine.setup, costs=CostModel(PassCost(1, 1), None if is_merged else PassCost(0, 0))
         )
         engine.cache.merge_now(plan.mix)
         for start in range(0, len(files), 64):
@@ -81,7 +81,7 @@ def main() -> None:
     pools, work = Pools(options.data, options.work), options.work / f"agreement-{options.images}"
     planner, steps = Planner(pools.model), pools.model.manifest.preprocessing
     plan = planner.plan(planner.defaults, pools.model.adapters)
-    exact = Reference(pools.model.network)
+    exact = ReferenceRunner(pools.model.network)
 
     def decided(files: list[bytes]) -> list[np.ndarray]:
         exact_views = (steps.view(decode(file)) for file in files)

@@ -17,19 +17,19 @@ _COMMAND = (sys.executable, "-m", "trustlora")
 
 
 @dataclass(frozen=True)
-class Cost:
+class PassCost:
     seconds: float
     peak_mib: float
 
 
-def run(*arguments: object) -> Cost:
+def run(*arguments: object) -> PassCost:
     begun = time.monotonic()
     process = subprocess.Popen([*_COMMAND, *map(str, arguments)])
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise SystemExit(f"trustlora {arguments[0]} failed.")
-    return Cost(time.monotonic() - begun, usage.ru_maxrss / 1024)
+    return PassCost(time.monotonic() - begun, usage.ru_maxrss / 1024)
 
 
 @contextmanager

@@ -143,7 +143,7 @@ def client(request, model_folder, tmp_path):
 def pytest_collection():
     with garbage_collection.loading():
         collected = yield
-    garbage_collection.spare_what_is_loaded()
+    garbage_collection.freeze_loaded_objects()
     return collected
 
 

@@ -14,7 +14,7 @@ from peft import PeftModel
 from tests.support.backbones import features_of, load_plainly
 from tests.support.running import serving_process
 from trustlora.datasets.folders import read_image
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
 from trustlora.settings import starter_folder
@@ -59,7 +59,7 @@ def test_peft_gives_the_starters_logits():
     photos = [PACKAGES / "skimage/data" / name for name in ("chelsea.png", "coffee.png")]
     pixels = preprocessing.batch(preprocessing.view(read_image(path)) for path in photos)
     mix = Mix.of(model.digest, model.adapters, coefficients(0.25))
-    ours, _ = Reference(network).run(mix, pixels)
+    ours, _ = ReferenceRunner(network).run(mix, pixels)
 
     backbone = load_plainly(network.backbone.source.folder)
     base = PeftModel.from_pretrained(backbone, starter_folder() / "task").merge_and_unload()

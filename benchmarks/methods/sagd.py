@@ -17,7 +17,7 @@ from torch.nn import functional
 from benchmarks.markdown import header, row
 from benchmarks.methods.trials import QUIET, parser_for, percent, run_trials
 from benchmarks.quality.reference import load_reference
-from trustlora.calibration.offline import Runner
+from trustlora.calibration.offline import OfflineRunner
 from trustlora.datasets.views import Examples
 from trustlora.decision.scores import Scorer, fit_scorer
 from trustlora.decision.traffic import Kind, Traffic
@@ -48,7 +48,7 @@ VARIANTS = {
 
 
 def outputs(network: Network, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-    return Runner(network, QUIET).run("", Mix.of("", {}, {}), examples, len(examples))
+    return OfflineRunner(network, QUIET).run("", Mix.of("", {}, {}), examples, len(examples))
 
 
 def fitted_scorer(network: Network, sets: dict[str, Examples]) -> Scorer:

@@ -14,7 +14,7 @@ import torch
 from benchmarks.commands import link
 from benchmarks.markdown import header, row
 from benchmarks.methods.trials import QUIET, parser_for, percent, run_trials
-from trustlora.calibration.offline import Runner
+from trustlora.calibration.offline import OfflineRunner
 from trustlora.cli.main import app
 from trustlora.datasets.listing import list_labelled
 from trustlora.datasets.reader import Reader
@@ -72,7 +72,7 @@ def trial(options: argparse.Namespace, work: Path, seed: int) -> dict:
         command(work / domain, "adapt", base, "--data", work / "images" / domain, "--seed", seed)
     model = load_model(base, pick_device("auto"))
     experts = {domain: read_adapter(work / domain, model.layers) for domain in DOMAINS}
-    runner = Runner(model.network, QUIET)
+    runner = OfflineRunner(model.network, QUIET)
 
     def measured(adapter: Adapter, g: torch.Tensor | None = None) -> dict:
         mix, accuracies = Mix.of("", {"": adapter}, {"": 1}), {}

@@ -12,7 +12,7 @@ from benchmarks.saved import saved
 from trustlora.calibration.tables import run_in_batches
 from trustlora.datasets.corruptions import CORRUPTIONS, corrupt, corrupt_at_random
 from trustlora.datasets.folders import find_classes, find_images, read_image
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
 from trustlora.model.network import pick_device
@@ -41,7 +41,7 @@ class Pool:
 class Pools:
     def __init__(self, data: Path, work: Path) -> None:
         self.model = load_model(starter_folder(), pick_device("auto"))
-        self._backend = Reference(self.model.network)
+        self._backend = ReferenceRunner(self.model.network)
         self._work = work / "monitoring"
         classes = find_classes(data / "cifar10/test").values()
         known = [(path, label) for label, paths in enumerate(classes) for path in paths]

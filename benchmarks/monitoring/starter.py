@@ -9,11 +9,11 @@ from scipy.special import softmax
 from benchmarks.markdown import header, row
 from benchmarks.monitoring.damage import UNSEEN
 from benchmarks.monitoring.pools import DEFAULT, SIZES, Pools
-from trustlora.decision.audited import Audited, failure_chance
+from trustlora.decision.audited import AuditedLabels, failure_chance
 from trustlora.decision.decider import Decider
 from trustlora.monitoring.baseline import Baseline
 from trustlora.monitoring.drift import WINDOW
-from trustlora.monitoring.drift_monitor import Watch
+from trustlora.monitoring.drift_monitor import DriftMonitor
 from trustlora.tenants.plan import Planner
 
 RUNS = 200
@@ -71,11 +71,11 @@ class Starter:
             parts.append(random.choice(pool, count if replace else min(count, len(pool)), replace))
         return random.permutation(np.concatenate(parts)).view(np.recarray)
 
-    def watch(self) -> Watch:
-        return Watch(self.baseline, self.decider.rule.traffic)
+    def watch(self) -> DriftMonitor:
+        return DriftMonitor(self.baseline, self.decider.rule.traffic)
 
 
-def until(watch: Watch, answers: np.recarray, alarm: bool) -> float:
+def until(watch: DriftMonitor, answers: np.recarray, alarm: bool) -> float:
     """The number of predictions after which the alarm was in that state."""
     for count, (image, score) in enumerate(zip(answers.image, answers.score, strict=True), 1):
         watch.observe([image], np.array([score]), 0)
@@ -152,7 +152,7 @@ def recalibration(starter: Starter) -> Iterator[str]:
             outcomes = []
             for _ in range(trials):
                 labels = starter.stream(shares, size, random, replace=True)
-                audited = Audited(
+                audited = AuditedLabels(
                     "", labels.score, labels.predicted, labels.wrong, failure_chance(0)
                 )
                 if (threshold := Decider(table, rule, audited).threshold.score) is not None:

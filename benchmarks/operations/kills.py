@@ -30,7 +30,7 @@ def _noise(number: int) -> bytes:
     return file.getvalue()
 
 
-class Writer:
+class WriteContext:
     """Each method makes a write unlike any other, and returns what the service acknowledged."""
 
     def __init__(self, model: Path) -> None:
@@ -80,7 +80,7 @@ def _until_gone(write: Callable[[httpx.Client], Fact], client: httpx.Client) -> 
 
 
 def _sigkill(model: Path, kills: int) -> str:
-    writer, random = Writer(model), np.random.default_rng(0)
+    writer, random = WriteContext(model), np.random.default_rng(0)
     acknowledged, lost = set[Fact](), set[Fact]()
     with tempfile.TemporaryDirectory() as state, ThreadPoolExecutor(3) as pool:
         for number in range(kills + 1):

@@ -8,7 +8,7 @@ import httpx
 import numpy as np
 
 from benchmarks.markdown import header, row
-from benchmarks.operations.kills import Writer
+from benchmarks.operations.kills import WriteContext
 from benchmarks.serving.load import alpha_of
 from benchmarks.serving.servers import running
 
@@ -17,7 +17,7 @@ Served = Callable[[httpx.Client], bool]
 
 
 def measure(model: Path, database_url: str) -> Iterator[str]:
-    writer = Writer(model)
+    writer = WriteContext(model)
 
     def policy(client: httpx.Client, number: int) -> Served:
         policy = {"alpha": alpha_of(number), "threshold": 0.5}

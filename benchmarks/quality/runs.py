@@ -11,7 +11,7 @@ from torchvision.transforms import AugMix
 
 from benchmarks.quality.reference import ReferenceTask
 from trustlora.datasets.synthetic import synthesise_outliers
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
@@ -70,7 +70,7 @@ class Run:
     def _outputs(self, name: str) -> dict[str, np.ndarray]:
         adapters = {str(number): adapter for number, adapter in enumerate(self._adapters(name))}
         mix = Mix.of("", adapters, {number: 1 / len(adapters) for number in adapters})
-        backend = Reference(self.network)
+        backend = ReferenceRunner(self.network)
         arrays = {}
         for kind, images in self._reference.sets.items():
             is_wanted = kind.startswith("calibration") or name in MODELS

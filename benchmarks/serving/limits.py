@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trustlora.engine.autotune import choose
+from trustlora.engine.autotune import choose_backend
 from trustlora.engine.backends.eager import Runner
 from trustlora.engine.cpu import use_threads
 from trustlora.engine.device_jpeg import decode_jpegs
-from trustlora.engine.executor import Engine
+from trustlora.engine.executor import Executor
 from trustlora.images.decode import decode
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
@@ -41,7 +41,7 @@ class Limits:
     def __init__(self, folder: Path, files: Sequence[bytes], served: dict) -> None:
         """`served` is the reply of the service's /v1/model."""
         self._model = load_model(folder, pick_device("auto"))
-        self._setup = choose(
+        self._setup = choose_backend(
             self._model,
             Settings(
                 backend=served["backend"],
@@ -88,7 +88,7 @@ class Limits:
     def switch_seconds(self) -> float:
         """To find a cached mix and put its weights in place."""
         model, network = self._model, self._setup.runner.network
-        cache = Engine(self._setup, self._steps, 1 << 30, Metrics()).cache
+        cache = Executor(self._setup, self._steps, 1 << 30, Metrics()).cache
         mixes = [
             Mix.of(model.digest, model.adapters, coefficients(alpha)) for alpha in (0.25, 0.75)
         ]

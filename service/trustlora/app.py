@@ -7,16 +7,16 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
 from trustlora.calibration.background import Calibrator
-from trustlora.calibration.sets import Calibrations
+from trustlora.calibration.sets import CalibrationSets
 from trustlora.calibration.trust_references import TrustScorer
-from trustlora.feedback.auditor import Audits
-from trustlora.feedback.label_store import FeedbackStore
-from trustlora.feedback.labels import Feedback
-from trustlora.feedback.prediction_ids import Notary
+from trustlora.feedback.auditor import Auditor
+from trustlora.feedback.label_store import LabelStore
+from trustlora.feedback.labels import LabelRecorder
+from trustlora.feedback.prediction_ids import PredictionIdSigner
 from trustlora.feedback.recalibration import Recalibrator
 from trustlora.feedback.recalibration_store import RecalibrationStore
 from trustlora.inference.explain import Explainer
-from trustlora.inference.pipeline import Answerer
+from trustlora.inference.pipeline import InferencePipeline
 from trustlora.inference.predictor import Predictor
 from trustlora.model.folder import Model, load_model
 from trustlora.model.network import pick_device
@@ -24,7 +24,7 @@ from trustlora.monitoring.activity import ActivityLog
 from trustlora.monitoring.metrics import Metrics
 from trustlora.registry.adapters import Adapters, active_adapters
 from trustlora.settings import Settings
-from trustlora.stats import Stats
+from trustlora.stats import StatsReader
 from trustlora.store.access import AccessStore
 from trustlora.store.activity import ActivityStore
 from trustlora.store.adapters import AdapterStore
@@ -33,9 +33,9 @@ from trustlora.store.opening import open_database
 from trustlora.store.secrets import shared_secret
 from trustlora.store.tenants import TenantStore
 from trustlora.tenants.check import left_behind
-from trustlora.tenants.keys import Grants
-from trustlora.tenants.manager import Tenants
-from trustlora.tenants.monitors import Monitors
+from trustlora.tenants.keys import KeyManager
+from trustlora.tenants.manager import TenantManager
+from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.plan import Planner
 from trustlora.tenants.rate_limits import RateLimits
 from trustlora.tenants.replication import Replication
@@ -52,15 +52,15 @@ class Service:
     database_name: str
     metrics: Metrics
     predictor: Predictor
-    tenants: Tenants
+    tenants: TenantManager
     adapters: Adapters
     tuner: Tuner
-    answerer: Answerer
+    answerer: InferencePipeline
     explainer: Explainer
-    feedback: Feedback
+    feedback: LabelRecorder
     recalibrator: Recalibrator
-    stats: Stats
-    grants: Grants
+    stats: StatsReader
+    grants: KeyManager
     replication: Replication
     draining: threading.Event = field(default_factory=threading.Event)
     """Set once it has been told to stop, so that load balancers turn elsewhere."""
@@ -77,12 +77,12 @@ def open_service(settings: Settings) -> Iterator[Service]:
         metrics, planner = Metrics(), Planner(model)
         replication = Replication(database, metrics)
         uploads = AdapterStore(database, model.digest)
-        labels, recalibrations = FeedbackStore(database), RecalibrationStore(database, model.digest)
-        calibrations = stack.enter_context(closing(Calibrations(model, database)))
-        monitors = Monitors(metrics, ActivityLog(ActivityStore(database)), Audits(labels))
+        labels, recalibrations = LabelStore(database), RecalibrationStore(database, model.digest)
+        calibrations = stack.enter_context(closing(CalibrationSets(model, database)))
+        monitors = TenantMonitors(metrics, ActivityLog(ActivityStore(database)), Auditor(labels))
         stack.enter_context(closing(monitors))
         active = active_adapters(model, uploads)
-        tenants = Tenants(
+        tenants = TenantManager(
             *(TenantStore(database), planner, active, calibrations, monitors, replication),
             settings.max_tenants,
         )
@@ -95,9 +95,9 @@ def open_service(settings: Settings) -> Iterator[Service]:
         stack.enter_context(closing(calibrator))
         trust = TrustScorer(predictor.worker, model.manifest.preprocessing, settings, metrics)
         stack.enter_context(closing(trust))
-        notary = Notary(shared_secret(database, "prediction ids"), model.digest)
+        signer = PredictionIdSigner(shared_secret(database, "prediction ids"), model.digest)
         adapters = Adapters(model, uploads, tenants, predictor)
-        grants = Grants(AccessStore(database), tenants)
+        grants = KeyManager(AccessStore(database), tenants)
         following = replication.following(
             {
                 # First, so that a deleted tenant's key never reaches a new one of the same name.
@@ -113,11 +113,11 @@ def open_service(settings: Settings) -> Iterator[Service]:
         yield Service(
             *(settings, model, database.name, metrics, predictor, tenants, adapters),
             Tuner(planner, tenants, calibrator),
-            Answerer(predictor, trust, monitors, notary, rate_limits),
+            InferencePipeline(predictor, trust, monitors, signer, rate_limits),
             Explainer(predictor, tenants, monitors),
-            Feedback(model.manifest.labels, notary, labels, tenants, monitors.audits),
+            LabelRecorder(model.manifest.labels, signer, labels, tenants, monitors.audits),
             Recalibrator(recalibrations, planner, tenants, monitors),
-            Stats(tenants, monitors),
+            StatsReader(tenants, monitors),
             grants,
             replication,
         )

@@ -18,7 +18,7 @@ def loading() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def spare_what_is_loaded() -> None:
+def freeze_loaded_objects() -> None:
     """Or each full collection would stall every request."""
     gc.collect()
     gc.freeze()

@@ -59,7 +59,7 @@ class Replica:
             self._service = self._opened.enter_context(open_service(settings))
         # Ray's proxy adds the header itself.
         self._app = create_app(self._service, sends_request_id=False)
-        garbage_collection.spare_what_is_loaded()
+        garbage_collection.freeze_loaded_objects()
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

@@ -11,9 +11,9 @@ from typing import Any, Literal, get_args
 from trustlora.errors import NotFound
 from trustlora.feedback.audit import Audit
 from trustlora.monitoring.activity import Counts, Span, latency, of_kind, total
-from trustlora.monitoring.drift_monitor import Drift, ScoreHistogram, Watch
-from trustlora.tenants.manager import Tenant, Tenants
-from trustlora.tenants.monitors import Monitors
+from trustlora.monitoring.drift_monitor import Drift, DriftMonitor, ScoreHistogram
+from trustlora.tenants.manager import Tenant, TenantManager
+from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.policy import Policy
 
 Health = Literal["uncalibrated", "broken", "drift", "ok"]
@@ -75,8 +75,8 @@ class Details:
     scores: ScoreHistogram
 
 
-class Stats:
-    def __init__(self, tenants: Tenants, monitors: Monitors) -> None:
+class StatsReader:
+    def __init__(self, tenants: TenantManager, monitors: TenantMonitors) -> None:
         self._tenants = tenants
         self._monitors = monitors
 
@@ -102,7 +102,7 @@ class Stats:
         return summaries, len(ranked)
 
     def details(self, name: str, span: Span) -> Details:
-        with self._tenants.steady:
+        with self._tenants.state_lock:
             tenant = self._tenants.get(name)
             if not (watch := self._monitors.watch(name, tenant.plan)):
                 raise NotFound(f"There is no tenant named {name!r}.")
@@ -124,7 +124,7 @@ class Stats:
         )
 
     def _summary(
-        self, tenant: Tenant, watch: Watch, periods: Mapping[int, Counts], starts: range
+        self, tenant: Tenant, watch: DriftMonitor, periods: Mapping[int, Counts], starts: range
     ) -> Summary:
         audit = self._monitors.audits.of(tenant.name, tenant.plan)
         return Summary(
@@ -145,7 +145,7 @@ class Stats:
             yield PolicyChange(after.created_at, after.revision, after.action, changed)
 
 
-def _health(tenant: Tenant, watch: Watch, audit: Audit | None) -> Health:
+def _health(tenant: Tenant, watch: DriftMonitor, audit: Audit | None) -> Health:
     if tenant.plan.threshold is None:
         return "uncalibrated"
     if audit and audit.verdict == "broken":

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support.tables import ERROR_RATES, SEPARATION, simulate, true_coverage_and_risk
-from trustlora.decision.audited import Audited, failure_chance
+from trustlora.decision.audited import AuditedLabels, failure_chance
 from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
 from trustlora.decision.traffic import Traffic
@@ -14,7 +14,9 @@ TABLE = simulate(np.random.default_rng(0), known=600, unknown=200)
 def recalibrated(random, rule, count=1000):
     wrong = random.random(count) < SHIFTED.shares @ ERROR_RATES
     scores = random.normal(size=count) + SEPARATION * ~wrong
-    return Decider(TABLE, rule, Audited("", scores, np.zeros(count, int), wrong, failure_chance(0)))
+    return Decider(
+        TABLE, rule, AuditedLabels("", scores, np.zeros(count, int), wrong, failure_chance(0))
+    )
 
 
 def test_a_threshold_from_shifted_labels_keeps_the_promise_that_the_tables_broke():

@@ -11,7 +11,7 @@ from trustlora.engine import autotune
 from trustlora.engine.backends import onnx_export, onnx_sessions
 from trustlora.engine.backends.eager import EagerRunner, warmed_sizes
 from trustlora.engine.backends.onnx import OnnxRunner
-from trustlora.engine.cost_model import Cost, Costs
+from trustlora.engine.cost_model import CostModel, PassCost
 from trustlora.engine.fast_network import FastNetwork
 from trustlora.errors import InvalidInput
 from trustlora.settings import Settings
@@ -20,7 +20,7 @@ CUDA = torch.device("cuda")
 
 
 def chosen(model, **settings):
-    setup = autotune.choose(model, Settings(**settings))
+    setup = autotune.choose_backend(model, Settings(**settings))
     return setup.backend, setup.precision
 
 
@@ -44,7 +44,7 @@ def test_a_path_that_ignores_the_adapters_is_never_used(model, monkeypatch):
     monkeypatch.setattr(
         EagerRunner, "per_row", lambda own, pixels, *_: merged(own, pixels, own.network.base)
     )
-    assert autotune.choose(model, Settings()).costs.per_row is None
+    assert autotune.choose_backend(model, Settings()).costs.per_row is None
     monkeypatch.setattr(EagerRunner, "merged", EagerRunner.per_row)
     with pytest.raises(InvalidInput, match="off those of float32"):
         chosen(model)
@@ -115,7 +115,7 @@ seconds = st.floats(0.01, 10)
 )
 def test_the_route_is_the_cheapest_of_all(fixed, per_image, row_fixed, row_image, counts, others):
     costs, sizes = (
-        Costs(Cost(fixed, per_image), Cost(row_fixed, row_image)),
+        CostModel(PassCost(fixed, per_image), PassCost(row_fixed, row_image)),
         dict(enumerate(counts)),
     )
 

@@ -11,7 +11,7 @@ from PIL import Image
 from tests.support import backbones, pictures
 from tests.support.engines import engine_for, logits_of, mix_at, replaying
 from trustlora.engine.cpu import CpuKernels
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.errors import InvalidImage
 from trustlora.lora.adapter import Adapter, Factors, tensors_digest
 from trustlora.lora.mix import Mix
@@ -58,7 +58,7 @@ def subject(model, any_backbone, tmp_path_factory):
 
 
 def expected_of(model, mixes, pixels):
-    reference = Reference(model.network)
+    reference = ReferenceRunner(model.network)
     return np.concatenate(
         [reference.run(m, p[None])[0] for m, p in zip(mixes, pixels, strict=True)]
     )

@@ -9,7 +9,7 @@ import torch
 from tests.support import pictures
 from tests.support.engines import COSTS, engine_for, replaying
 from trustlora.engine.backends.eager import EagerRunner
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.errors import InvalidInput
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
@@ -44,7 +44,7 @@ def test_own_scores_are_the_references(request, model, name, device, options, to
     mixes = [Mix.of("", {"a": lora.adapter()}, {"a": c}) for c in (1, 0, -1)]
     network = Network(backbone, head, model.manifest.preprocessing).to(pick_device(device))
     pairs = zip(mixes, PIXELS, strict=True)
-    expected = np.concatenate([Reference(network).run(mix, p[None])[1] for mix, p in pairs])
+    expected = np.concatenate([ReferenceRunner(network).run(mix, p[None])[1] for mix, p in pairs])
     assert expected.shape[1] == width + len(head.own_scores)
 
     engine = engine_for(replace(model, network=network, adapters={}), **options)

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 from tests.support.engines import engine_for, mix_at
-from trustlora.engine.reference import Reference
-from trustlora.engine.scheduler import Worker
+from trustlora.engine.reference import ReferenceRunner
+from trustlora.engine.scheduler import Scheduler
 from trustlora.monitoring.metrics import Metrics
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (32, 28, 28, 3), np.uint8)
 
 
 def working(model, engine):
-    return contextlib.closing(Worker(engine, Reference(model.network), Metrics()))
+    return contextlib.closing(Scheduler(engine, ReferenceRunner(model.network), Metrics()))
 
 
 @pytest.mark.parametrize(("lanes", "overlaps"), [(1, False), (2, False), (1, True)])
@@ -22,7 +22,7 @@ def test_ten_mixes_at_once_in_room_for_two_get_their_solo_answers(
     model, way, lanes, overlaps, monkeypatch
 ):
     mixes = [mix_at(model, step / 10) for step in range(10)]
-    solo = [Reference(model.network).run(mix, PIXELS)[0] for mix in mixes]
+    solo = [ReferenceRunner(model.network).run(mix, PIXELS)[0] for mix in mixes]
     assert np.abs(solo[0] - solo[1]).max() > 1e-3
     if way == "slices":  # Merging then goes on beside the batches, and evicts at every chance.
         monkeypatch.setattr("trustlora.engine.executor._QUICK_TO_MERGE_BYTES", 0)

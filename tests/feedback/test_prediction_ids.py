@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trustlora.errors import InvalidId, StaleId
-from trustlora.feedback.prediction_ids import Notary, Receipt
+from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
 from trustlora.tenants.policy import NAME_PATTERN
 
-NOTARY = Notary(b"secret", "ab" * 32)
+NOTARY = PredictionIdSigner(b"secret", "ab" * 32)
 digests = st.binary(min_size=6, max_size=6).map(bytes.hex)
 receipts = st.builds(
-    Receipt,
+    PredictionRecord,
     tenant=st.from_regex(NAME_PATTERN, fullmatch=True),
     issued_at=st.floats(0, 1e10),
     revision=st.integers(1, 2**32 - 1),
@@ -30,16 +30,16 @@ receipts = st.builds(
 
 
 @given(receipts)
-def test_an_id_gives_back_its_receipt_and_is_safe_in_a_url_or_a_spreadsheet(receipt):
-    token = NOTARY.sign(receipt)
-    assert NOTARY.open(token) == receipt
+def test_an_id_gives_back_its_receipt_and_is_safe_in_a_url_or_a_spreadsheet(record):
+    token = NOTARY.sign(record)
+    assert NOTARY.open(token) == record
     assert token[0].isalpha()
     assert set(token) <= set(string.ascii_letters + string.digits + "-_")
 
 
 @given(receipts, st.data())
-def test_any_change_to_an_id_is_refused(receipt, data):
-    token = NOTARY.sign(receipt)
+def test_any_change_to_an_id_is_refused(record, data):
+    token = NOTARY.sign(record)
     place, letter = data.draw(st.integers(0, len(token) - 1)), data.draw(st.characters())
     changed = {token[:place], token + letter, token[:place] + letter + token[place + 1 :]}
     for forgery in (changed | {token[:-1] + last for last in string.ascii_letters}) - {token}:
@@ -48,8 +48,8 @@ def test_any_change_to_an_id_is_refused(receipt, data):
 
 
 @given(receipts)
-def test_another_services_id_is_forged_and_another_models_is_stale(receipt):
+def test_another_services_id_is_forged_and_another_models_is_stale(record):
     with pytest.raises(InvalidId, match="not issued"):
-        NOTARY.open(Notary(b"other", "ab" * 32).sign(receipt))
+        NOTARY.open(PredictionIdSigner(b"other", "ab" * 32).sign(record))
     with pytest.raises(StaleId, match="another model"):
-        NOTARY.open(Notary(b"secret", "cd" * 32).sign(receipt))
+        NOTARY.open(PredictionIdSigner(b"secret", "cd" * 32).sign(record))

@@ -9,7 +9,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from tests.support.backbones import features_of, load_plainly, peft_adapter
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.adapter import Layer
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import read_adapter, write_adapter
@@ -31,7 +31,7 @@ def network(any_backbone):
 
 
 def assert_same_logits(network, adapters, chosen, peft_model):
-    backend = Reference(network)
+    backend = ReferenceRunner(network)
     ours, _ = backend.run(Mix.of("base", adapters, chosen), PIXELS)
     theirs = network.head(features_of(peft_model, network.normalise(PIXELS))).numpy()
     np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)

@@ -11,7 +11,7 @@ from trustlora.decision.rule import Rule
 from trustlora.decision.traffic import Traffic
 from trustlora.decision.trust import TRUST, TrustReference, spread_out
 from trustlora.monitoring.baseline import Baseline
-from trustlora.monitoring.drift_monitor import Watch
+from trustlora.monitoring.drift_monitor import DriftMonitor
 from trustlora.monitoring.mmd import trust_mmd
 
 TRAFFIC = Traffic(0.3, 0.1)
@@ -19,7 +19,7 @@ TRAFFIC = Traffic(0.3, 0.1)
 
 def watching(traffic=TRAFFIC, **more):
     table = simulate(np.random.default_rng(0), known=6000, unknown=2000)
-    return Watch(
+    return DriftMonitor(
         Baseline.of(Decider(table, Rule("coverage", 0.8, "fused", traffic, **more))), traffic
     )
 

@@ -4,19 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from trustlora.engine.autotune import choose
+from trustlora.engine.autotune import choose_backend
 from trustlora.engine.backends.cuda_graphs import GraphRunner
 from trustlora.engine.backends.eager import EagerRunner
-from trustlora.engine.cost_model import Cost, Costs
-from trustlora.engine.executor import Engine
+from trustlora.engine.cost_model import CostModel, PassCost
+from trustlora.engine.executor import Executor
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.monitoring.metrics import Metrics
 from trustlora.settings import Settings
 
 COSTS = {
-    "merged": Costs(Cost(1, 1), None),
-    "per_row": Costs(Cost(1, 1), Cost(0, 0.5)),
-    "either": Costs(Cost(1, 1), Cost(1.2, 1.3)),
+    "merged": CostModel(PassCost(1, 1), None),
+    "per_row": CostModel(PassCost(1, 1), PassCost(0, 0.5)),
+    "either": CostModel(PassCost(1, 1), PassCost(1.2, 1.3)),
 }
 
 
@@ -43,14 +43,16 @@ class _GraphsOnCpu(GraphRunner):
 
 
 def engine_for(model, way="either", *, room=2, lanes=1, metrics=None, record=None, **settings):
-    setup = choose(model, Settings(**{"backend": "torch", "precision": "float32"} | settings))
+    setup = choose_backend(
+        model, Settings(**{"backend": "torch", "precision": "float32"} | settings)
+    )
     assert setup.costs.per_row is not None
     runner = _GraphsOnCpu(setup.runner.network, [1, 4, 32], record) if record else setup.runner
     setup = replace(
         setup, runner=runner, costs=COSTS[way], threads=lanes, lanes=lanes, batch_size=8
     )
     size = room * runner.network.base.flat.nbytes
-    return Engine(setup, model.manifest.preprocessing, size, metrics or Metrics())
+    return Executor(setup, model.manifest.preprocessing, size, metrics or Metrics())
 
 
 def logits_of(engine, mixes, images):

@@ -8,7 +8,7 @@ import torch
 
 from tests.support import backbones, pictures
 from tests.support.running import run_cli, serving
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import read_adapter
 from trustlora.training.checkpoints import Checkpoints
@@ -21,7 +21,7 @@ def _logits(model, folder, images):
     adapters = {"own": read_adapter(folder, model.layers)} if folder else {}
     mix = Mix.of("", adapters, dict.fromkeys(adapters, 1))
     pixels = model.manifest.preprocessing.batch(map(np.asarray, images))
-    return torch.tensor(Reference(model.network).run(mix, pixels)[0])
+    return torch.tensor(ReferenceRunner(model.network).run(mix, pixels)[0])
 
 
 @pytest.fixture(scope="module")

@@ -35,8 +35,8 @@ def test_large_and_rare_classes_are_held_out_at_the_same_rate():
 
 
 def test_the_split_grows_for_a_smaller_risk_only_where_that_can_help():
-    usual, strict, hopeless = (calibration_size(1200, risk) for risk in (0.05, 0.01, 0.001))
-    assert usual == hopeless == 450
+    usual, strict, failed = (calibration_size(1200, risk) for risk in (0.05, 0.01, 0.001))
+    assert usual == failed == 450
     assert strict * 2 // 3 > fewest_accepted(0.01)
     assert calibration_size(1_000_000, 0.05) <= 20_000 < calibration_size(1_000_000, 0.001)
 

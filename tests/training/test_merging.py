@@ -13,7 +13,7 @@ from scipy.stats import entropy
 
 from tests.support import backbones, pictures
 from tests.support.running import run_cli, serving
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import read_adapter
@@ -65,7 +65,7 @@ def test_what_is_learnt_on_is_what_the_merged_adapter_serves(subject, per_layer)
         torch.testing.assert_close(merged.factors[name].delta(), dense)
     with mixing(network, adapters, g):
         learnt_on, _ = network(PIXELS)
-    served, _ = Reference(network).run(Mix.of("", {"m": merged}, {"m": 1}), PIXELS)
+    served, _ = ReferenceRunner(network).run(Mix.of("", {"m": merged}, {"m": 1}), PIXELS)
     np.testing.assert_allclose(learnt_on, served, atol=1e-3, rtol=1e-3)
 
 

@@ -9,8 +9,8 @@ import torch
 from tests.support import pictures
 from tests.support.engines import engine_for, mix_at
 from trustlora.decision.trust import TRUST, TrustSettings
-from trustlora.engine.reference import Reference
-from trustlora.engine.scheduler import Worker
+from trustlora.engine.reference import ReferenceRunner
+from trustlora.engine.scheduler import Scheduler
 from trustlora.lora.adapter import tensors_digest
 from trustlora.model.backbone import Backbone
 from trustlora.model.folder import load_model
@@ -55,7 +55,7 @@ def assert_same(scores, expected):
 
 @pytest.fixture
 def backend(model):
-    return Reference(model.network)
+    return ReferenceRunner(model.network)
 
 
 @pytest.mark.parametrize("size", [1, 5, 12])
@@ -100,7 +100,9 @@ def test_an_ordinary_request_does_not_wait_for_a_trust_batch(model, backend, mon
         return trust(*arguments)
 
     monkeypatch.setattr(backend, "trust", held_trust)
-    with contextlib.closing(Worker(engine_for(model, lanes=lanes), backend, Metrics())) as worker:
+    with contextlib.closing(
+        Scheduler(engine_for(model, lanes=lanes), backend, Metrics())
+    ) as worker:
         (slow,) = worker.submit_trust("a", mix_at(model, 1), PIXELS[:1])
         started.wait()
         (quick,) = worker.submit("b", mix_at(model, 0), PIXELS[:1])
@@ -119,13 +121,15 @@ def test_trust_does_not_wait_for_a_request_that_was_cancelled(model, backend, mo
         return trust(*arguments)
 
     monkeypatch.setattr(backend, "trust", after_a_caller_left)
-    with contextlib.closing(Worker(engine_for(model), backend, Metrics())) as worker:
+    with contextlib.closing(Scheduler(engine_for(model), backend, Metrics())) as worker:
         assert worker.submit_trust("a", mix_at(model, 1), PIXELS[:1])[0].result(60)[1] > 0
 
 
 @pytest.mark.parametrize("lanes", [1, 2])
 def test_trust_ends_under_a_flood_that_never_does(model, backend, lanes):
-    with contextlib.closing(Worker(engine_for(model, lanes=lanes), backend, Metrics())) as worker:
+    with contextlib.closing(
+        Scheduler(engine_for(model, lanes=lanes), backend, Metrics())
+    ) as worker:
         (slow,) = worker.submit_trust("a", mix_at(model, 1), PIXELS[:1])
         floods = 0
         while not slow.done():
@@ -138,7 +142,7 @@ def test_trust_ends_under_a_flood_that_never_does(model, backend, lanes):
 def test_on_cuda_it_agrees_with_the_cpu_and_pauses_on_the_calling_thread(
     model, model_folder, backend
 ):
-    on_gpu = Reference(load_model(model_folder, torch.device("cuda")).network)
+    on_gpu = ReferenceRunner(load_model(model_folder, torch.device("cuda")).network)
     threads, mix = set(), mix_at(model, 0.5)
     scores, _ = on_gpu.trust(mix, PIXELS, lambda: threads.add(threading.get_ident()))
     assert_same(scores, backend.trust(mix, PIXELS)[0])

@@ -16,7 +16,7 @@ from trustlora.calibration.tables import run_in_batches
 from trustlora.datasets.corruptions import corrupt_at_random
 from trustlora.datasets.folders import find_classes, find_images, read_image
 from trustlora.decision.signals import msp_log_odds
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.evaluation.protocols import mixture_weights
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
@@ -43,7 +43,7 @@ class Sample:
 @dataclass(frozen=True)
 class Subject:
     name: str
-    backend: Reference
+    backend: ReferenceRunner
     mix: Mix
     fused: Callable[[np.ndarray, np.ndarray], np.ndarray]
     pools: dict[str, Callable[[], tuple[list[np.ndarray], np.ndarray]]]
@@ -88,7 +88,7 @@ def starter(data: Path, work: Path) -> Subject:
 
     return Subject(
         "The starter",
-        Reference(model.network),
+        ReferenceRunner(model.network),
         mix,
         lambda *outputs: model.tables[mix.id].scorer("fused", *outputs)[0],
         {
@@ -112,7 +112,7 @@ def resnet(data: Path, work: Path, seed: int) -> Subject:
 
     return Subject(
         f"ResNet-18, seed {seed}",
-        Reference(run.network),
+        ReferenceRunner(run.network),
         Mix.of("", {}, {}),
         Outputs(folder / f"seed-{seed}/base.npz").fused()[0],
         {

@@ -11,10 +11,10 @@ from trustlora import __version__
 from trustlora.api import openapi
 from trustlora.api.callers import DOCS_ASSETS
 from trustlora.api.errors import install_error_handlers
-from trustlora.api.middleware.auth import Access
-from trustlora.api.middleware.limits import Limits
-from trustlora.api.middleware.load_shedding import Shedding
-from trustlora.api.middleware.observability import Observing
+from trustlora.api.middleware.auth import AuthMiddleware
+from trustlora.api.middleware.limits import RequestLimitsMiddleware
+from trustlora.api.middleware.load_shedding import LoadSheddingMiddleware
+from trustlora.api.middleware.observability import ObservabilityMiddleware
 from trustlora.api.predictions import tenant_named
 from trustlora.api.routes import (
     adapters,
@@ -48,10 +48,10 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
     for routes in (predict, tenants, keys, monitoring, adapters, status, open_inference, dashboard):
         app.include_router(routes.router)
     install_error_handlers(app)
-    app.add_middleware(Limits, settings=service.settings, owner=_whose_body)
-    app.add_middleware(Shedding, service=service)
-    app.add_middleware(Access, service=service)
-    app.add_middleware(Observing, service=service, sends_request_id=sends_request_id)
+    app.add_middleware(RequestLimitsMiddleware, settings=service.settings, owner=_whose_body)
+    app.add_middleware(LoadSheddingMiddleware, service=service)
+    app.add_middleware(AuthMiddleware, service=service)
+    app.add_middleware(ObservabilityMiddleware, service=service, sends_request_id=sends_request_id)
 
     generate = app.openapi
 

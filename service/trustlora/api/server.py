@@ -29,7 +29,7 @@ def address(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class Running:
+class HttpServer:
     """A command's server. From its creation on, SIGINT and SIGTERM stop it gracefully."""
 
     def __init__(self, service: Service, listener: socket.socket) -> None:
@@ -45,7 +45,7 @@ class Running:
             signal.signal(stop, self._server.handle_exit)
 
     def serve(self) -> None:
-        garbage_collection.spare_what_is_loaded()
+        garbage_collection.freeze_loaded_objects()
         with self._listener, ExitStack() as stack:
             own = self._listener
             if self.service.settings.front_ends:

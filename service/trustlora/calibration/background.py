@@ -7,21 +7,21 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trustlora.calibration.sets import Calibration
+from trustlora.calibration.sets import CalibrationSet
 from trustlora.calibration.tables import Outputs, make_table, run_in_batches
-from trustlora.engine.scheduler import Worker
+from trustlora.engine.scheduler import Scheduler
 from trustlora.errors import Overloaded, TrustLoraError, Unavailable
 from trustlora.images.preprocess import Pixels
 from trustlora.model.folder import Model
 from trustlora.monitoring.metrics import Metrics
-from trustlora.tenants.manager import Tenants
+from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.plan import Plan
 
 _LOOK_SECONDS = 0.25
 # A request that arrives meanwhile waits for at most this many images.
 _SLICE = 8
 
-_Key = tuple[Calibration, str]
+_Key = tuple[CalibrationSet, str]
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +41,12 @@ class Calibrator:
     """
 
     def __init__(
-        self, model: Model, tenants: Tenants, worker: Worker, metrics: Metrics, most_pending: int
+        self,
+        model: Model,
+        tenants: TenantManager,
+        worker: Scheduler,
+        metrics: Metrics,
+        most_pending: int,
     ) -> None:
         self._most_pending = most_pending
         self._model = model
@@ -114,7 +119,7 @@ class Calibrator:
         except Exception as error:
             is_defect = not isinstance(error, TrustLoraError)
             _log.error("The mix %s gets no table: %s", plan.mix.id, error, exc_info=is_defect)
-            plan.source.hopeless.add(plan.mix.id)
+            plan.source.failed.add(plan.mix.id)
         self._tenants.replan(lambda tenant: _key(tenant.plan) == _key(plan))
 
     def _add_table(self, plan: Plan) -> None:

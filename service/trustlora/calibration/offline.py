@@ -11,7 +11,7 @@ from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.tables import Outputs, make_table, run_in_batches
 from trustlora.decision.table import Table
 from trustlora.decision.trust import TRUST, TrustReference
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
@@ -22,12 +22,12 @@ Memory = Callable[[str, Callable[[], Outputs]], Outputs]
 """Given a name and a way to compute outputs, it may return those that it kept earlier."""
 
 
-class Runner:
+class OfflineRunner:
     def __init__(
         self, network: Network, progress: Progress, remember: Memory = lambda _, compute: compute()
     ) -> None:
         self._remember = remember
-        self._backend = Reference(network)
+        self._backend = ReferenceRunner(network)
         self._preprocessing = network.preprocessing
         self._progress = progress
         # Small images need a larger batch to make reading the weights worthwhile.

@@ -14,7 +14,7 @@ import numpy as np
 from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.held_out_file import open_held_out, parse_index
 from trustlora.datasets.views import ViewFile
-from trustlora.decision.audited import Audited
+from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidModel, Unavailable
 from trustlora.feedback.recalibration_store import RecalibrationStore
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Images:
+class CalibrationImages:
     """What it takes to make more tables, and where they go."""
 
     name: str
@@ -39,17 +39,17 @@ class Images:
     store: CalibrationStore
 
 
-class Calibration:
+class CalibrationSet:
     """The tables of one set of images."""
 
     def __init__(
-        self, owner: Owner, fallbacks: Mapping[str, Table], images: Images | None = None
+        self, owner: Owner, fallbacks: Mapping[str, Table], images: CalibrationImages | None = None
     ) -> None:
         self.owner = owner
         self.fallbacks = fallbacks
         """By mix. A mix with no table of its own borrows the nearest of these."""
         self.images = images
-        self.hopeless: set[str] = set()
+        self.failed: set[str] = set()
         """Mixes whose table could not be made."""
         self._stored = set(images.store.mixes(images.name)) if images else set()
         # A table stays in memory only while some plan uses it.
@@ -74,7 +74,7 @@ class Calibration:
         return table
 
     def can_make(self, mix: str) -> bool:
-        return self.images is not None and mix not in self.hopeless
+        return self.images is not None and mix not in self.failed
 
     def add(self, table: Table) -> None:
         assert self.images is not None
@@ -96,7 +96,7 @@ class Calibration:
         return new
 
 
-class Calibrations:
+class CalibrationSets:
     def __init__(self, model: Model, database: Database) -> None:
         self._store = store = CalibrationStore(database, model.digest)
         self._recalibrations = RecalibrationStore(database, model.digest)
@@ -106,13 +106,13 @@ class Calibrations:
             # Opened now, so that the folder can be calibrated again while it is being served.
             held_out = open_held_out(model.folder / kept.path, self._view_size, kept.digest)
             self._held_out = held_out
-            images = Images(kept.digest, lambda: nullcontext(held_out), store)
-        self.of_model = Calibration("model", model.tables, images)
+            images = CalibrationImages(kept.digest, lambda: nullcontext(held_out), store)
+        self.of_model = CalibrationSet("model", model.tables, images)
         self._of_tenants = {n: self._load(n, own) for n, own in store.tenants_sets().items()}
-        self.audited: dict[str, Audited] = self._recalibrations.all()
+        self.audited: dict[str, AuditedLabels] = self._recalibrations.all()
         """By tenant: the labels of its last recalibration."""
 
-    def of(self, tenant: str) -> Calibration:
+    def of(self, tenant: str) -> CalibrationSet:
         return self._of_tenants.get(tenant, self.of_model)
 
     def follow(self, tenant: str) -> bool:
@@ -149,7 +149,7 @@ class Calibrations:
         if self._held_out:
             self._held_out.known.file.close()
 
-    def _load(self, tenant: str, name: str) -> Calibration:
+    def _load(self, tenant: str, name: str) -> CalibrationSet:
         mixes = [mix for mix, is_fallback in self._store.mixes(name).items() if is_fallback]
         contents = {mix: self._store.table(name, mix) for mix in sorted(mixes)}
         try:
@@ -159,7 +159,9 @@ class Calibrations:
                 f"The stored calibration of the tenant {tenant} is damaged ({error}). "
                 "Run `trustlora calibrate --tenant` again."
             ) from error
-        return Calibration("tenant", tables, Images(name, partial(self._open, name), self._store))
+        return CalibrationSet(
+            "tenant", tables, CalibrationImages(name, partial(self._open, name), self._store)
+        )
 
     @contextmanager
     def _open(self, name: str) -> Iterator[HeldOut]:

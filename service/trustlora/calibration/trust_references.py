@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from trustlora.calibration.sets import Images
+from trustlora.calibration.sets import CalibrationImages
 from trustlora.calibration.tables import Outputs, run_in_batches
 from trustlora.decision.trust import TRUST, TrustReference
-from trustlora.engine.scheduler import Worker
+from trustlora.engine.scheduler import Scheduler
 from trustlora.errors import InvalidPolicy, TrustLoraError, Unavailable
 from trustlora.images.preprocess import Pixels, Preprocessing
 from trustlora.inference.predictor import Finding
@@ -43,7 +43,7 @@ class Trust:
 
 class TrustScorer:
     def __init__(
-        self, worker: Worker, preprocessing: Preprocessing, settings: Settings, metrics: Metrics
+        self, worker: Scheduler, preprocessing: Preprocessing, settings: Settings, metrics: Metrics
     ) -> None:
         self._worker = worker
         self._preprocessing = preprocessing
@@ -51,9 +51,11 @@ class TrustScorer:
         size = max(settings.trust_queue_size, settings.max_request_images)
         self.admission = Admission(size, "TRUST queue", "--trust-queue-size")
         metrics.trust_queue_images.set_function(lambda: self.admission.total)
-        self._references: WeakKeyDictionary[Images, dict[str, TrustReference]] = WeakKeyDictionary()
-        self._waiting: set[tuple[Images, str]] = set()
-        self._hopeless: set[tuple[str, str]] = set()
+        self._references: WeakKeyDictionary[CalibrationImages, dict[str, TrustReference]] = (
+            WeakKeyDictionary()
+        )
+        self._waiting: set[tuple[CalibrationImages, str]] = set()
+        self._failed: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
         self._maker = ThreadPoolExecutor(1, "trustlora-trust-reference")
         # It may wait for the database, which ordinary requests' threads must not.
@@ -92,7 +94,7 @@ class TrustScorer:
         with self._lock:
             key = images, plan.mix.id
             own = self._references.get(images, {}).get(plan.mix.id)
-            if own or key in self._waiting or (images.name, plan.mix.id) in self._hopeless:
+            if own or key in self._waiting or (images.name, plan.mix.id) in self._failed:
                 return own or shipped
             if time.monotonic() < self._next_read:
                 return shipped
@@ -108,13 +110,13 @@ class TrustScorer:
                 self._maker.submit(self._make, images, plan.mix)
             return own or shipped
 
-    def _keep(self, images: Images, mix: str, reference: TrustReference) -> None:
+    def _keep(self, images: CalibrationImages, mix: str, reference: TrustReference) -> None:
         kept = self._references.setdefault(images, {})
         if len(kept) >= _MOST_KEPT:
             del kept[next(iter(kept))]
         kept[mix] = reference
 
-    def _make(self, images: Images, mix: Mix) -> None:
+    def _make(self, images: CalibrationImages, mix: Mix) -> None:
         def run(views: list[Pixels]) -> Outputs:
             if self._is_closing:
                 raise Unavailable("The service is shutting down.")
@@ -136,13 +138,13 @@ class TrustScorer:
         except Exception as error:
             is_defect = not isinstance(error, TrustLoraError)
             _log.error("The mix %s gets no TRUST reference: %s", mix.id, error, exc_info=is_defect)
-            self._hopeless.add((images.name, mix.id))
+            self._failed.add((images.name, mix.id))
         finally:
             with self._lock:
                 self._waiting.discard((images, mix.id))
 
 
-def _stored(images: Images, mix: str) -> TrustReference | None:
+def _stored(images: CalibrationImages, mix: str) -> TrustReference | None:
     try:
         content = images.store.trust_reference(images.name, mix)
         reference = parse_reference(content) if content else None

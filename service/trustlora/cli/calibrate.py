@@ -41,7 +41,7 @@ def calibrate(
     """Set a model's thresholds, or one tenant's, from new images. No weight changes."""
     from trustlora.calibration.held_out import HeldOut
     from trustlora.calibration.new_images import list_new_images, read_new_images
-    from trustlora.calibration.offline import Runner
+    from trustlora.calibration.offline import OfflineRunner
     from trustlora.calibration.replacement import give_to_tenant, replace_in_folder
     from trustlora.calibration.summary import describe_held_out
     from trustlora.calibration.tables import BASE_ALONE, dial_mixes, standard_mixes
@@ -78,7 +78,7 @@ def calibrate(
         held_out = HeldOut.arrange(known, strangers, seed, real=True)
         say(describe_held_out(held_out, manifest.labels, manifest.defaults))
 
-        runner = Runner(loaded.network, progress)
+        runner = OfflineRunner(loaded.network, progress)
         mixes = (standard_mixes if tenant is None else dial_mixes)(alpha_step)
         mixes = mixes if loaded.adapters else BASE_ALONE
         tables = runner.tables(loaded, loaded.adapters, mixes, held_out, keeps_images=not no_images)

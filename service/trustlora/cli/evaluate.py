@@ -82,7 +82,7 @@ def evaluate(
     import numpy as np
 
     from trustlora.calibration.new_images import list_new_images, read_new_images
-    from trustlora.calibration.offline import Runner
+    from trustlora.calibration.offline import OfflineRunner
     from trustlora.datasets.reader import Reader
     from trustlora.datasets.views import ViewFile
     from trustlora.evaluation.rankings import compare_rankings
@@ -110,7 +110,10 @@ def evaluate(
             seen = read_fingerprints(loaded)
             used = np.concatenate([seen.trained, seen.calibrated])
             images = read_new_images(listed, reader, used, "trained or calibrated", say)
-            trial, runner = Trial.arrange(*images, copies, seed), Runner(loaded.network, progress)
+            trial, runner = (
+                Trial.arrange(*images, copies, seed),
+                OfflineRunner(loaded.network, progress),
+            )
             for plan in plans:
                 at, decider = plan.policy.alpha, plan.decider
                 outputs = runner.run(f"Evaluating α = {at:g}", plan.mix, trial.views(), len(trial))
@@ -171,8 +174,8 @@ def _plans(model: "Model", changes: dict[str, Any], alphas: list[float] | None) 
         # A rule that cannot be certified is still worth measuring. The results say so.
         wanted = changes | {"alpha": alpha, "allow_estimate": True}
         plan = planner.plan(amend(planner.defaults, wanted, planner.defaults), model.adapters)
-        if plan.obstacle:
-            raise InvalidInput(plan.obstacle)
+        if plan.policy_error:
+            raise InvalidInput(plan.policy_error)
         plans.setdefault(plan.mix.id, plan)
     return list(plans.values())
 

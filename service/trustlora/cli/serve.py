@@ -14,7 +14,7 @@ from trustlora.logs import logging_as
 from trustlora.settings import Backend, Decoder, Device, LogFormat, Precision, Settings
 
 if TYPE_CHECKING:
-    from trustlora.api.server import Running
+    from trustlora.api.server import HttpServer
 
 _log = logging.getLogger(__name__)
 
@@ -101,13 +101,13 @@ def serve(
 
 
 @contextmanager
-def listening(settings: Settings) -> Iterator["Running"]:
+def listening(settings: Settings) -> Iterator["HttpServer"]:
     _log.info("Loading %s ...", settings.model)
     with ExitStack() as opened:
         with garbage_collection.loading():
-            from trustlora.api.server import Running, bind
+            from trustlora.api.server import HttpServer, bind
             from trustlora.app import open_service
 
             listener = opened.enter_context(bind(settings.host, settings.port))
             service = opened.enter_context(open_service(settings))
-        yield Running(service, listener)
+        yield HttpServer(service, listener)

@@ -23,7 +23,7 @@ def failure_chance(earlier_tries: int) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Audited:
+class AuditedLabels:
     scale: str
     """Identifies the mix and score that the labels were gathered under."""
     scores: Floats

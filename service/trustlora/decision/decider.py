@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from trustlora.decision.arrays import Floats
-from trustlora.decision.audited import Audited
+from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.confidence import Confidence
 from trustlora.decision.rule import Rule
 from trustlora.decision.table import Table
@@ -31,7 +31,12 @@ class Verdict:
 
 class Decider:
     def __init__(
-        self, table: Table, rule: Rule, audited: Audited | None = None, *, rejects_all: bool = False
+        self,
+        table: Table,
+        rule: Rule,
+        audited: AuditedLabels | None = None,
+        *,
+        rejects_all: bool = False,
     ) -> None:
         """With `audited` labels the table gives the score, and they give the threshold."""
         self.table = table

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from trustlora.decision import certify
-from trustlora.decision.audited import Audited
+from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.confidence import Confidence
 from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
@@ -25,7 +25,11 @@ class Threshold:
 
 
 def find_threshold(
-    table: Table, rule: Rule, everything: Sample, confidence: Confidence, audited: Audited | None
+    table: Table,
+    rule: Rule,
+    everything: Sample,
+    confidence: Confidence,
+    audited: AuditedLabels | None,
 ) -> Threshold:
     """`everything` is the `audited` labels where there are some, and otherwise the table."""
     if rule.name == "threshold":
@@ -74,7 +78,7 @@ def why_no_evidence(table: Table, rule: Rule) -> str | None:
     return None
 
 
-def explain_refusal(table: Table, rule: Rule, audited: Audited | None = None) -> str:
+def explain_refusal(table: Table, rule: Rule, audited: AuditedLabels | None = None) -> str:
     """Why a rule has no threshold, and what would get one."""
     if table.is_empty and not audited:
         return (
@@ -111,7 +115,7 @@ def explain_refusal(table: Table, rule: Rule, audited: Audited | None = None) ->
     return " ".join([*sentences, f"Raise max_risk{other_way}."])
 
 
-def _labels_needed(audited: Audited, rule: Rule) -> str:
+def _labels_needed(audited: AuditedLabels, rule: Rule) -> str:
     cause = f"The tenant's {len(audited):,} audited labels do not prove it"
     # Room for the stricter test that the next try gets.
     chance = audited.failure_chance / certify.STARTS / 5

@@ -16,11 +16,11 @@ from trustlora.engine.backends.cuda_graphs import GraphRunner, cuda_recorder
 from trustlora.engine.backends.eager import EagerRunner, Runner, warmed_sizes
 from trustlora.engine.backends.onnx import OnnxRunner
 from trustlora.engine.backends.onnx_sessions import installed_wheels, why_unusable
-from trustlora.engine.banks import Banks
-from trustlora.engine.cost_model import Cost, Costs
-from trustlora.engine.executor import Setup
+from trustlora.engine.banks import AdapterBankCache
+from trustlora.engine.cost_model import CostModel, PassCost
+from trustlora.engine.executor import BackendChoice
 from trustlora.engine.fast_network import FastNetwork, Outputs
-from trustlora.engine.numerical_check import Probe
+from trustlora.engine.numerical_check import NumericalCheck
 from trustlora.errors import InvalidInput
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import Model
@@ -47,13 +47,13 @@ class _Candidate:
 
 
 @torch.no_grad()
-def choose(model: Model, settings: Settings) -> Setup:
+def choose_backend(model: Model, settings: Settings) -> BackendChoice:
     device, threads = model.network.device, torch.get_num_threads()
     on_cpu = device.type == "cpu"
     lanes = min(threads, _MOST_LANES) if on_cpu else 1
     if on_cpu:
         cpu.keep_freed_memory()
-    probe, most = Probe(model), settings.max_batch_size
+    probe, most = NumericalCheck(model), settings.max_batch_size
     sizes, many = ([], min(3, most)) if on_cpu else (warmed_sizes(most), most)
     with cpu.using_threads(threads // lanes):
         runners = _working_runners(model, settings, probe, sizes)
@@ -69,11 +69,13 @@ def choose(model: Model, settings: Settings) -> Setup:
     if on_cpu:
         fitting = int(_LONGEST_CPU_BATCH_SECONDS / costs.merged.per_image)
         batch_size = min(max(fitting, _FEWEST_IMAGES), batch_size)
-    return Setup(candidate.backend, candidate.precision, runner, costs, threads, lanes, batch_size)
+    return BackendChoice(
+        candidate.backend, candidate.precision, runner, costs, threads, lanes, batch_size
+    )
 
 
 def _working_runners(
-    model: Model, settings: Settings, probe: Probe, sizes: list[int]
+    model: Model, settings: Settings, probe: NumericalCheck, sizes: list[int]
 ) -> dict[_Candidate, Runner]:
     runners: dict[_Candidate, Runner] = {}
     failure = ""
@@ -101,9 +103,9 @@ def _candidates(model: Model, settings: Settings) -> Iterator[_Candidate]:
         raise InvalidInput("--precision float16 is for CUDA. On a CPU, use bfloat16 or float32.")
     if precision == "bfloat16" and backend == "onnx":
         raise InvalidInput("ONNX Runtime has no bfloat16 here. Use --backend torch.")
-    obstacle = why_unusable(device)
-    if obstacle and (backend == "onnx" or (backend == "auto" and len(installed_wheels()) > 1)):
-        raise InvalidInput(obstacle)
+    problem = why_unusable(device)
+    if problem and (backend == "onnx" or (backend == "auto" and len(installed_wheels()) > 1)):
+        raise InvalidInput(problem)
     is_tiny = sum(p.numel() for p in model.network.parameters()) < _TINY_PARAMETERS
     half = ["float16"] if on_cuda else ["bfloat16"] if cpu.has_bfloat16() else []
     for own in [precision] if precision != "auto" else ["float32", *([] if is_tiny else half)]:
@@ -112,7 +114,7 @@ def _candidates(model: Model, settings: Settings) -> Iterator[_Candidate]:
                 yield _Candidate("torch", own, uses_graphs=True)
             yield _Candidate("torch", own)
         is_wanted = backend == "onnx" or (backend == "auto" and not is_tiny)
-        if is_wanted and not obstacle and own != "bfloat16":
+        if is_wanted and not problem and own != "bfloat16":
             yield _Candidate("onnx", own)
 
 
@@ -130,14 +132,16 @@ def _build(candidate: _Candidate, model: Model, threads: int, sizes: list[int]) 
     )
 
 
-def _costs(model: Model, runner: Runner, probe: Probe, many: int, sizes: list[int]) -> Costs:
+def _costs(
+    model: Model, runner: Runner, probe: NumericalCheck, many: int, sizes: list[int]
+) -> CostModel:
     """It also warms every batch size, so that no request pays for recording or tuning one."""
     own = (
         Mix.of(model.digest, model.adapters, coefficients(0.5))
         if model.adapters
         else probe.mixes[0]
     )
-    bank = Banks(runner.network).covering([own])
+    bank = AdapterBankCache(runner.network).covering([own])
 
     def merged(pixels: Tensor) -> Outputs:
         return runner.merged(pixels, runner.network.base)
@@ -155,12 +159,12 @@ def _costs(model: Model, runner: Runner, probe: Probe, many: int, sizes: list[in
     for run, size in product(runs, sizes):
         run(probe.batch(size))
     times = _best_seconds([partial(run, probe.batch(n)) for run in runs for n in (1, many)])
-    plain = Cost.between(times[0], times[1], many)
+    plain = PassCost.between(times[0], times[1], many)
     if per_row not in runs:
-        return Costs(plain, None)
+        return CostModel(plain, None)
     # From the ratio of the sums, which a noisy clock moves far less than it moves a slope.
     extra = max(sum(times[2:]) / sum(times[:2]), 1.02)
-    return Costs(plain, Cost(extra * plain.fixed, extra * plain.per_image))
+    return CostModel(plain, PassCost(extra * plain.fixed, extra * plain.per_image))
 
 
 def _best_seconds(passes: Sequence[Callable[[], Outputs]]) -> list[float]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trustlora.engine.fast_network import Branch, FastNetwork
-from trustlora.engine.packed import Packed
+from trustlora.engine.packed import PackedTensors
 from trustlora.lora.adapter import Adapter, Factors
 from trustlora.lora.mix import Mix
 
@@ -23,15 +23,15 @@ Ranks = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Bank:
+class AdapterBank:
     digests: tuple[str, ...]
-    factors: Packed
+    factors: PackedTensors
     ranks: dict[str, Ranks]
     owners: dict[Ranks, Tensor]
     """The adapter that each rank belongs to. Most layers share one pattern."""
 
     @classmethod
-    def of(cls, adapters: Sequence[Adapter], network: FastNetwork) -> "Bank":
+    def of(cls, adapters: Sequence[Adapter], network: FastNetwork) -> "AdapterBank":
         tensors, ranks = {}, {}
         for layer in network.base.views:
             pairs = [adapter.factors.get(layer) for adapter in adapters]
@@ -62,7 +62,7 @@ class Bank:
             for layer, pattern in self.ranks.items()
         }
 
-    def copy(self, network: FastNetwork) -> "Bank":
+    def copy(self, network: FastNetwork) -> "AdapterBank":
         return replace(self, factors=network.pack(self.factors.views))
 
 
@@ -70,20 +70,22 @@ def adapters_in(mixes: Iterable[Mix]) -> dict[str, Adapter]:
     return {adapter.digest: adapter for mix in mixes for adapter, _ in mix.parts}
 
 
-class Banks:
+class AdapterBankCache:
     """The ones last used. They are keyed by content, so a hot swap can never meet a stale one."""
 
     def __init__(self, network: FastNetwork) -> None:
         self._network = network
-        self._banks: OrderedDict[tuple[str, ...], Bank] = OrderedDict()
+        self._banks: OrderedDict[tuple[str, ...], AdapterBank] = OrderedDict()
         self._lock = threading.Lock()
 
-    def covering(self, mixes: Iterable[Mix]) -> Bank:
+    def covering(self, mixes: Iterable[Mix]) -> AdapterBank:
         adapters = adapters_in(mixes)
         key = tuple(sorted(adapters))
         with self._lock:
             if key not in self._banks:
-                self._banks[key] = Bank.of([adapters[digest] for digest in key], self._network)
+                self._banks[key] = AdapterBank.of(
+                    [adapters[digest] for digest in key], self._network
+                )
                 while len(self._banks) > 1 and self._is_overfull():
                     self._banks.popitem(last=False)
             self._banks.move_to_end(key)

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from trustlora.engine.fast_network import FastNetwork
-from trustlora.engine.packed import Packed
+from trustlora.engine.packed import PackedTensors
 from trustlora.lora.mix import Mix
 from trustlora.monitoring.metrics import Metrics
 
@@ -16,20 +16,20 @@ _SLICE_SECONDS = 0.002
 _MOST_WANTED = 8
 
 
-class MergedCache:
+class WeightCache:
     """Least recently used out first. A mix is merged at once, or a slice at a time."""
 
     def __init__(self, network: FastNetwork, limit_bytes: int, metrics: Metrics) -> None:
         self._network = network
         self._metrics = metrics
         self._room = limit_bytes // network.base.flat.nbytes
-        self._entries: OrderedDict[str, tuple[Packed, float]] = OrderedDict()
+        self._entries: OrderedDict[str, tuple[PackedTensors, float]] = OrderedDict()
         self._wanted: dict[str, Mix] = {}
-        self._unfinished: tuple[Mix, Packed, Iterator[None]] | None = None
+        self._unfinished: tuple[Mix, PackedTensors, Iterator[None]] | None = None
         self._lock = threading.Lock()
         self._merging = threading.Lock()
 
-    def get(self, mix: Mix) -> Packed | None:
+    def get(self, mix: Mix) -> PackedTensors | None:
         if not mix.parts:
             return self._network.base
         with self._lock:
@@ -38,7 +38,7 @@ class MergedCache:
             self._entries[mix.id] = entry[0], time.monotonic()
             return entry[0]
 
-    def merge_now(self, mix: Mix) -> Packed:
+    def merge_now(self, mix: Mix) -> PackedTensors:
         """It stays, even alone over the limit."""
         with self._merging:
             if merged := self.get(mix):
@@ -82,7 +82,7 @@ class MergedCache:
         finally:
             self._merging.release()
 
-    def _begin(self) -> tuple[Mix, Packed, Iterator[None]] | None:
+    def _begin(self) -> tuple[Mix, PackedTensors, Iterator[None]] | None:
         with self._lock:
             mix = self._wanted.pop(next(iter(self._wanted), ""), None)
         if not mix or mix.id in self._entries or not self._make_room(_KEPT_FOR_SECONDS):
@@ -101,7 +101,7 @@ class MergedCache:
                 self._metrics.cache_evictions.inc()
             return True
 
-    def _add(self, mix: Mix, merged: Packed) -> None:
+    def _add(self, mix: Mix, merged: PackedTensors) -> None:
         with self._lock:
             self._entries[mix.id] = merged, time.monotonic()
             self._metrics.cache_mixes.set(len(self._entries))

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Cost:
+class PassCost:
     """Of one pass, in seconds."""
 
     fixed: float
     per_image: float
 
     @classmethod
-    def between(cls, one: float, many: float, count: int) -> "Cost":
+    def between(cls, one: float, many: float, count: int) -> "PassCost":
         """From the times of one image and of `count`."""
         per_image = min(max((many - one) / max(count - 1, 1), many / count / 100), many / count)
         return cls(many - count * per_image, per_image)
@@ -22,9 +22,9 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Costs:
-    merged: Cost
-    per_row: Cost | None
+class CostModel:
+    merged: PassCost
+    per_row: PassCost | None
     """None for a network that can only run merged."""
 
     def better_merged(self, sizes: Mapping[str, int], others: int = 0) -> set[str]:

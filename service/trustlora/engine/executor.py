@@ -12,13 +12,13 @@ from torch import Tensor
 
 from trustlora.decision.arrays import Floats
 from trustlora.engine.backends.eager import Runner
-from trustlora.engine.banks import Banks, adapters_in
-from trustlora.engine.cache import MergedCache
-from trustlora.engine.cost_model import Costs
+from trustlora.engine.banks import AdapterBankCache, adapters_in
+from trustlora.engine.cache import WeightCache
+from trustlora.engine.cost_model import CostModel
 from trustlora.engine.fast_network import Outputs
 from trustlora.engine.faults import BatchLimit, is_fatal, is_out_of_memory
 from trustlora.engine.inputs import Image, gather
-from trustlora.engine.packed import Packed
+from trustlora.engine.packed import PackedTensors
 from trustlora.engine.transfer import Transfer
 from trustlora.errors import Unavailable
 from trustlora.images.preprocess import Preprocessing
@@ -37,13 +37,13 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Setup:
+class BackendChoice:
     """What was chosen at start, and how it measured."""
 
     backend: str
     precision: str
     runner: Runner
-    costs: Costs
+    costs: CostModel
     threads: int
     lanes: int
     batch_size: int
@@ -52,23 +52,23 @@ class Setup:
 @dataclass(frozen=True)
 class _Pass:
     places: list[int]
-    weights: Packed | None
+    weights: PackedTensors | None
     """None to run unmerged."""
 
 
-class Engine:
+class Executor:
     def __init__(
-        self, setup: Setup, steps: Preprocessing, cache_bytes: int, metrics: Metrics
+        self, setup: BackendChoice, steps: Preprocessing, cache_bytes: int, metrics: Metrics
     ) -> None:
         self.setup = setup
         network = setup.runner.network
         self.device = network.device
         self.overlaps = network.device.type == "cuda"
-        self.cache = MergedCache(network, cache_bytes, metrics)
+        self.cache = WeightCache(network, cache_bytes, metrics)
         self.batch_limit = BatchLimit(setup.batch_size)
         self._steps = steps
         self._metrics = metrics
-        self._banks = Banks(network)
+        self._banks = AdapterBankCache(network)
         self._transfer = Transfer(network.device)
         self._runners = [setup.runner]
         self.has_express_lane = not self.overlaps

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import functional
 
-from trustlora.engine.packed import Packed
+from trustlora.engine.packed import PackedTensors
 from trustlora.engine.shortcuts import fold_batch_norms, skip_unread_tokens
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
@@ -64,13 +64,13 @@ class FastNetwork(nn.Module):
         finally:
             self._use(self.base.views, {})  # Or evicted weights would stay in memory.
 
-    def blank(self, like: Mapping[str, Tensor]) -> Packed:
-        return Packed.empty(like, self.dtype, self.device, self._layout)
+    def blank(self, like: Mapping[str, Tensor]) -> PackedTensors:
+        return PackedTensors.empty(like, self.dtype, self.device, self._layout)
 
-    def pack(self, tensors: Mapping[str, Tensor]) -> Packed:
+    def pack(self, tensors: Mapping[str, Tensor]) -> PackedTensors:
         return self.blank(tensors).filled(tensors)
 
-    def merge_into(self, merged: Packed, mix: Mix) -> Iterator[None]:
+    def merge_into(self, merged: PackedTensors, mix: Mix) -> Iterator[None]:
         """A layer a step: in float32 from the untouched base, then cast once."""
         for name, weight in self._exact.items():
             merged.views[name].copy_(self.scaled(name, mix.merge({name: weight}).get(name, weight)))

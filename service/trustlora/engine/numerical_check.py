@@ -7,8 +7,8 @@ from torch import Tensor
 from trustlora.datasets.folders import read_image
 from trustlora.datasets.samples import CAT, shipped_photo
 from trustlora.engine.backends.eager import Runner
-from trustlora.engine.banks import Banks
-from trustlora.engine.reference import Reference
+from trustlora.engine.banks import AdapterBankCache
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.adapter import Adapter, Factors
 from trustlora.lora.mix import Mix
 from trustlora.model.folder import Model
@@ -20,9 +20,9 @@ _MOST_SCORE_ERROR = 0.15
 _STRENGTH = 0.1
 
 
-class Probe:
+class NumericalCheck:
     def __init__(self, model: Model) -> None:
-        steps, reference = model.manifest.preprocessing, Reference(model.network)
+        steps, reference = model.manifest.preprocessing, ReferenceRunner(model.network)
         photos = [read_image(shipped_photo(name)) for name in (CAT, "coffee.png")]
         pixels = steps.batch(map(steps.view, photos))
         self.pixels = torch.tensor(pixels, device=model.network.device)
@@ -50,7 +50,7 @@ class Probe:
 
     def check_per_row(self, runner: Runner, count: int) -> None:
         mixes = self.mixes[:count]
-        bank = Banks(runner.network).covering(mixes)
+        bank = AdapterBankCache(runner.network).covering(mixes)
         rows = torch.from_numpy(bank.coefficients(mixes)).to(self.pixels.device)
         self._compare(runner.per_row(self.pixels[:count], bank, rows)[1], runner.network.dtype)
 

@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class PackedTensors:
     flat: Tensor
     views: dict[str, Tensor]
 

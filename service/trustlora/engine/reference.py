@@ -16,7 +16,7 @@ from trustlora.trust.algorithm import trust_scores
 from trustlora.trust.preemption import pausing
 
 
-class Reference:
+class ReferenceRunner:
     def __init__(self, network: Network) -> None:
         self.network = network
         backbone = network.backbone

@@ -18,11 +18,11 @@ import numpy as np
 
 from trustlora.decision.arrays import Floats
 from trustlora.engine.cpu import use_threads
-from trustlora.engine.executor import NO_MEMORY, Engine
+from trustlora.engine.executor import NO_MEMORY, Executor
 from trustlora.engine.faults import is_fatal, is_out_of_memory
 from trustlora.engine.inputs import Image
 from trustlora.engine.queue import TURNS_BEFORE_BACKGROUND, FairQueue, Job, settle
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.engine.watchdog import Watchdog
 from trustlora.errors import Unavailable
 from trustlora.images.preprocess import Pixels
@@ -36,9 +36,13 @@ _MOST_FOR_A_QUIET_TENANT = 4
 _log = logging.getLogger(__name__)
 
 
-class Worker:
+class Scheduler:
     def __init__(
-        self, engine: Engine, reference: Reference, metrics: Metrics, timeout: float = math.inf
+        self,
+        engine: Executor,
+        reference: ReferenceRunner,
+        metrics: Metrics,
+        timeout: float = math.inf,
     ) -> None:
         self.engine = engine
         self.trust_batch_size = _TRUST_BATCH_SIZES[engine.device.type]

@@ -9,12 +9,12 @@ import torch
 from rich.progress import Progress
 from torch import Tensor
 
-from trustlora.calibration.offline import Runner
+from trustlora.calibration.offline import OfflineRunner
 from trustlora.datasets.views import UNKNOWN, Examples
 from trustlora.decision.decider import Decider
 from trustlora.decision.scores import ScoreName, Scorer
 from trustlora.decision.traffic import Kind
-from trustlora.engine.reference import Reference
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.evaluation.columns import COLUMNS
 from trustlora.evaluation.measures import Measures, measure
 from trustlora.evaluation.perturbations import LabelPerturbation, OnViews, against_labels, ascend
@@ -92,13 +92,13 @@ def measure_robustness(
     random = np.random.default_rng([method.seed, 9])
     known, unknown = (part.take(random.permutation(len(part))[:most]) for part in images)
     sets = {"none": (known, unknown)}
-    with Reference(perturb.network).under(mix):
+    with ReferenceRunner(perturb.network).under(mix):
         for kind in dict.fromkeys(kinds):
             sets[kind] = (
                 perturb(kind, known),
                 perturb(kind, unknown) if kind == "score" else unknown,
             )
-    runner, results = Runner(perturb.network, perturb.progress), {}
+    runner, results = OfflineRunner(perturb.network, perturb.progress), {}
     for name, pair in sets.items():
         trial = Trial.arrange(*pair, 0, method.seed)
         outputs = runner.run(f"Evaluating: {name}", mix, trial.views(), len(trial))

@@ -7,12 +7,12 @@ import numpy as np
 
 from trustlora.errors import Unavailable
 from trustlora.feedback.audit import MOST_LABELS, Audit, summarise
-from trustlora.feedback.label_store import FeedbackStore
+from trustlora.feedback.label_store import LabelStore
 from trustlora.tenants.plan import Plan
 
 
-class Audits:
-    def __init__(self, store: FeedbackStore) -> None:
+class Auditor:
+    def __init__(self, store: LabelStore) -> None:
         self._store = store
         self._labelled = store.tenants()
         self._audits: dict[str, tuple[str, Audit]] = {}

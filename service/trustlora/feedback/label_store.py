@@ -66,7 +66,7 @@ def latest_labels(connection: Connection, most: int, *chosen: ColumnElement[bool
     return Labels(*columns)
 
 
-class FeedbackStore:
+class LabelStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 

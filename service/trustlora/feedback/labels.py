@@ -18,10 +18,10 @@ from trustlora.errors import (
     some,
 )
 from trustlora.feedback.audit import Audit
-from trustlora.feedback.auditor import Audits
-from trustlora.feedback.label_store import FeedbackStore
-from trustlora.feedback.prediction_ids import Notary
-from trustlora.tenants.manager import Tenants
+from trustlora.feedback.auditor import Auditor
+from trustlora.feedback.label_store import LabelStore
+from trustlora.feedback.prediction_ids import PredictionIdSigner
+from trustlora.tenants.manager import TenantManager
 
 _log = logging.getLogger(__name__)
 
@@ -51,18 +51,18 @@ def _checked(fields: Any) -> Item | InvalidInput:
         )
 
 
-class Feedback:
+class LabelRecorder:
     def __init__(
         self,
         labels: Sequence[str],
-        notary: Notary,
-        store: FeedbackStore,
-        tenants: Tenants,
-        audits: Audits,
+        signer: PredictionIdSigner,
+        store: LabelStore,
+        tenants: TenantManager,
+        audits: Auditor,
     ) -> None:
         self._labels = labels
         self._numbers = {label: number for number, label in enumerate(labels)}
-        self._notary = notary
+        self._signer = signer
         self._store = store
         self._tenants = tenants
         self._audits = audits
@@ -100,21 +100,21 @@ class Feedback:
         return outcomes, audits
 
     def _row(self, item: Item, only_for: str | None) -> dict[str, Any]:
-        receipt = self._notary.open(item.id)
-        if only_for not in (None, receipt.tenant):
+        record = self._signer.open(item.id)
+        if only_for not in (None, record.tenant):
             raise ForeignId(f"This id is another tenant's, not {only_for}'s.")
         try:
-            is_stale = receipt.revision < self._tenants.get(receipt.tenant).first_revision
+            is_stale = record.revision < self._tenants.get(record.tenant).first_revision
         except NotFound:
             is_stale = True
         if is_stale:
-            raise StaleId(f"This id's tenant, {receipt.tenant}, has been deleted since.")
+            raise StaleId(f"This id's tenant, {record.tenant}, has been deleted since.")
         if item.label is not None and item.label not in self._numbers:
             raise UnknownLabel(
                 f"The model has no label {item.label[:80]!r}. Send null for an image of none of "
                 f"its classes, or one of: {some(self._labels)}."
             )
-        wrong = item.label != self._labels[receipt.predicted]
-        row = asdict(receipt) | {"label": item.label, "wrong": wrong}
+        wrong = item.label != self._labels[record.predicted]
+        row = asdict(record) | {"label": item.label, "wrong": wrong}
         del row["revision"]
         return row

@@ -22,7 +22,7 @@ _LONGEST = 256
 
 
 @dataclass(frozen=True)
-class Receipt:
+class PredictionRecord:
     tenant: str
     issued_at: float
     revision: int
@@ -41,20 +41,20 @@ class Receipt:
     nonce: str = field(default_factory=lambda: secrets.token_hex(9))
 
 
-class Notary:
+class PredictionIdSigner:
     def __init__(self, secret: bytes, base_digest: str) -> None:
         self._secret = secret
         self._base = bytes.fromhex(base_digest)[:6]
 
-    def sign(self, receipt: Receipt) -> str:
+    def sign(self, record: PredictionRecord) -> str:
         fixed = _LAYOUT.pack(
             *(_VERSION, self._base),
-            *map(bytes.fromhex, (receipt.nonce, receipt.scale, receipt.promise)),
-            *(getattr(receipt, name) for name in _NUMBERS),
+            *map(bytes.fromhex, (record.nonce, record.scale, record.promise)),
+            *(getattr(record, name) for name in _NUMBERS),
         )
-        return self._token(fixed + receipt.tenant.encode())
+        return self._token(fixed + record.tenant.encode())
 
-    def open(self, token: str) -> Receipt:
+    def open(self, token: str) -> PredictionRecord:
         try:
             content = base64.urlsafe_b64decode(token[:_LONGEST] + "==")[:-_SIGNATURE_BYTES]
         except ValueError:
@@ -70,7 +70,7 @@ class Notary:
         _, base, nonce, scale, promise, *numbers = _LAYOUT.unpack_from(content)
         if base != self._base:
             raise StaleId("This id is for another model than the one being served.")
-        return Receipt(
+        return PredictionRecord(
             tenant=content[_LAYOUT.size :].decode(),
             nonce=nonce.hex(),
             scale=scale.hex(),

@@ -7,16 +7,21 @@ from functools import partial
 import numpy as np
 
 from trustlora.decision import certify
-from trustlora.decision.audited import FEWEST_FOR_CONFIDENCE, FEWEST_LABELS, Audited, failure_chance
+from trustlora.decision.audited import (
+    FEWEST_FOR_CONFIDENCE,
+    FEWEST_LABELS,
+    AuditedLabels,
+    failure_chance,
+)
 from trustlora.errors import Conflict, InvalidPolicy, TooFewLabels, Uncertifiable
 from trustlora.feedback.label_store import Labels
 from trustlora.feedback.recalibration_store import RecalibrationStore
-from trustlora.feedback.response_rate import Turnout
+from trustlora.feedback.response_rate import ResponseRate
 from trustlora.monitoring.drift import LOW_SHARE
-from trustlora.monitoring.drift_monitor import Watch
+from trustlora.monitoring.drift_monitor import DriftMonitor
 from trustlora.monitoring.onset import last_rise
-from trustlora.tenants.manager import Tenant, Tenants, Writer
-from trustlora.tenants.monitors import Monitors
+from trustlora.tenants.manager import Tenant, TenantManager, WriteContext
+from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.plan import Plan, Planner, short_digest
 
 _MOST_LABELS = 20_000
@@ -30,7 +35,7 @@ class Recalibration:
     since: datetime
 
 
-def since_the_shift(labels: Labels, watch: Watch) -> Labels:
+def since_the_shift(labels: Labels, watch: DriftMonitor) -> Labels:
     """Labels from before a shift would make the traffic look easier than it now is."""
     by_scores = last_rise(watch.baseline.percentiles(labels.score) < LOW_SHARE)
     accepted = np.flatnonzero(labels.accepted)
@@ -42,20 +47,24 @@ def since_the_shift(labels: Labels, watch: Watch) -> Labels:
 
 class Recalibrator:
     def __init__(
-        self, store: RecalibrationStore, planner: Planner, tenants: Tenants, monitors: Monitors
+        self,
+        store: RecalibrationStore,
+        planner: Planner,
+        tenants: TenantManager,
+        monitors: TenantMonitors,
     ) -> None:
         self._store = store
         self._planner = planner
         self._tenants = tenants
         self._monitors = monitors
 
-    def recalibrate(self, name: str, writer: Writer, since: datetime | None) -> Recalibration:
+    def recalibrate(self, name: str, writer: WriteContext, since: datetime | None) -> Recalibration:
         with self._tenants.writing():
             tenant = self._tenants.get(name)
             self._tenants.check_revision(name, writer)
             present = tenant.plan
-            if present.obstacle:
-                raise InvalidPolicy(present.obstacle)
+            if present.policy_error:
+                raise InvalidPolicy(present.policy_error)
             if present.awaits_table:
                 raise Conflict(
                     "The table for this tenant's mix is still being made, and will change its "
@@ -67,13 +76,13 @@ class Recalibrator:
                 labels = since_the_shift(unused, watch)
             distinct, passed_over = labels.distinct(), len(unused) - len(labels)
             _check_count(distinct, passed_over, present)
-            _check_turnout(Turnout.of(labels))
+            _check_turnout(ResponseRate.of(labels))
 
             question = short_digest(
                 present.promise, distinct.nonce.tolist(), distinct.wrong.tolist()
             )
             chance = failure_chance(self._store.begin_try(name, present.scale, question))
-            audited = Audited(
+            audited = AuditedLabels(
                 present.scale, distinct.score, distinct.predicted, distinct.wrong, chance
             )
             if present.policy.threshold is not None and not audited.can_fit_confidence:
@@ -93,7 +102,7 @@ class Recalibrator:
             )
 
 
-def _check_turnout(turnout: Turnout) -> None:
+def _check_turnout(turnout: ResponseRate) -> None:
     if turnout.lacks_rejected:
         raise TooFewLabels(
             f"Of the audited answers, {turnout.accepted_labelled:,} of {turnout.accepted:,} "

@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import load, save
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
-from trustlora.decision.audited import Audited
+from trustlora.decision.audited import AuditedLabels
 from trustlora.errors import InvalidModel
 from trustlora.feedback.label_store import Labels, latest_labels
 from trustlora.lora.peft_files import metadata_of
@@ -23,12 +23,12 @@ class RecalibrationStore:
         self._database = database
         self._base = base
 
-    def all(self) -> dict[str, Audited]:
+    def all(self) -> dict[str, AuditedLabels]:
         with self._database.reading() as connection:
             rows = connection.execute(select(recalibrations).filter_by(base=self._base))
             return {row.tenant: _parse(row.tenant, row.content) for row in rows}
 
-    def of(self, tenant: str, known: Audited | None) -> Audited | None:
+    def of(self, tenant: str, known: AuditedLabels | None) -> AuditedLabels | None:
         """`known` itself, if that is what is stored."""
         query = select(recalibrations.c.content).filter_by(base=self._base, tenant=tenant)
         with self._database.reading() as connection:
@@ -56,7 +56,9 @@ class RecalibrationStore:
                 connection.execute(insert(tries), row)
         return earlier.get(question, len(earlier))
 
-    def save(self, tenant: str, audited: Audited, labels: Labels, connection: Connection) -> None:
+    def save(
+        self, tenant: str, audited: AuditedLabels, labels: Labels, connection: Connection
+    ) -> None:
         """Spends the labels, and the older ones that were passed over."""
         row = {"tenant": tenant, "base": self._base, "content": _serialise(audited)}
         upsert(connection, recalibrations, [row])
@@ -70,14 +72,14 @@ class RecalibrationStore:
         connection.execute(delete(tries).filter_by(tenant=tenant, scale=audited.scale))
 
 
-def _serialise(audited: Audited) -> bytes:
+def _serialise(audited: AuditedLabels) -> bytes:
     arrays = {name: getattr(audited, name).astype(kind) for name, kind in _ARRAYS.items()}
     return save(arrays, {"facts": json.dumps({name: getattr(audited, name) for name in _FACTS})})
 
 
-def _parse(tenant: str, content: bytes) -> Audited:
+def _parse(tenant: str, content: bytes) -> AuditedLabels:
     try:
-        return Audited(**json.loads(metadata_of(content)["facts"]) | load(content))
+        return AuditedLabels(**json.loads(metadata_of(content)["facts"]) | load(content))
     except Exception as error:  # Whatever is wrong with it, the operator needs the tenant's name.
         raise InvalidModel(
             f"The stored recalibration of the tenant {tenant} is damaged ({error}). "

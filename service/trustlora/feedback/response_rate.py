@@ -15,7 +15,7 @@ from trustlora.feedback.label_store import Labels
 NO_SERIES = 0
 
 
-class Series:
+class AuditCounter:
     """One process's audited answers for one tenant, on one scale."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Turnout:
+class ResponseRate:
     """Audited answers from the first labelled one to the last."""
 
     accepted: int
@@ -44,7 +44,7 @@ class Turnout:
     rejected_labelled: int
 
     @classmethod
-    def of(cls, labels: Labels) -> "Turnout":
+    def of(cls, labels: Labels) -> "ResponseRate":
         accepted = rejected = 0
         for series in np.unique(labels.series):
             own = labels.series == series

@@ -96,9 +96,9 @@ class Decoder:
 def _choose(network: Network, settings: Settings) -> str:
     wanted = settings.decoder
     if wanted == "device" or (wanted == "auto" and network.device.type == "cuda"):
-        if not (obstacle := why_not_on_device(network.preprocessing, network.device)):
+        if not (problem := why_not_on_device(network.preprocessing, network.device)):
             return "device"
         if wanted == "device":
-            raise InvalidInput(f"--decoder device cannot be used: {obstacle}")
-        _log.warning("JPEGs are decoded on the CPU, since on the device %s", obstacle)
+            raise InvalidInput(f"--decoder device cannot be used: {problem}")
+        _log.warning("JPEGs are decoded on the CPU, since on the device %s", problem)
     return "reduced" if wanted == "auto" else wanted

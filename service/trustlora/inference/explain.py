@@ -16,8 +16,8 @@ from trustlora.images.preprocess import Pixels
 from trustlora.inference.decisions import Candidate
 from trustlora.inference.pipeline import reason_under_drift
 from trustlora.inference.predictor import Finding, Predictor
-from trustlora.tenants.manager import Tenant, Tenants
-from trustlora.tenants.monitors import Monitors
+from trustlora.tenants.manager import Tenant, TenantManager
+from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.plan import Plan
 
 _ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -47,7 +47,9 @@ class Explanation:
 
 
 class Explainer:
-    def __init__(self, predictor: Predictor, tenants: Tenants, monitors: Monitors) -> None:
+    def __init__(
+        self, predictor: Predictor, tenants: TenantManager, monitors: TenantMonitors
+    ) -> None:
         self._predictor = predictor
         self._tenants = tenants
         self._monitors = monitors

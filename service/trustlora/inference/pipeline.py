@@ -10,13 +10,13 @@ from typing import Literal
 from trustlora.calibration.trust_references import Trust, TrustScorer
 from trustlora.decision.decider import Reason
 from trustlora.errors import TrustLoraError
-from trustlora.feedback.prediction_ids import Notary, Receipt
-from trustlora.feedback.response_rate import NO_SERIES, Series
+from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
+from trustlora.feedback.response_rate import NO_SERIES, AuditCounter
 from trustlora.inference.decisions import Candidate
 from trustlora.inference.predictor import Finding, Predictor
 from trustlora.monitoring.activity import tally
 from trustlora.tenants.manager import Tenant
-from trustlora.tenants.monitors import Monitors
+from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.plan import Plan
 from trustlora.tenants.rate_limits import RateLimits
 
@@ -48,20 +48,20 @@ def reason_under_drift(plan: Plan, reason: Reason | None, drift: bool) -> Reason
     return reason or ("drift" if drift and plan.policy.on_drift == "reject" else None)
 
 
-class Answerer:
+class InferencePipeline:
     def __init__(
         self,
         predictor: Predictor,
         trust: TrustScorer,
-        monitors: Monitors,
-        notary: Notary,
+        monitors: TenantMonitors,
+        signer: PredictionIdSigner,
         rate_limits: RateLimits,
     ) -> None:
         self.rate_limits = rate_limits
         self._predictor = predictor
         self._trust = trust
         self._monitors = monitors
-        self._notary = notary
+        self._signer = signer
 
     def check_room(self, tenant: str, images: int = 1, *, spend: bool = False) -> None:
         """Also before a body is read, so that a refusal costs little.
@@ -125,13 +125,13 @@ class Answerer:
         finding: Finding,
         trust: Trust | None,
         drift: bool,
-        series: Series | None,
+        series: AuditCounter | None,
     ) -> Answer:
         verdict = finding.verdict
         reason = reason_under_drift(plan, verdict.reason, drift)
         audit = random.random() < plan.policy.audit_rate
         place = series.count(accepted=reason is None) if audit and series else (NO_SERIES, 0, 0)
-        receipt = Receipt(
+        record = PredictionRecord(
             tenant=tenant.name,
             issued_at=time.time(),
             revision=tenant.revision,
@@ -148,7 +148,7 @@ class Answerer:
             rejected_so_far=place[2],
         )
         return Answer(
-            id=self._notary.sign(receipt),
+            id=self._signer.sign(record),
             label=finding.top[0].label,
             decision="reject" if reason else "accept",
             reason=reason,

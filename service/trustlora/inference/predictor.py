@@ -7,11 +7,11 @@ import numpy as np
 
 from trustlora.calibration.tables import all_finite
 from trustlora.decision.decider import Verdict
-from trustlora.engine.autotune import choose
-from trustlora.engine.executor import Engine
+from trustlora.engine.autotune import choose_backend
+from trustlora.engine.executor import Executor
 from trustlora.engine.inputs import Image
-from trustlora.engine.reference import Reference
-from trustlora.engine.scheduler import Worker
+from trustlora.engine.reference import ReferenceRunner
+from trustlora.engine.scheduler import Scheduler
 from trustlora.errors import InvalidPolicy, TrustLoraError
 from trustlora.inference.decisions import Candidate, Decisions
 from trustlora.inference.decoder import Decoder, Prepared
@@ -45,9 +45,11 @@ class Predictor:
         self.admission = Admission(settings.queue_size, "queue", "--queue-size")
         metrics.queue_images.set_function(lambda: self.admission.total)
         self.decoder = Decoder(model.network, settings)
-        self.setup = choose(model, settings)
-        engine = Engine(self.setup, model.manifest.preprocessing, settings.cache_bytes, metrics)
-        self.worker = Worker(engine, Reference(model.network), metrics, settings.worker_timeout)
+        self.setup = choose_backend(model, settings)
+        engine = Executor(self.setup, model.manifest.preprocessing, settings.cache_bytes, metrics)
+        self.worker = Scheduler(
+            engine, ReferenceRunner(model.network), metrics, settings.worker_timeout
+        )
 
     async def predict(
         self,

@@ -9,7 +9,7 @@ import numpy as np
 from trustlora.decision.arrays import Floats
 from trustlora.decision.traffic import Traffic
 from trustlora.decision.trust import TrustReference
-from trustlora.feedback.response_rate import Series
+from trustlora.feedback.response_rate import AuditCounter
 from trustlora.monitoring import drift
 from trustlora.monitoring.baseline import Baseline
 from trustlora.monitoring.mmd import trust_mmd
@@ -47,10 +47,10 @@ class ScoreHistogram:
     recent: list[float]
 
 
-class Watch:
+class DriftMonitor:
     def __init__(self, baseline: Baseline, traffic: Traffic) -> None:
         self.baseline = baseline
-        self.series = Series()
+        self.series = AuditCounter()
         self._traffic = traffic
         self._test = drift.DriftTest(max(baseline.size, 1))
         self._trust = Window(_TRUST_WINDOW, columns=1)

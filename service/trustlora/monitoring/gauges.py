@@ -11,7 +11,7 @@ from trustlora.monitoring.drift_monitor import Drift
 
 
 @dataclass(frozen=True)
-class Reading:
+class TenantReading:
     tenant: str
     max_risk: float | None
     drift: Drift | None
@@ -33,7 +33,7 @@ _MEANINGS = {
 }
 
 
-def _values(reading: Reading) -> dict[str, float | None]:
+def _values(reading: TenantReading) -> dict[str, float | None]:
     values: dict[str, float | None] = {"max_risk_ratio": reading.max_risk}
     if drift := reading.drift:
         values |= {
@@ -55,8 +55,8 @@ def _values(reading: Reading) -> dict[str, float | None]:
     return values
 
 
-class Readings(Collector):
-    def __init__(self, read: Callable[[], Iterable[Reading]]) -> None:
+class TenantGauges(Collector):
+    def __init__(self, read: Callable[[], Iterable[TenantReading]]) -> None:
         self._read = read
 
     def collect(self) -> Iterator[GaugeMetricFamily]:

@@ -10,7 +10,7 @@ from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import parse_adapter, serialise_adapter
 from trustlora.model.folder import Model
 from trustlora.store.adapters import AdapterStore, Version
-from trustlora.tenants.manager import Tenants
+from trustlora.tenants.manager import TenantManager
 
 _MODELS_OWN_VERSION = 1
 
@@ -43,7 +43,7 @@ def _load(model: Model, store: AdapterStore, name: str, version: int) -> Adapter
 
 class Adapters:
     def __init__(
-        self, model: Model, store: AdapterStore, tenants: Tenants, predictor: Predictor
+        self, model: Model, store: AdapterStore, tenants: TenantManager, predictor: Predictor
     ) -> None:
         self._model = model
         self._store = store
@@ -51,11 +51,11 @@ class Adapters:
         self._predictor = predictor
 
     def all(self) -> list[AdapterInfo]:
-        with self._tenants.steady:
+        with self._tenants.state_lock:
             return [self.get(name) for name in sorted(self._tenants.adapters)]
 
     def get(self, name: str) -> AdapterInfo:
-        with self._tenants.steady:
+        with self._tenants.state_lock:
             if not (adapter := self._tenants.adapters.get(name)):
                 raise NotFound(f"There is no adapter named {name}.")
             versions = self._store.versions(name)

@@ -3,7 +3,7 @@
 from contextlib import closing
 from dataclasses import dataclass
 
-from trustlora.calibration.sets import Calibrations
+from trustlora.calibration.sets import CalibrationSets
 from trustlora.model.folder import Model
 from trustlora.registry.adapters import active_adapters
 from trustlora.store.adapters import AdapterStore
@@ -45,7 +45,7 @@ def outlook(model: Model, database: Database) -> Outlook:
     planner = Planner(model)
     adapters = active_adapters(model, AdapterStore(database, model.digest))
     policies = policies_in(database, planner)
-    with closing(Calibrations(model, database)) as calibrations:
+    with closing(CalibrationSets(model, database)) as calibrations:
         audited = calibrations.audited
         plans = {
             name: planner.plan(policies[name], adapters, calibrations.of(name), audited.get(name))

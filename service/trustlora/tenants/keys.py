@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from trustlora.errors import Conflict, NotFound
 from trustlora.store.access import AccessStore, Key, Scope
-from trustlora.tenants.manager import Tenants
+from trustlora.tenants.manager import TenantManager
 
 KEY_PREFIX = "tlk_"
 _MOST_KEYS_A_TENANT = 100
@@ -17,10 +17,10 @@ def _digest(secret: bytes) -> str:
     return hashlib.sha256(secret).hexdigest()
 
 
-class Grants:
+class KeyManager:
     """Requests read it from memory, so they are checked while the database is down too."""
 
-    def __init__(self, store: AccessStore, tenants: Tenants) -> None:
+    def __init__(self, store: AccessStore, tenants: TenantManager) -> None:
         self._store = store
         self._tenants = tenants
         keys, self._rate_limits = store.read()

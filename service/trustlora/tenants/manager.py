@@ -7,11 +7,11 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from trustlora.calibration.sets import Calibrations
+from trustlora.calibration.sets import CalibrationSets
 from trustlora.errors import Conflict, NotFound, StaleRevision
 from trustlora.lora.adapter import Adapter
 from trustlora.store.tenants import Revision, TenantStore
-from trustlora.tenants.monitors import Monitors
+from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.plan import Plan, Planner
 from trustlora.tenants.policy import Policy, amend
 from trustlora.tenants.replication import Replication
@@ -37,7 +37,7 @@ class Tenant:
 
 
 @dataclass(frozen=True)
-class Writer:
+class WriteContext:
     """Who makes a change, and what they expect to be changing."""
 
     key: str | None = None
@@ -46,7 +46,7 @@ class Writer:
     may_create: bool = True
 
 
-class Tenants:
+class TenantManager:
     """Reads take no lock: a write stores first, then replaces one immutable `Tenant`."""
 
     def __init__(
@@ -54,12 +54,12 @@ class Tenants:
         store: TenantStore,
         planner: Planner,
         adapters: Mapping[str, Adapter],
-        calibrations: Calibrations,
-        monitors: Monitors,
+        calibrations: CalibrationSets,
+        monitors: TenantMonitors,
         replication: Replication,
         limit: int,
     ) -> None:
-        self.steady = replication.steady
+        self.state_lock = replication.state_lock
         self.writing = replication.writing
         """Held for adapter changes too, so that no policy can name an adapter as it is deleted."""
         self.adapters = adapters
@@ -96,7 +96,9 @@ class Tenants:
         audited = self._calibrations.audited.get(tenant.name)
         return plan(policy, tenant.adapters, tenant.plan.source, audited)
 
-    def put(self, name: str, fields: Mapping[str, Any], writer: Writer) -> tuple[Tenant, bool]:
+    def put(
+        self, name: str, fields: Mapping[str, Any], writer: WriteContext
+    ) -> tuple[Tenant, bool]:
         """The tenant, and whether it is new."""
         defaults = self._planner.defaults
         with self.writing():
@@ -112,11 +114,11 @@ class Tenants:
             return self._save(name, plan, "create" if is_new else "replace", writer), is_new
 
     def patch(
-        self, name: str, changes: Mapping[str, Any], writer: Writer, action: str = "update"
+        self, name: str, changes: Mapping[str, Any], writer: WriteContext, action: str = "update"
     ) -> Tenant:
         return self._change(name, lambda _: changes, action, writer)
 
-    def set_negated(self, name: str, adapter: str, negated: bool, writer: Writer) -> Tenant:
+    def set_negated(self, name: str, adapter: str, negated: bool, writer: WriteContext) -> Tenant:
         def changes(policy: Policy) -> dict[str, Any]:
             if adapter not in self.adapters and adapter not in policy.negate:
                 raise NotFound(f"There is no adapter named {adapter}.")
@@ -125,7 +127,7 @@ class Tenants:
 
         return self._change(name, changes, "negate" if negated else "unnegate", writer)
 
-    def delete(self, name: str, writer: Writer) -> None:
+    def delete(self, name: str, writer: WriteContext) -> None:
         with self.writing():
             self.get(name)
             self.check_revision(name, writer)
@@ -137,7 +139,11 @@ class Tenants:
             self._calibrations.forget(name)
 
     def recalibrated(
-        self, name: str, plan: Plan, store_labels: Callable[[Connection], None], writer: Writer
+        self,
+        name: str,
+        plan: Plan,
+        store_labels: Callable[[Connection], None],
+        writer: WriteContext,
     ) -> Tenant:
         """A new revision of the same policy, so that its history shows when the threshold moved."""
         assert plan.decider.audited is not None
@@ -152,7 +158,7 @@ class Tenants:
             in_play = {*tenant.plan.policy.coefficients, *tenant.plan.policy.negate}
             return any(adapters.get(name) is not tenant.adapters.get(name) for name in in_play)
 
-        with self.steady:
+        with self.state_lock:
             self.adapters = adapters
             self._replan(is_touched)
             for tenant in self.all():
@@ -179,7 +185,7 @@ class Tenants:
         if new := self._calibrations.follow_tables(images):
             self.replan(lambda tenant: tenant.plan.mix.id in new)
 
-    def drop_calibration(self, name: str, writer: Writer) -> Tenant:
+    def drop_calibration(self, name: str, writer: WriteContext) -> Tenant:
         """Back to the model's own tables."""
         with self.writing():
             self.get(name)
@@ -194,7 +200,7 @@ class Tenants:
         self._replan(is_affected)
 
     def _replan(self, is_affected: Callable[[Tenant], bool]) -> None:
-        with self.steady:
+        with self.state_lock:
             for tenant in filter(is_affected, self.all()):
                 plan = self._plan(tenant.name, tenant.plan.policy)
                 if tenant.plan.calibration == "certified" != plan.calibration:
@@ -212,7 +218,11 @@ class Tenants:
         )
 
     def _change(
-        self, name: str, changes: Callable[[Policy], Mapping[str, Any]], action: str, writer: Writer
+        self,
+        name: str,
+        changes: Callable[[Policy], Mapping[str, Any]],
+        action: str,
+        writer: WriteContext,
     ) -> Tenant:
         with self.writing():
             policy = self.get(name).plan.policy
@@ -220,7 +230,7 @@ class Tenants:
             amended = amend(policy, changes(policy), self._planner.defaults)
             return self._save(name, self._checked_plan(name, amended), action, writer)
 
-    def check_revision(self, name: str, writer: Writer) -> None:
+    def check_revision(self, name: str, writer: WriteContext) -> None:
         if writer.if_match is None:
             return
         if not (tenant := self._tenants.get(name)):
@@ -230,7 +240,7 @@ class Tenants:
                 f"The tenant {name} is now at revision {tenant.revision}. Read it again, and retry."
             )
 
-    def _save(self, name: str, plan: Plan, action: str, writer: Writer) -> Tenant:
+    def _save(self, name: str, plan: Plan, action: str, writer: WriteContext) -> Tenant:
         current = self._tenants.get(name)
         if current and current.plan.policy == plan.policy:
             return current

@@ -10,11 +10,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from trustlora.decision.decider import Decider
-from trustlora.feedback.auditor import Audits
+from trustlora.feedback.auditor import Auditor
 from trustlora.monitoring.activity import ActivityLog, Counts
 from trustlora.monitoring.baseline import Baseline
-from trustlora.monitoring.drift_monitor import Watch
-from trustlora.monitoring.gauges import Reading, Readings
+from trustlora.monitoring.drift_monitor import DriftMonitor
+from trustlora.monitoring.gauges import TenantGauges, TenantReading
 from trustlora.monitoring.metrics import Metrics
 from trustlora.tenants.plan import Plan
 
@@ -29,15 +29,15 @@ def _compared_with(plan: Plan) -> object:
     return plan.scale, decider.audited or (decider.table, decider.rule.traffic)
 
 
-class Monitors:
-    def __init__(self, metrics: Metrics, activity: ActivityLog, audits: Audits) -> None:
+class TenantMonitors:
+    def __init__(self, metrics: Metrics, activity: ActivityLog, audits: Auditor) -> None:
         self.activity = activity
         self.audits = audits
         self._metrics = metrics
-        self._watched: dict[str, tuple[Plan, Watch]] = {}
+        self._watched: dict[str, tuple[Plan, DriftMonitor]] = {}
         self._baselines: WeakKeyDictionary[Decider, Baseline] = WeakKeyDictionary()
         self._dropping = threading.Lock()
-        metrics.registry.register(Readings(self._readings))
+        metrics.registry.register(TenantGauges(self._readings))
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._flush, name="trustlora-activity", daemon=True)
         self._thread.start()
@@ -47,7 +47,7 @@ class Monitors:
         if not (before and watch and _compared_with(before) == _compared_with(plan)):
             if plan.decider not in self._baselines:
                 self._baselines[plan.decider] = Baseline.of(plan.decider)
-            watch = Watch(self._baselines[plan.decider], plan.decider.rule.traffic)
+            watch = DriftMonitor(self._baselines[plan.decider], plan.decider.rule.traffic)
         self._watched[tenant] = plan, watch
         self._metrics.set_tenant(
             tenant,
@@ -67,13 +67,13 @@ class Monitors:
             self.activity.forget(tenant)
             self.audits.forget(tenant)
 
-    def watch(self, tenant: str, plan: Plan) -> Watch | None:
+    def watch(self, tenant: str, plan: Plan) -> DriftMonitor | None:
         """None for a plan that has been overtaken, whose scores belong in no window."""
         present, watch = self._watched.get(tenant, (None, None))
         return watch if present and _compared_with(present) == _compared_with(plan) else None
 
     def observe(
-        self, tenant: str, watch: Watch, images: Sequence[int], scores: Sequence[float]
+        self, tenant: str, watch: DriftMonitor, images: Sequence[int], scores: Sequence[float]
     ) -> None:
         was_up = watch.alarm
         percentiles = watch.observe(images, np.array(scores), time.time())
@@ -94,10 +94,10 @@ class Monitors:
         self._stop.set()
         self._thread.join()
 
-    def _readings(self) -> Iterator[Reading]:
+    def _readings(self) -> Iterator[TenantReading]:
         for tenant, (plan, watch) in self._watched.copy().items():
             audit = self.audits.last_known(tenant, plan)
-            yield Reading(tenant, plan.policy.max_risk, watch.reading(), audit)
+            yield TenantReading(tenant, plan.policy.max_risk, watch.reading(), audit)
 
     def _flush(self) -> None:
         is_last = False

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from trustlora.calibration.sets import Calibration
-from trustlora.decision.audited import Audited
+from trustlora.calibration.sets import CalibrationSet
+from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
 from trustlora.decision.scores import COMMON_SCORES
@@ -38,10 +38,10 @@ class Plan:
     policy: Policy
     coefficients: dict[str, float]
     mix: Mix
-    source: Calibration
+    source: CalibrationSet
     decider: Decider
     calibration: Standing
-    obstacle: str | None
+    policy_error: str | None
     """What the policy names that the model lacks."""
 
     @cached_property
@@ -72,19 +72,19 @@ class Plan:
 
     @property
     def awaits_table(self) -> bool:
-        return not (self.is_exact or self.obstacle) and self.source.can_make(self.mix.id)
+        return not (self.is_exact or self.policy_error) and self.source.can_make(self.mix.id)
 
     @cached_property
     def why_nothing_is_accepted(self) -> str:
         decider = self.decider
-        return self.obstacle or explain_refusal(decider.table, decider.rule, decider.audited)
+        return self.policy_error or explain_refusal(decider.table, decider.rule, decider.audited)
 
 
 class Planner:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._own_names = {adapter.digest: name for name, adapter in model.adapters.items()}
-        self._own_tables = Calibration("model", model.tables)
+        self._own_tables = CalibrationSet("model", model.tables)
         self._decider = lru_cache(maxsize=4096)(Decider)
         start = model.manifest.defaults
         self.defaults = Policy(max_risk=start.max_risk, traffic=start.traffic, score=start.score)
@@ -95,17 +95,17 @@ class Planner:
         self,
         policy: Policy,
         adapters: Mapping[str, Adapter],
-        source: Calibration | None = None,
-        audited: Audited | None = None,
+        source: CalibrationSet | None = None,
+        audited: AuditedLabels | None = None,
     ) -> Plan:
         """Always succeeds. A policy that cannot be kept gets a plan that rejects everything.
 
         `audited` labels set the threshold if they were gathered under this mix and score.
         """
         source, labels = source or self._own_tables, self._model.manifest.labels
-        obstacle = _missing_adapter(policy, adapters) or policy.misfit(labels)
-        obstacle = obstacle or _missing_score(policy, self._model)
-        rule = (policy.without_labels() if obstacle else policy).rule(labels)
+        policy_error = _missing_adapter(policy, adapters) or policy.label_error(labels)
+        policy_error = policy_error or _missing_score(policy, self._model)
+        rule = (policy.without_labels() if policy_error else policy).rule(labels)
         if rule.score not in self._model.scores:
             rule = replace(rule, score=self.defaults.score)
         chosen = {name: c for name, c in policy.coefficients.items() if name in adapters}
@@ -117,25 +117,25 @@ class Planner:
             others = () if source.images else source.fallbacks.values()
             borrowed = next((t for t in others if _scale(mix, t, rule) == audited.scale), None)
             table, audited = (borrowed, audited) if borrowed else (table, None)
-        decider = self._decider(table, rule, audited, rejects_all=obstacle is not None)
+        decider = self._decider(table, rule, audited, rejects_all=policy_error is not None)
         standing, is_borrowed = decider.threshold.standing, not (exact or audited)
         if is_borrowed and not self._is_on_the_dial(mix):
             standing = "none"
         elif is_borrowed and standing == "certified":
             standing = "estimated"
-        return Plan(policy, chosen, mix, source, decider, standing, obstacle)
+        return Plan(policy, chosen, mix, source, decider, standing, policy_error)
 
     def checked_plan(
         self,
         policy: Policy,
         adapters: Mapping[str, Adapter],
-        source: Calibration | None = None,
-        audited: Audited | None = None,
+        source: CalibrationSet | None = None,
+        audited: AuditedLabels | None = None,
     ) -> Plan:
         """For a policy that is being asked for now, so that the asker hears of a problem."""
         plan = self.plan(policy, adapters, source, audited)
-        if plan.obstacle:
-            raise InvalidPolicy(plan.obstacle)
+        if plan.policy_error:
+            raise InvalidPolicy(plan.policy_error)
         if idle := sorted(set(policy.negate) - policy.coefficients.keys()):
             raise InvalidPolicy(
                 f"{idle[0]} is negated but has no coefficient. Add it to `weights`."
@@ -151,7 +151,7 @@ class Planner:
         self._decider.cache_clear()
 
     def _nearest_table(
-        self, source: Calibration, chosen: Mapping[str, float], adapters: Mapping[str, Adapter]
+        self, source: CalibrationSet, chosen: Mapping[str, float], adapters: Mapping[str, Adapter]
     ) -> Table:
         # An upload stands in for the adapter whose name it took, unless it is a copy of another.
         place: Counter[str] = Counter()

@@ -79,7 +79,7 @@ class Policy(BaseModel):
         mixture = self.traffic.mixture(labels)
         return Rule(name, getattr(self, name), self.score, mixture, self.allow_estimate, accepted)
 
-    def misfit(self, labels: Sequence[str]) -> str | None:
+    def label_error(self, labels: Sequence[str]) -> str | None:
         shares = self.traffic.classes or {}
         named = {"accept_labels": self.accept_labels or [], "traffic.classes": list(shares)}
         for field, names in named.items():

@@ -23,7 +23,7 @@ class Replication:
     """Made before any state is read, so that no change falls between reading and following."""
 
     def __init__(self, database: Database, metrics: Metrics) -> None:
-        self.steady = threading.RLock()
+        self.state_lock = threading.RLock()
         """While it is held, nothing in this process's memory changes."""
         self.count = 1
         """Of living replicas."""
@@ -64,7 +64,7 @@ class Replication:
         One that lags by a second is not waited for.
         """
         self._check_up()
-        with self.steady:
+        with self.state_lock:
             if self._is_writing:
                 yield
                 return
@@ -107,7 +107,7 @@ class Replication:
             _log.warning("The database answers again.")
             self._is_up = True
         if has_news or (self._stuck and time.monotonic() > self._retried_at + _RETRY_SECONDS):
-            with self.steady:
+            with self.state_lock:
                 self._catch_up()
         if self._seen != self._reported_seen or time.monotonic() > self._reported + _REPORT_SECONDS:
             self._report()

@@ -6,7 +6,7 @@ from trustlora.calibration.background import Calibrator
 from trustlora.calibration.tables import dial_alphas
 from trustlora.decision.tune import Point, best_point, tuning_curve
 from trustlora.errors import Conflict, InvalidPolicy
-from trustlora.tenants.manager import Tenant, Tenants, Writer
+from trustlora.tenants.manager import Tenant, TenantManager, WriteContext
 from trustlora.tenants.plan import Planner
 
 
@@ -20,13 +20,13 @@ class Tuning:
 
 
 class Tuner:
-    def __init__(self, planner: Planner, tenants: Tenants, calibrator: Calibrator) -> None:
+    def __init__(self, planner: Planner, tenants: TenantManager, calibrator: Calibrator) -> None:
         self._planner = planner
         self._tenants = tenants
         self._calibrator = calibrator
 
-    def tune(self, name: str, writer: Writer, *, apply: bool) -> Tuning:
-        with self._tenants.writing() if apply else self._tenants.steady:
+    def tune(self, name: str, writer: WriteContext, *, apply: bool) -> Tuning:
+        with self._tenants.writing() if apply else self._tenants.state_lock:
             tuning = self._measure(self._tenants.get(name))
             if not apply or tuning.alpha is None:
                 return tuning
@@ -36,8 +36,8 @@ class Tuner:
 
     def _measure(self, tenant: Tenant) -> Tuning:
         present = tenant.plan
-        if present.obstacle:
-            raise InvalidPolicy(present.obstacle)
+        if present.policy_error:
+            raise InvalidPolicy(present.policy_error)
         plans = {
             alpha: self._planner.plan(
                 present.policy.model_copy(update={"alpha": alpha}), tenant.adapters, present.source

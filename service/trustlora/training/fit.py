@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.progress import Progress
 
 from trustlora.calibration.held_out import HeldOut
-from trustlora.calibration.offline import Runner
+from trustlora.calibration.offline import OfflineRunner
 from trustlora.calibration.saving import remove_abandoned, remove_calibration, save_calibration
 from trustlora.calibration.tables import BASE_ALONE, standard_mixes
 from trustlora.datasets.reader import Reader, examples_digest
@@ -68,7 +68,7 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
 
         learnt = method.train(splits, checkpoints.folder, progress, say)
         model = _model(options, inputs, start, learnt, method.score, _record(options, splits))
-        tables = Runner(network, progress, checkpoints.outputs).tables(
+        tables = OfflineRunner(network, progress, checkpoints.outputs).tables(
             model,
             model.adapters,
             mixes,

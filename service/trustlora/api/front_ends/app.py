@@ -16,7 +16,7 @@ from trustlora.api.bodies import read_images
 from trustlora.api.errors import defect, refusal
 from trustlora.api.front_ends.link import Ask, Cancel, Credentials, Link, Reply
 from trustlora.api.front_ends.proxy import GONE, Proxy
-from trustlora.api.middleware.limits import Limits, while_wanted
+from trustlora.api.middleware.limits import RequestLimitsMiddleware, while_wanted
 from trustlora.api.scopes import REQUEST_ID, header, request_id_of
 from trustlora.errors import Forbidden, TrustLoraError, Unauthorized, Unavailable
 from trustlora.images.plain_jpeg import as_plain_jpeg
@@ -44,7 +44,7 @@ class FrontEnd:
         self._settings = settings
         self._sniffs = sniffs
         self._proxy = Proxy(service_socket, settings)
-        self._limited = Limits(self._predict, settings, self._whose_body)
+        self._limited = RequestLimitsMiddleware(self._predict, settings, self._whose_body)
         self._proven: set[Credentials] = set()
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[_Outcome]] = {}

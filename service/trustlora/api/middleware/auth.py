@@ -23,7 +23,7 @@ _ADMIN = Caller("admin", key_id="admin")
 _SCRAPER = Caller("metrics", key_id="metrics")
 
 
-class Access:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service

@@ -16,7 +16,7 @@ from trustlora.settings import Settings
 from trustlora.tenants.admission import Admission
 
 
-class Limits:
+class RequestLimitsMiddleware:
     """A body counts from its first byte to the end of its reply, against its `owner`'s share."""
 
     def __init__(self, app: ASGIApp, settings: Settings, owner: Callable[[Scope], str]) -> None:

@@ -13,7 +13,7 @@ _PATH = "/v1/predict"
 _ROUTE = next(route for route in router.routes if getattr(route, "path", None) == _PATH)
 
 
-class Shedding:
+class LoadSheddingMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service

@@ -17,7 +17,7 @@ _CHANGES_NOTHING = ("/predict", "/infer", "/explain", "/preview", "other")
 _log = logging.getLogger(__name__)
 
 
-class Observing:
+class ObservabilityMiddleware:
     def __init__(self, app: ASGIApp, service: Service, sends_request_id: bool) -> None:
         self._app = app
         self._sends_request_id = sends_request_id

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from trustlora.engine.banks import Bank
+from trustlora.engine.banks import AdapterBank
 from trustlora.engine.fast_network import FastNetwork, Outputs
-from trustlora.engine.packed import Packed
+from trustlora.engine.packed import PackedTensors
 
 Pass = Callable[[], Outputs]
 Record = Callable[[Pass], Pass]
@@ -56,10 +56,10 @@ def cuda_recorder() -> Record:
 class _Slot:
     """Fixed buffers for some weights, and the graphs that read them, by batch size."""
 
-    weights: Packed
+    weights: PackedTensors
     run: Callable[[int], Outputs]
     graphs: dict[int, Pass] = field(default_factory=dict)
-    holds: Callable[[], Packed | None] = lambda: None
+    holds: Callable[[], PackedTensors | None] = lambda: None
 
 
 class GraphRunner:
@@ -74,10 +74,10 @@ class GraphRunner:
         self._merged = _Slot(fixed, lambda size: network(pixels[:size], fixed.views, {}))
         self._per_row: OrderedDict[object, tuple[_Slot, Tensor]] = OrderedDict()
 
-    def merged(self, pixels: Tensor, weights: Packed) -> Outputs:
+    def merged(self, pixels: Tensor, weights: PackedTensors) -> Outputs:
         return self._replay(self._merged, pixels, weights)
 
-    def per_row(self, pixels: Tensor, bank: Bank, coefficients: Tensor) -> Outputs:
+    def per_row(self, pixels: Tensor, bank: AdapterBank, coefficients: Tensor) -> Outputs:
         # By shape, so that a hot swap for an adapter of the same ranks records nothing new.
         shape = tuple(bank.ranks.items())
         if shape not in self._per_row:
@@ -92,7 +92,7 @@ class GraphRunner:
     def for_another_thread(self) -> "GraphRunner":
         raise RuntimeError("One thread makes all CUDA calls.")
 
-    def _slot_for(self, bank: Bank) -> tuple[_Slot, Tensor]:
+    def _slot_for(self, bank: AdapterBank) -> tuple[_Slot, Tensor]:
         network, pixels, fixed = self.network, self._pixels, bank.copy(self.network)
         rows = torch.zeros(len(self._pixels), len(bank.digests), device=network.device)
 
@@ -101,7 +101,7 @@ class GraphRunner:
 
         return _Slot(fixed.factors, run), rows
 
-    def _replay(self, slot: _Slot, pixels: Tensor, weights: Packed) -> Outputs:
+    def _replay(self, slot: _Slot, pixels: Tensor, weights: PackedTensors) -> Outputs:
         if slot.holds() is not weights:
             slot.weights.flat.copy_(weights.flat)
             slot.holds = weakref.ref(weights)

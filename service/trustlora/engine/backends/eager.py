@@ -4,10 +4,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from trustlora.engine.banks import Bank
+from trustlora.engine.banks import AdapterBank
 from trustlora.engine.cpu import kernels_for
 from trustlora.engine.fast_network import FastNetwork, Outputs
-from trustlora.engine.packed import Packed
+from trustlora.engine.packed import PackedTensors
 
 
 class Runner(Protocol):
@@ -15,9 +15,9 @@ class Runner(Protocol):
 
     network: FastNetwork
 
-    def merged(self, pixels: Tensor, weights: Packed) -> Outputs: ...
+    def merged(self, pixels: Tensor, weights: PackedTensors) -> Outputs: ...
 
-    def per_row(self, pixels: Tensor, bank: Bank, coefficients: Tensor) -> Outputs: ...
+    def per_row(self, pixels: Tensor, bank: AdapterBank, coefficients: Tensor) -> Outputs: ...
 
     def for_another_thread(self) -> "Runner": ...
 
@@ -32,11 +32,11 @@ class EagerRunner:
     def __init__(self, network: FastNetwork) -> None:
         self.network = network
 
-    def merged(self, pixels: Tensor, weights: Packed) -> Outputs:
+    def merged(self, pixels: Tensor, weights: PackedTensors) -> Outputs:
         with kernels_for(self.network.device):
             return self.network(pixels, weights.views, {})
 
-    def per_row(self, pixels: Tensor, bank: Bank, coefficients: Tensor) -> Outputs:
+    def per_row(self, pixels: Tensor, bank: AdapterBank, coefficients: Tensor) -> Outputs:
         with kernels_for(self.network.device):
             return self.network(pixels, self.network.base.views, bank.branches(coefficients))
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from trustlora.engine.backends import onnx_export
 from trustlora.engine.backends.onnx_sessions import open_session
-from trustlora.engine.banks import Bank
+from trustlora.engine.banks import AdapterBank
 from trustlora.engine.fast_network import FastNetwork, Outputs
-from trustlora.engine.packed import Packed
+from trustlora.engine.packed import PackedTensors
 
 _TYPES = {torch.uint8: np.uint8, torch.float16: np.float16, torch.float32: np.float32}
 
@@ -54,11 +54,11 @@ class OnnxRunner:
         self._sizes = sizes
         self._merged = _Session(onnx_export.export_merged(network), network, threads)
 
-    def merged(self, pixels: Tensor, weights: Packed) -> Outputs:
+    def merged(self, pixels: Tensor, weights: PackedTensors) -> Outputs:
         logits, features = self._merged.run(self._padded(pixels), weights.views)
         return logits[: len(pixels)], features[: len(pixels)]
 
-    def per_row(self, pixels: Tensor, bank: Bank, coefficients: Tensor) -> Outputs:
+    def per_row(self, pixels: Tensor, bank: AdapterBank, coefficients: Tensor) -> Outputs:
         rows = self._padded(coefficients)
         branches = bank.branches(rows)
         for name in self.network.base.views.keys() - branches.keys():

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from rich.progress import Progress
 
-from trustlora.calibration.offline import Runner
+from trustlora.calibration.offline import OfflineRunner
 from trustlora.datasets.duplicates import fingerprint
 from trustlora.datasets.entries import Entry
 from trustlora.datasets.folders import read_image
@@ -84,7 +84,7 @@ class Merger:
         progress: Progress,
     ) -> None:
         self._network, self._progress = network, progress
-        self._runner = Runner(network, progress)
+        self._runner = OfflineRunner(network, progress)
         self._views = {name: views for name, (_, views) in sources.items()}
         self._experts = {
             name: Expert(adapter, network.preprocessing.batch(views), self._logits(adapter, name))
