@@ -23,8 +23,8 @@ from trustlora.calibration.tables import run_in_batches
 from trustlora.engine.cost_model import CostModel, PassCost
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.images.decode import decode
-from trustlora.inference.predictor import Predictor
 from trustlora.monitoring.metrics import Metrics
+from trustlora.registry.runtime import Predictor
 from trustlora.settings import Settings
 from trustlora.tenants.plan import Plan, Planner
 

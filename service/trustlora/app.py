@@ -9,22 +9,22 @@ from dataclasses import dataclass, field
 from trustlora.calibration.background import Calibrator
 from trustlora.calibration.sets import CalibrationSets
 from trustlora.calibration.trust_references import TrustScorer
-from trustlora.feedback.auditor import Auditor
 from trustlora.feedback.label_store import LabelStore
 from trustlora.feedback.labels import LabelRecorder
 from trustlora.feedback.prediction_ids import PredictionIdSigner
 from trustlora.feedback.recalibration import Recalibrator
 from trustlora.feedback.recalibration_store import RecalibrationStore
+from trustlora.feedback.state import Auditor
 from trustlora.inference.explain import Explainer
 from trustlora.inference.pipeline import InferencePipeline
-from trustlora.inference.predictor import Predictor
 from trustlora.model.folder import Model, load_model
 from trustlora.model.network import pick_device
 from trustlora.monitoring.activity import ActivityLog
 from trustlora.monitoring.metrics import Metrics
 from trustlora.registry.adapters import Adapters, active_adapters
+from trustlora.registry.runtime import Predictor
 from trustlora.settings import Settings
-from trustlora.stats import StatsReader
+from trustlora.stats.reader import StatsReader
 from trustlora.store.access import AccessStore
 from trustlora.store.activity import ActivityStore
 from trustlora.store.adapters import AdapterStore

@@ -17,10 +17,10 @@ from trustlora.decision.trust import TRUST, TrustReference
 from trustlora.engine.scheduler import Scheduler
 from trustlora.errors import InvalidPolicy, TrustLoraError, Unavailable
 from trustlora.images.preprocess import Pixels, Preprocessing
-from trustlora.inference.predictor import Finding
 from trustlora.lora.mix import Mix
 from trustlora.model.table_file import parse_reference, serialise_reference
 from trustlora.monitoring.metrics import Metrics
+from trustlora.registry.runtime import Finding
 from trustlora.settings import Settings
 from trustlora.tenants.admission import Admission
 from trustlora.tenants.plan import Plan

@@ -26,11 +26,11 @@ def check(
     Exits with 1 if the model is damaged, or if a tenant would have every answer rejected.
     """
     from trustlora.cli.banner import describe_outcome
-    from trustlora.inference.predictor import Predictor
     from trustlora.model.fingerprints import read_fingerprints
     from trustlora.model.folder import load_model
     from trustlora.model.network import pick_device
     from trustlora.monitoring.metrics import Metrics
+    from trustlora.registry.runtime import Predictor
     from trustlora.settings import Settings
     from trustlora.store.copies import scratch_copy
     from trustlora.store.location import name_of

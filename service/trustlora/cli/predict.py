@@ -31,10 +31,10 @@ def predict(
     from trustlora.cli.banner import describe_plan
     from trustlora.datasets.folders import expand_paths
     from trustlora.inference.files import predict_files
-    from trustlora.inference.predictor import Predictor
     from trustlora.model.folder import load_model
     from trustlora.model.network import pick_device
     from trustlora.monitoring.metrics import Metrics
+    from trustlora.registry.runtime import Predictor
     from trustlora.tenants.plan import Planner
     from trustlora.tenants.policy import amend
 

@@ -21,7 +21,7 @@ from trustlora.engine.cpu import use_threads
 from trustlora.engine.executor import NO_MEMORY, Executor
 from trustlora.engine.faults import is_fatal, is_out_of_memory
 from trustlora.engine.inputs import Image
-from trustlora.engine.queue import TURNS_BEFORE_BACKGROUND, FairQueue, Job, settle
+from trustlora.engine.jobs import TURNS_BEFORE_BACKGROUND, FairQueue, Job, settle
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.engine.watchdog import Watchdog
 from trustlora.errors import Unavailable

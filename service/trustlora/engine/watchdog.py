@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from trustlora.engine.queue import Job, settle
+from trustlora.engine.jobs import Job, settle
 from trustlora.errors import Unavailable
 
 _TICK_SECONDS = 0.25

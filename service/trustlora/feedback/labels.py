@@ -18,9 +18,9 @@ from trustlora.errors import (
     some,
 )
 from trustlora.feedback.audit import Audit
-from trustlora.feedback.auditor import Auditor
 from trustlora.feedback.label_store import LabelStore
 from trustlora.feedback.prediction_ids import PredictionIdSigner
+from trustlora.feedback.state import Auditor
 from trustlora.tenants.manager import TenantManager
 
 _log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from trustlora.decision.decider import Reason
 from trustlora.decision.thresholds import Standing
 from trustlora.errors import TrustLoraError
 from trustlora.images.preprocess import Pixels
-from trustlora.inference.decisions import Candidate
+from trustlora.inference.answers import Candidate
 from trustlora.inference.pipeline import reason_under_drift
-from trustlora.inference.predictor import Finding, Predictor
+from trustlora.registry.runtime import Finding, Predictor
 from trustlora.tenants.manager import Tenant, TenantManager
 from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.plan import Plan

@@ -7,7 +7,7 @@ from typing import Any
 
 from trustlora.datasets.folders import read_file
 from trustlora.errors import TrustLoraError
-from trustlora.inference.predictor import Finding, Predictor
+from trustlora.registry.runtime import Finding, Predictor
 from trustlora.settings import Settings
 from trustlora.tenants.plan import Plan
 from trustlora.tenants.stored_policies import DEFAULT_TENANT

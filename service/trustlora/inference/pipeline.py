@@ -12,9 +12,9 @@ from trustlora.decision.decider import Reason
 from trustlora.errors import TrustLoraError
 from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
 from trustlora.feedback.response_rate import NO_SERIES, AuditCounter
-from trustlora.inference.decisions import Candidate
-from trustlora.inference.predictor import Finding, Predictor
+from trustlora.inference.answers import Candidate
 from trustlora.monitoring.activity import tally
+from trustlora.registry.runtime import Finding, Predictor
 from trustlora.tenants.manager import Tenant
 from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.plan import Plan

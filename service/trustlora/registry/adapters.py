@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from trustlora.errors import Conflict, InvalidAdapter, InvalidModel, NotFound
-from trustlora.inference.predictor import Predictor
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import parse_adapter, serialise_adapter
 from trustlora.model.folder import Model
+from trustlora.registry.runtime import Predictor
 from trustlora.store.adapters import AdapterStore, Version
 from trustlora.tenants.manager import TenantManager
 

@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from trustlora.decision.decider import Decider
-from trustlora.feedback.auditor import Auditor
+from trustlora.feedback.state import Auditor
 from trustlora.monitoring.activity import ActivityLog, Counts
 from trustlora.monitoring.baseline import Baseline
 from trustlora.monitoring.drift_monitor import DriftMonitor
-from trustlora.monitoring.gauges import TenantGauges, TenantReading
 from trustlora.monitoring.metrics import Metrics
+from trustlora.stats.gauges import TenantGauges, TenantReading
 from trustlora.tenants.plan import Plan
 
 _FLUSH_SECONDS = 2

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from trustlora.api.bodies import read_images
 from trustlora.api.errors import defect, refusal
 from trustlora.api.front_ends.link import Ask, Cancel, Credentials, Link, Reply
-from trustlora.api.front_ends.proxy import GONE, Proxy
+from trustlora.api.front_ends.remote_request import GONE, Proxy
 from trustlora.api.middleware.limits import RequestLimitsMiddleware, while_wanted
 from trustlora.api.scopes import REQUEST_ID, header, request_id_of
 from trustlora.errors import Forbidden, TrustLoraError, Unauthorized, Unavailable

@@ -13,7 +13,7 @@ from trustlora.engine.inputs import Image
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.engine.scheduler import Scheduler
 from trustlora.errors import InvalidPolicy, TrustLoraError
-from trustlora.inference.decisions import Candidate, Decisions
+from trustlora.inference.answers import Candidate, Decisions
 from trustlora.inference.decoder import Decoder, Prepared
 from trustlora.inference.waiting import all_done
 from trustlora.lora.mix import Mix

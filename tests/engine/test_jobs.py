@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from trustlora.engine.queue import FairQueue, Job
+from trustlora.engine.jobs import FairQueue, Job
 from trustlora.errors import Overloaded, Unavailable
 from trustlora.lora.mix import Mix
 from trustlora.tenants.admission import Admission
