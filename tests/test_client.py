@@ -18,7 +18,7 @@ class Awaited:
     """Lets one test drive either client."""
 
     def __init__(self, *arguments, **options):
-        self._runner, self._client = asyncio.OfflineRunner(), AsyncClient(*arguments, **options)
+        self._runner, self._client = asyncio.Runner(), AsyncClient(*arguments, **options)
 
     def __getattr__(self, name):
         return lambda *a, **k: self._runner.run(getattr(self._client, name)(*a, **k))

@@ -42,23 +42,13 @@ class Starter:
         self.answers = {}
         for number, name in enumerate(SIZES if alpha == 0.5 else DEFAULT):
             pool = pools.of(name, alpha)
-            verdicts, sureness = (
-                self.decider.decide(pool.logits, pool.features),
-                softmax(pool.logits, 1),
-            )
-            rows = [
-                (
-                    100_000 * number + i,
-                    v.score,
-                    v.confidence,
-                    p.max(),
-                    v.label,
-                    v.label != y,
-                    not v.reason,
-                )
-                for i, (v, p, y) in enumerate(zip(verdicts, sureness, pool.labels, strict=True))
+            decided = self.decider.decide(pool.logits, pool.features)
+            columns = [
+                100_000 * number + np.arange(len(pool.labels)),
+                *(decided.scores, decided.confidences, softmax(pool.logits, 1).max(axis=1)),
+                *(decided.labels, decided.labels != pool.labels, decided.accepted),
             ]
-            self.answers[name] = np.rec.fromrecords(rows, names=_FIELDS)
+            self.answers[name] = np.rec.fromarrays(columns, names=_FIELDS)
 
     def stream(
         self, shares: Shares, size: int, random: Generator, *, replace: bool = False

@@ -1,4 +1,4 @@
-"""The service's parts, put together."""
+"""Puts the service together from its parts."""
 
 import logging
 import threading
@@ -6,118 +6,154 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 
+from trustlora.background import BackgroundLoop
 from trustlora.calibration.background import Calibrator
-from trustlora.calibration.sets import CalibrationSets
-from trustlora.calibration.trust_references import TrustScorer
-from trustlora.feedback.label_store import LabelStore
+from trustlora.engine.lanes import Lanes
+from trustlora.engine.scheduler import Scheduler
 from trustlora.feedback.labels import LabelRecorder
 from trustlora.feedback.prediction_ids import PredictionIdSigner
 from trustlora.feedback.recalibration import Recalibrator
-from trustlora.feedback.recalibration_store import RecalibrationStore
-from trustlora.feedback.state import Auditor
-from trustlora.inference.explain import Explainer
+from trustlora.feedback.state import FeedbackState
+from trustlora.inference.decoder import DecoderPool
 from trustlora.inference.pipeline import InferencePipeline
 from trustlora.model.folder import Model, load_model
 from trustlora.model.network import pick_device
 from trustlora.monitoring.activity import ActivityLog
 from trustlora.monitoring.metrics import Metrics
-from trustlora.registry.adapters import Adapters, active_adapters
-from trustlora.registry.runtime import Predictor
-from trustlora.settings import Settings
+from trustlora.registry.runtime import ModelRuntime
+from trustlora.settings import DEFAULT_TENANT, Settings
+from trustlora.stats.gauges import TenantGauges
 from trustlora.stats.reader import StatsReader
 from trustlora.store.access import AccessStore
 from trustlora.store.activity import ActivityStore
-from trustlora.store.adapters import AdapterStore
+from trustlora.store.database import Database
 from trustlora.store.location import locate
 from trustlora.store.opening import open_database
 from trustlora.store.secrets import shared_secret
 from trustlora.store.tenants import TenantStore
-from trustlora.tenants.check import left_behind
+from trustlora.tenants.adapters import AdapterManager
+from trustlora.tenants.admission import AdmissionController
 from trustlora.tenants.keys import KeyManager
 from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.monitors import TenantMonitors
-from trustlora.tenants.plan import Planner
-from trustlora.tenants.rate_limits import RateLimits
 from trustlora.tenants.replication import Replication
-from trustlora.tenants.stored_policies import DEFAULT_TENANT
 from trustlora.tenants.tuning import Tuner
+
+_PROBE_SECONDS = 0.25
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Service:
+    """The service's parts, as routes and commands use them."""
+
     settings: Settings
-    model: Model
-    database_name: str
+    database: Database
     metrics: Metrics
-    predictor: Predictor
+    scheduler: Scheduler
+    runtime: ModelRuntime
+    replication: Replication
     tenants: TenantManager
-    adapters: Adapters
+    adapters: AdapterManager
+    keys: KeyManager
+    admission: AdmissionController
+    pipeline: InferencePipeline
+    calibrator: Calibrator
     tuner: Tuner
-    answerer: InferencePipeline
-    explainer: Explainer
-    feedback: LabelRecorder
+    feedback: FeedbackState
+    labels: LabelRecorder
     recalibrator: Recalibrator
     stats: StatsReader
-    grants: KeyManager
-    replication: Replication
     draining: threading.Event = field(default_factory=threading.Event)
     """Set once it has been told to stop, so that load balancers turn elsewhere."""
 
 
 @contextmanager
+def build_service(settings: Settings, model: Model, database: Database) -> Iterator[Service]:
+    """The service with no background work, which is how commands use it. It changes no tenant."""
+    with ExitStack() as stack:
+        metrics = Metrics()
+        # First, so that no change falls between reading the state and following it.
+        replication = Replication(database, metrics)
+        scheduler = Scheduler(Lanes.of(model.network.device), settings, metrics)
+        stack.callback(scheduler.close)
+        decoder = stack.enter_context(closing(DecoderPool(settings)))
+        runtime = ModelRuntime(model, database, scheduler, settings, metrics)
+        stack.callback(runtime.close)
+
+        feedback = FeedbackState(database, model.digest)
+        tenants = TenantManager(
+            store=TenantStore(database),
+            runtime=runtime,
+            feedback=feedback,
+            monitors=TenantMonitors(metrics, ActivityLog(ActivityStore(database))),
+            replication=replication,
+            limit=settings.max_tenants,
+        )
+        keys = KeyManager(AccessStore(database), tenants)
+        admission = AdmissionController(settings, keys.rate_limit)
+        signer = PredictionIdSigner(shared_secret(database, "prediction ids"), model.digest)
+        calibrator = Calibrator(
+            model=model,
+            run=runtime.run_in_background,
+            plans=lambda: {tenant.name: tenant.plan for tenant in tenants.all()},
+            on_table=tenants.follow_table,
+            most_pending=settings.max_pending_tables,
+        )
+        metrics.registry.register(TenantGauges(tenants, feedback))
+        metrics.queue_images.set_function(lambda: admission.queue.total)
+        metrics.trust_queue_images.set_function(lambda: admission.trust_queue.total)
+        metrics.pending_tables.set_function(lambda: calibrator.pending)
+        metrics.database_up.set_function(lambda: database.is_up)
+        yield Service(
+            settings=settings,
+            database=database,
+            metrics=metrics,
+            scheduler=scheduler,
+            runtime=runtime,
+            replication=replication,
+            tenants=tenants,
+            adapters=AdapterManager(tenants),
+            keys=keys,
+            admission=admission,
+            pipeline=InferencePipeline(tenants, admission, decoder, feedback, signer),
+            calibrator=calibrator,
+            tuner=Tuner(tenants, calibrator),
+            feedback=feedback,
+            labels=LabelRecorder(tenants, feedback, signer),
+            recalibrator=Recalibrator(tenants, feedback),
+            stats=StatsReader(tenants, feedback),
+        )
+
+
+@contextmanager
 def open_service(settings: Settings) -> Iterator[Service]:
+    """The running service: loaded, warm, and with its background threads started."""
     with ExitStack() as stack:
         location = locate(settings.state_dir, settings.database_url)
         database = stack.enter_context(open_database(location))
         model = load_model(settings.model, pick_device(settings.device))
-        for notice in left_behind(model, database):
+        service = stack.enter_context(build_service(settings, model, database))
+        tenants = service.tenants
+        for notice in service.runtime.notices():
             _log.warning("%s", notice)
-        metrics, planner = Metrics(), Planner(model)
-        replication = Replication(database, metrics)
-        uploads = AdapterStore(database, model.digest)
-        labels, recalibrations = LabelStore(database), RecalibrationStore(database, model.digest)
-        calibrations = stack.enter_context(closing(CalibrationSets(model, database)))
-        monitors = TenantMonitors(metrics, ActivityLog(ActivityStore(database)), Auditor(labels))
-        stack.enter_context(closing(monitors))
-        active = active_adapters(model, uploads)
-        tenants = TenantManager(
-            *(TenantStore(database), planner, active, calibrations, monitors, replication),
-            settings.max_tenants,
-        )
-        predictor = stack.enter_context(closing(Predictor(model, settings, metrics)))
+        tenants.start()
         # So that the first caller does not pay for the merge and torch's lazy set-up.
-        predictor.runs_finitely(tenants.get(DEFAULT_TENANT).plan.mix)
-        calibrator = Calibrator(
-            model, tenants, predictor.worker, metrics, settings.max_pending_tables
-        )
-        stack.enter_context(closing(calibrator))
-        trust = TrustScorer(predictor.worker, model.manifest.preprocessing, settings, metrics)
-        stack.enter_context(closing(trust))
-        signer = PredictionIdSigner(shared_secret(database, "prediction ids"), model.digest)
-        adapters = Adapters(model, uploads, tenants, predictor)
-        grants = KeyManager(AccessStore(database), tenants)
-        following = replication.following(
+        service.runtime.runs_finitely(tenants.get(DEFAULT_TENANT).plan.mix)
+
+        stack.enter_context(BackgroundLoop("database", database.probe, _PROBE_SECONDS))
+        stack.enter_context(tenants.monitors.activity.flushing())
+        stack.enter_context(service.calibrator.loop)
+        following = service.replication.following(
             {
                 # First, so that a deleted tenant's key never reaches a new one of the same name.
-                "access": grants.follow,
-                "adapter": adapters.follow,
-                "tables": tenants.follow_tables,
+                "access": service.keys.follow,
+                "adapter": service.adapters.follow,
+                "tables": tenants.follow_stored_tables,
                 "tenant": tenants.follow,
-                "labels": lambda tenant: monitors.audits.labels_came([tenant]),
+                "labels": lambda tenant: service.feedback.labels_came([tenant]),
             }
         )
         stack.enter_context(following)
-        rate_limits = RateLimits(settings.rate_limit, grants.rate_limit)
-        yield Service(
-            *(settings, model, database.name, metrics, predictor, tenants, adapters),
-            Tuner(planner, tenants, calibrator),
-            InferencePipeline(predictor, trust, monitors, signer, rate_limits),
-            Explainer(predictor, tenants, monitors),
-            LabelRecorder(model.manifest.labels, signer, labels, tenants, monitors.audits),
-            Recalibrator(recalibrations, planner, tenants, monitors),
-            StatsReader(tenants, monitors),
-            grants,
-            replication,
-        )
+        yield service

@@ -6,80 +6,116 @@ from typing import Any
 
 
 class TrustLoraError(Exception):
-    """Safe to show to the caller. Any other exception is a defect: it is logged, never shown."""
+    """An error that is safe to show. Any other exception is a defect: logged, and never shown."""
 
     code = "error"
 
 
 class InvalidInput(TrustLoraError):
+    """Input that cannot be used as it is."""
+
     code = "invalid_input"
 
 
 class InvalidImage(InvalidInput):
+    """A file that is no readable image."""
+
     code = "invalid_image"
 
 
 class InvalidAdapter(InvalidInput):
+    """An adapter that is damaged, or does not fit the model."""
+
     code = "invalid_adapter"
 
 
 class InvalidModel(InvalidInput):
+    """A model folder or backbone that cannot be loaded."""
+
     code = "invalid_model"
 
 
 class InvalidPolicy(InvalidInput):
+    """A policy that is malformed, or names what the model lacks."""
+
     code = "invalid_policy"
 
 
 class Uncertifiable(InvalidPolicy):
+    """A rule that the calibration images or labels cannot certify."""
+
     code = "uncertifiable"
 
 
 class TooFewLabels(InvalidInput):
+    """A recalibration that needs more labels first."""
+
     code = "too_few_labels"
 
 
 class InvalidId(InvalidInput):
+    """A prediction id that this service did not issue."""
+
     code = "invalid_id"
 
 
 class ForeignId(InvalidId):
+    """Another tenant's prediction id."""
+
     code = "foreign_id"
 
 
 class StaleId(InvalidId):
+    """A prediction id whose model or tenant is gone."""
+
     code = "stale_id"
 
 
 class UnknownLabel(InvalidInput):
+    """A label that the model does not have."""
+
     code = "unknown_label"
 
 
 class TooLarge(TrustLoraError):
+    """Input over a limit on its size."""
+
     code = "too_large"
 
 
 class Unauthorized(TrustLoraError):
+    """A key that is missing, wrong or revoked."""
+
     code = "unauthorized"
 
 
 class Forbidden(TrustLoraError):
+    """A request that its caller may not make."""
+
     code = "forbidden"
 
 
 class NotFound(TrustLoraError):
+    """A name that nothing has."""
+
     code = "not_found"
 
 
 class Conflict(TrustLoraError):
+    """A change that the present state does not allow."""
+
     code = "conflict"
 
 
 class StaleRevision(TrustLoraError):
+    """A change that expected another revision."""
+
     code = "stale_revision"
 
 
 class Overloaded(TrustLoraError):
+    """A request that there is no room for now. It may be sent again after `retry_after` seconds."""
+
     code = "overloaded"
 
     def __init__(self, message: str, retry_after: int = 1) -> None:
@@ -88,27 +124,37 @@ class Overloaded(TrustLoraError):
 
 
 class RateLimited(Overloaded):
+    """A request over its tenant's rate limit."""
+
     code = "rate_limited"
 
 
 class MissingBody(TrustLoraError):
+    """A request that delivered less of its body than it declared."""
+
     code = "missing_body"
 
 
 class SlowBody(TrustLoraError):
+    """A body that stalled, or did not come by the deadline."""
+
     code = "slow_body"
 
 
 class DeadlineExceeded(TrustLoraError):
+    """An answer that was not ready by the deadline."""
+
     code = "deadline_exceeded"
 
 
 class Unavailable(TrustLoraError):
+    """A failure of the database or the device, or a service that is stopping."""
+
     code = "unavailable"
 
 
 def some(names: Sequence[str], most: int = 10) -> str:
-    """The first few, for a message."""
+    """The first few names, joined for a message."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(name[:80] for name in names[:most]) + rest
 

@@ -9,7 +9,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """For imports, of whose time collections would take almost a third."""
+    """Collects seldom while modules are imported, which would otherwise take a third longer."""
     usual = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
@@ -19,6 +19,6 @@ def loading() -> Iterator[None]:
 
 
 def freeze_loaded_objects() -> None:
-    """Or each full collection would stall every request."""
+    """Exempts all present objects from collection, or each full one would stall requests."""
     gc.collect()
     gc.freeze()

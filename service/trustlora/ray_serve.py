@@ -20,7 +20,7 @@ _MOST_ONGOING_REQUESTS = 1024
 
 
 def app(args: Mapping[str, Any]) -> serve.Application:
-    """`args` are settings, such as `model`. The rest come from each replica's variables."""
+    """The application. `args` are settings, and the rest come from each replica's variables."""
     if unknown := args.keys() - Settings.model_fields.keys():
         raise InvalidInput(f"There is no setting named {min(unknown)}.")
     return as_deployment(Replica).bind(dict(args))
@@ -46,7 +46,10 @@ def replica_settings(values: Mapping[str, Any]) -> Settings:
 
 
 class Replica:
-    """Everything is imported and built here, since Ray would pickle what the driver had made."""
+    """One replica of the service.
+
+    Everything is imported and built here, since Ray would pickle what the driver had made.
+    """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._opened = ExitStack()
@@ -65,7 +68,7 @@ class Replica:
         return self._app
 
     def check_health(self) -> None:
-        if problem := self._service.predictor.worker.problem:
+        if problem := self._service.scheduler.problem:
             raise Unavailable(problem)
 
     def __del__(self) -> None:

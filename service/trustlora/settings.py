@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+DEFAULT_TENANT = "default"
 MIB = 1 << 20
 MAX_IMAGE_PIXELS = 120_000_000
 
@@ -21,7 +22,7 @@ _Positive = Annotated[float, Field(ge=0.001, le=1e9)]
 
 
 def starter_folder() -> Path:
-    """In a checkout the starter lies beside the source; a wheel carries it inside the package."""
+    """The starter's folder: beside the source in a checkout, and inside the package in a wheel."""
     package = Path(__file__).resolve().parent
     root = package / "bundled" if (package / "bundled").is_dir() else package.parents[1]
     return root / "models" / "starter"
@@ -35,6 +36,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Settings(BaseSettings):
+    """The service's settings. docs/operations.md and docs/faults.md explain each."""
+
     model_config = SettingsConfigDict(
         env_prefix="TRUSTLORA_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
     )
@@ -59,6 +62,9 @@ class Settings(BaseSettings):
     queue_size: PositiveInt = 512
     trust_queue_size: PositiveInt = 128
     cache_bytes: PositiveInt = 1024 * MIB
+    batches_before_background: PositiveInt = 7
+    overlapped_batches: PositiveInt = 8
+    trust_share: float = Field(0.125, gt=0, lt=1)
 
     max_image_bytes: PositiveInt = 32 * MIB
     max_image_pixels: PositiveInt = MAX_IMAGE_PIXELS
@@ -79,7 +85,7 @@ class Settings(BaseSettings):
     @field_validator("admin_key", "metrics_key")
     @classmethod
     def _trimmed(cls, key: SecretStr | None) -> SecretStr | None:
-        """A key from a file often ends in a newline, which no header can carry."""
+        """The key without the newline that a file often ends in, which no header can carry."""
         if key is None:
             return None
         if not (text := key.get_secret_value().strip()):
@@ -103,3 +109,7 @@ class Settings(BaseSettings):
                 f"--max-request-images {self.max_request_images}"
             )
         return self
+
+
+COMMAND_SETTINGS = Settings.model_construct(backend="torch", precision="float32")
+"""For a command that only looks at a service. Timing other back ends would take it longer."""

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from tests.support.pictures import samples
-from tests.support.running import serving, serving_process
+from tests.support.running import serving
 
 OFFER = (
     "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAAAAIAAAAA\r\n"
@@ -15,15 +15,10 @@ OFFER = (
 IMAGE = samples(1)[0]
 
 
-@pytest.fixture(scope="module", params=["direct", "front end"])
-def served(request, model_folder, tmp_path_factory):
-    state = tmp_path_factory.mktemp("state")
-    if request.param == "direct":
-        with serving(model_folder, state) as client:
-            yield client
-    else:
-        with serving_process(state, "--model", model_folder, "--front-ends", "1") as running:
-            yield running[1]
+@pytest.fixture(scope="module")
+def served(model_folder, tmp_path_factory, front_ends):
+    with serving(model_folder, tmp_path_factory.mktemp("state")) as client:
+        yield client
 
 
 def connect(client):
@@ -85,6 +80,7 @@ def test_a_tunnel_is_refused(served):
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
+@pytest.mark.one_path
 @pytest.mark.parametrize("framing", ["length", "chunked"])
 def test_a_body_that_a_server_drops_is_not_taken_for_an_empty_one(
     model_folder, tmp_path, monkeypatch, framing

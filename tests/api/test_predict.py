@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 from tests.support import pictures
 from tests.support.pictures import encode, noise, samples
 from tests.support.running import assert_refused, serving
+from trustlora.inference.decoder import DecoderPool
 
 pytestmark = pytest.mark.on_ray
 IMAGES = samples(8)
@@ -16,7 +17,7 @@ TRUNCATED = encode(noise(200, 200), "JPEG")[:1500]
 
 
 @pytest.fixture(scope="module")
-def own_client(model_folder, tmp_path_factory):
+def own_client(model_folder, tmp_path_factory, front_ends):
     with serving(model_folder, tmp_path_factory.mktemp("state")) as client:
         yield client
 
@@ -210,14 +211,14 @@ def test_a_full_queue_answers_429_while_health_is_still_answered(
 ):
     with serving(model_folder, tmp_path, queue_size=4, max_request_images=4) as client:
         decoding, release = threading.Event(), threading.Event()
-        prepare = client.service.predictor.decoder._prepare
+        prepare = DecoderPool._decode
 
         def held(*arguments):
             decoding.set()
             release.wait()
             return prepare(*arguments)
 
-        monkeypatch.setattr(client.service.predictor.decoder, "_prepare", held)
+        monkeypatch.setattr(DecoderPool, "_decode", held)
         with ThreadPoolExecutor() as pool:
             admitted = pool.submit(client.predict, *IMAGES[:4])
             decoding.wait()

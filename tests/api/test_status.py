@@ -20,7 +20,7 @@ def test_the_model_is_described(client):
 
 def test_health_fails_once_the_worker_has_stopped(client):
     assert client.get("/healthz").json() == {"status": "ok"}
-    client.service.predictor.worker.close()
+    client.service.scheduler.close()
     for path in ("/healthz", "/readyz"):
         assert_refused(client.get(path), 503, "worker")
 

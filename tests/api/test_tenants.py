@@ -167,7 +167,7 @@ def test_the_number_of_tenants_is_limited(model_folder, tmp_path):
 
 @pytest.mark.one_replica
 def test_a_write_that_the_database_refuses_changes_nothing(client):
-    with sqlite3.connect(client.service.database_name) as other:
+    with sqlite3.connect(client.service.database.name) as other:
         other.execute("ALTER TABLE tenant_revisions RENAME TO moved")
     other.close()
     assert_refused(client.patch(DEFAULT, json={"alpha": 0}), 503, "database")

@@ -58,7 +58,7 @@ def test_a_new_mix_gets_its_own_reference_in_the_background_and_keeps_it(
 
 @pytest.mark.one_replica
 def test_a_full_trust_queue_refuses_only_trust(client):
-    with client.service.answerer._trust.admission.hold("other", 128):
+    with client.service.admission.trust_queue.hold("other", 128):
         refused = client.post("/v1/predict?trust=true", content=IMAGES[0])
         assert_refused(refused, 429, "--trust-queue-size")
         assert trusts(client, IMAGES[0]) == [None]

@@ -85,7 +85,7 @@ def test_each_image_gets_its_own_mixs_answer_in_any_order(subject, path, way):
 
 
 def test_batch_norms_are_folded_and_the_weights_are_channels_last(subject):
-    network = engine_for(subject[0]).setup.runner.network
+    network = engine_for(subject[0]).network
     assert not any(type(module) is torch.nn.BatchNorm2d for module in network.modules())
     kernels = [weight for weight in network.base.views.values() if weight.ndim == 4]
     assert kernels
@@ -117,7 +117,7 @@ def test_a_thousand_alpha_changes_leave_the_answers_as_they_were(model):
     engine, mixes = engine_for(model, "merged", precision="bfloat16"), [mix_at(model, 0.5)] * 7
     before = logits_of(engine, mixes, PIXELS)
     for alpha in np.random.default_rng(0).random(1000):
-        engine.cache.merge_now(mix_at(model, alpha))
+        engine.cache.merge_now(engine.network, mix_at(model, alpha))
     assert (logits_of(engine, mixes, PIXELS) == before).all()
 
 
@@ -158,10 +158,11 @@ def test_one_mixs_overflow_or_failure_is_not_its_batch_mates(model):
         mix_at(model, 0.2),
     ]
     engine = engine_for(model, "per_row")
-    sound, overflown, broken = engine.launch(mixes, [PIXELS[0], PIXELS[1], PIXELS[2, 0]])()
-    assert isinstance(broken, Exception)
-    assert not np.isfinite(overflown[0]).all()
-    for logits in (sound[0], logits_of(engine, mixes[:2], PIXELS[:2])[0]):
+    results = engine.launch(mixes, [PIXELS[0], PIXELS[1], PIXELS[2, 0]])()
+    sound, overflown = results.arrays[0]
+    assert list(results.errors) == [2]
+    assert not np.isfinite(overflown).all()
+    for logits in (sound, logits_of(engine, mixes[:2], PIXELS[:2])[0]):
         assert_close(logits, expected_of(model, mixes[:1], PIXELS[:1])[0], 1e-4)
 
 
@@ -171,9 +172,9 @@ def test_jpegs_for_the_device_share_a_batch_with_pixels_and_a_damaged_one_fails_
     own = steps.enlarge(steps.view(Image.open(io.BytesIO(jpeg))))
     engine, expected = engine_for(model), expected_of(model, mixes, np.stack([own, PIXELS[0], own]))
     assert_close(logits_of(engine, mixes, [jpeg, PIXELS[0], jpeg]), expected, 0.03)
-    first, damaged, last = engine.launch(mixes, [jpeg, jpeg[:100] + jpeg[-2:], jpeg])()
-    assert isinstance(damaged, InvalidImage)
-    assert_close(np.stack([first[0], last[0]]), expected[::2], 1e-4)
+    results = engine.launch(mixes, [jpeg, jpeg[:100] + jpeg[-2:], jpeg])()
+    assert isinstance(results.errors[1], InvalidImage)
+    assert_close(results.arrays[0], expected[::2], 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -206,10 +207,10 @@ def test_the_quicker_kernels_give_torchs_results(dtype):
 def test_cuda_agrees_with_the_cpu_for_mixes_a_b_a(model, model_folder, way, precision, options):
     on_gpu = load_model(model_folder, pick_device("cuda"))
     engine = engine_for(on_gpu, way, precision=precision, **options)
-    assert (type(engine.setup.runner).__name__ == "GraphRunner") == (not options)
+    assert (type(engine.choice.runner).__name__ == "GraphRunner") == (not options)
     jpeg, steps = pictures.encode(pictures.noise(90, 61), "JPEG"), model.manifest.preprocessing
     pixels = np.stack([*PIXELS[:4], steps.enlarge(steps.view(Image.open(io.BytesIO(jpeg))))])
     batches = [[mix_at(model, alpha)] * 3 + [mix_at(model, 0.3)] * 2 for alpha in (0, 1, 0)]
     in_flight = [engine.launch(mixes, [*PIXELS[:4], jpeg]) for mixes in batches]
     for mixes, finish in zip(batches, in_flight, strict=True):
-        assert_close(np.stack([r[0] for r in finish()]), expected_of(model, mixes, pixels), 0.05)
+        assert_close(finish().complete_arrays()[0], expected_of(model, mixes, pixels), 0.05)

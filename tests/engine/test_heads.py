@@ -49,8 +49,8 @@ def test_own_scores_are_the_references(request, model, name, device, options, to
 
     engine = engine_for(replace(model, network=network, adapters={}), **options)
     for way in ("per_row", "merged"):
-        engine.setup = replace(engine.setup, costs=COSTS[way])
-        found = np.stack([own[width:] for _, own in engine.launch(mixes, list(PIXELS))()])
+        engine.choice = replace(engine.choice, costs=COSTS[way])
+        found = engine.launch(mixes, list(PIXELS))().arrays[1][:, width:]
         np.testing.assert_allclose(found, expected[:, width:], atol=tolerance)
 
 

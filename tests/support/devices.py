@@ -13,14 +13,14 @@ class Gate:
 @contextlib.contextmanager
 def before_each_batch(client, hook):
     """`hook` gets the batch's size. What it raises, the device has raised."""
-    engine = client.service.predictor.worker.engine
-    launch = engine._launch
+    executor = client.service.runtime.executor
+    launch = executor._launch
 
     def hooked(mixes, *more):
         hook(len(mixes))
         return launch(mixes, *more)
 
-    with mock.patch.object(engine, "_launch", hooked):
+    with mock.patch.object(executor, "_launch", hooked):
         yield
 
 
@@ -42,4 +42,4 @@ def held(client):
 
 
 def admitted(client):
-    return client.service.predictor.admission.total
+    return client.service.admission.queue.total

@@ -1,14 +1,17 @@
 """Engines whose choices do not depend on a clock."""
 
+from contextlib import closing
 from dataclasses import replace
-
-import numpy as np
 
 from trustlora.engine.autotune import choose_backend
 from trustlora.engine.backends.cuda_graphs import GraphRunner
 from trustlora.engine.backends.eager import EagerRunner
+from trustlora.engine.cache import WeightCache
 from trustlora.engine.cost_model import CostModel, PassCost
 from trustlora.engine.executor import Executor
+from trustlora.engine.jobs import Job
+from trustlora.engine.lanes import Lanes
+from trustlora.engine.scheduler import Scheduler
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.monitoring.metrics import Metrics
 from trustlora.settings import Settings
@@ -42,18 +45,29 @@ class _GraphsOnCpu(GraphRunner):
         return EagerRunner(self.network.twin())
 
 
-def engine_for(model, way="either", *, room=2, lanes=1, metrics=None, record=None, **settings):
-    setup = choose_backend(
-        model, Settings(**{"backend": "torch", "precision": "float32"} | settings)
-    )
-    assert setup.costs.per_row is not None
-    runner = _GraphsOnCpu(setup.runner.network, [1, 4, 32], record) if record else setup.runner
-    setup = replace(
-        setup, runner=runner, costs=COSTS[way], threads=lanes, lanes=lanes, batch_size=8
-    )
+def scheduler_for(lanes=1, *, overlaps=False, metrics=None, **settings):
+    lanes = Lanes(lanes, lanes, overlaps)
+    return closing(Scheduler(lanes, Settings(**settings), metrics or Metrics()))
+
+
+def engine_for(
+    model, way="either", *, room=2, scheduler=None, metrics=None, record=None, **settings
+):
+    """An executor. With no `scheduler` it has its own cache, with `room` for so many mixes."""
+    defaults, metrics = {"backend": "torch", "precision": "float32"}, metrics or Metrics()
+    choice = choose_backend(model, Settings(**defaults | settings))
+    assert choice.costs.per_row is not None
+    runner = _GraphsOnCpu(choice.runner.network, [1, 4, 32], record) if record else choice.runner
+    choice = replace(choice, runner=runner, costs=COSTS[way], batch_size=8)
+    lanes = scheduler.lanes if scheduler else Lanes.of(model.network.device)
     size = room * runner.network.base.flat.nbytes
-    return Executor(setup, model.manifest.preprocessing, size, metrics or Metrics())
+    cache = scheduler.cache if scheduler else WeightCache(size, metrics)
+    return Executor(choice, model.manifest.preprocessing, lanes, cache, metrics)
+
+
+def submit(scheduler, executor, tenant, mix, images):
+    return scheduler.submit(Job(executor, tenant, mix, images))
 
 
 def logits_of(engine, mixes, images):
-    return np.stack([logits for logits, _ in engine.launch(mixes, list(images))()])
+    return engine.launch(mixes, list(images))().complete_arrays()[0]

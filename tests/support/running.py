@@ -14,8 +14,7 @@ from unittest import mock
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from trustlora.api.draining import DrainingServer
-from trustlora.api.server import address, bind
+from trustlora.api.server import HttpServer, bind
 from trustlora.app import open_service
 from trustlora.cli.main import main
 from trustlora.settings import Settings
@@ -128,22 +127,40 @@ def begun_request(client, start, length, route="POST /v1/predict", key=None):
 
 @contextlib.contextmanager
 def serving(model, state_dir, **settings):
-    """A client of real uvicorn in this process. `client.service` is what it serves."""
+    """A client of real uvicorn in this process. `client.service` is what it serves.
+
+    At the end it checks that each prediction came by the path that the settings name.
+    """
     settings = Settings(model=model, state_dir=state_dir, **settings)
+    answered = []
+
+    def note(response):
+        if response.url.path == "/v1/predict" and response.is_success:
+            answered.append(response.url)
+
     with bind("127.0.0.1", 0) as listener, open_service(settings) as service:
-        server = DrainingServer(service)
-        with Client(base_url=address(listener), timeout=120, trust_env=False) as client:
+        server = HttpServer(service, listener)
+        options = {"timeout": 120, "trust_env": False, "event_hooks": {"response": [note]}}
+        with Client(base_url=server.address, **options) as client:
             client.service = service
             if settings.admin_key:
                 client.headers.update(bearer(settings.admin_key.get_secret_value()))
-            thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+            thread = threading.Thread(target=server.serve_until_stopped, daemon=True)
             thread.start()
             try:
                 client.get("/readyz").raise_for_status()
                 yield client
             finally:
-                server.should_exit = True
+                server.stop()
                 thread.join()
+        parsed = through_front_ends(service, "parsed")
+        assert parsed >= len(answered) if settings.front_ends else parsed == 0
+
+
+def through_front_ends(service, body):
+    """How many requests' bodies a front end has `parsed`, or only `relayed`."""
+    name = "trustlora_front_end_requests_total"
+    return service.metrics.registry.get_sample_value(name, {"body": body}) or 0
 
 
 @contextlib.contextmanager

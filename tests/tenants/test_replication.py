@@ -10,7 +10,7 @@ import pytest
 from tests.support.pictures import samples
 from tests.support.running import assert_refused, bearer, eventually, serving, serving_process
 from tests.support.traffic import Stream
-from trustlora import app
+from trustlora.registry import runtime
 
 IMAGES = samples(3)
 
@@ -157,7 +157,7 @@ def test_a_replica_killed_while_it_writes_loses_nothing_and_blocks_no_other(
 def test_an_upload_while_a_replica_starts_reaches_it(
     model_folder, url, uploads, tmp_path, monkeypatch
 ):
-    read = app.active_adapters
+    read = runtime.AdapterRegistry
 
     def read_and_be_outdated(*arguments):
         active = read(*arguments)
@@ -165,6 +165,6 @@ def test_an_upload_while_a_replica_starts_reaches_it(
         return active
 
     with serving(model_folder, tmp_path, database_url=url) as first:
-        monkeypatch.setattr(app, "active_adapters", read_and_be_outdated)
+        monkeypatch.setattr(runtime, "AdapterRegistry", read_and_be_outdated)
         with serving(model_folder, tmp_path, database_url=url) as second:
             assert second.get("/v1/adapters/night").is_success

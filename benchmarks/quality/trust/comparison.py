@@ -11,6 +11,7 @@ from benchmarks.saved import saved
 from trustlora.decision.logistic import fit_logistic, log_odds
 from trustlora.decision.trust import TRUST, spread_out
 from trustlora.evaluation.metrics import aurc
+from trustlora.trust.executor import run_trust
 
 HEADER = header(
     *("Model", "MSP", "TRUST", "Fused", "Fused with TRUST"),
@@ -25,7 +26,7 @@ def _measure(subject: Subject, sample: Sample) -> list[np.ndarray]:
     order = np.random.default_rng(0).permutation(len(sample.pixels))
     for rows in np.array_split(order, len(order) // BATCH):
         begun = time.process_time()
-        parts.append(subject.backend.trust(subject.mix, sample.pixels[rows]))
+        parts.append(run_trust(subject.backend, subject.mix, sample.pixels[rows]))
         between = time.process_time()
         subject.backend.run(subject.mix, sample.pixels[rows])
         seconds += between - begun, time.process_time() - between

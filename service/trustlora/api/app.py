@@ -1,21 +1,20 @@
-"""The HTTP application."""
+"""The ASGI application: the routes, inside their middleware."""
 
 from functools import cache
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
-from starlette.types import Scope
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trustlora import __version__
 from trustlora.api import openapi
 from trustlora.api.callers import DOCS_ASSETS
-from trustlora.api.errors import install_error_handlers
 from trustlora.api.middleware.auth import AuthMiddleware
+from trustlora.api.middleware.errors import ErrorMiddleware, replace_default_handlers
 from trustlora.api.middleware.limits import RequestLimitsMiddleware
 from trustlora.api.middleware.load_shedding import LoadSheddingMiddleware
 from trustlora.api.middleware.observability import ObservabilityMiddleware
-from trustlora.api.predictions import tenant_named
 from trustlora.api.routes import (
     adapters,
     dashboard,
@@ -27,7 +26,6 @@ from trustlora.api.routes import (
     tenants,
 )
 from trustlora.api.schemas import Failure
-from trustlora.api.scopes import route_path
 from trustlora.app import Service
 
 
@@ -45,14 +43,24 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
     )
     app.state.service = service
-    for routes in (predict, tenants, keys, monitoring, adapters, status, open_inference, dashboard):
+    for routes in (predict, tenants, keys, monitoring, adapters, status, open_inference):
         app.include_router(routes.router)
-    install_error_handlers(app)
-    app.add_middleware(RequestLimitsMiddleware, settings=service.settings, owner=_whose_body)
-    app.add_middleware(LoadSheddingMiddleware, service=service)
-    app.add_middleware(AuthMiddleware, service=service)
-    app.add_middleware(ObservabilityMiddleware, service=service, sends_request_id=sends_request_id)
+    dashboard.mount_on(app)
+    replace_default_handlers(app)
 
+    def with_middleware(routes: ASGIApp) -> ASGIApp:
+        """From the innermost to the outermost. Only HTTP passes through it."""
+        stack: ASGIApp = RequestLimitsMiddleware(routes, service.settings)
+        stack = LoadSheddingMiddleware(stack, service)
+        stack = AuthMiddleware(stack, service)
+        stack = ObservabilityMiddleware(ErrorMiddleware(stack), service, sends_request_id)
+
+        async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+            await (stack if scope["type"] == "http" else routes)(scope, receive, send)
+
+        return dispatch
+
+    app.add_middleware(with_middleware)
     generate = app.openapi
 
     @cache
@@ -62,8 +70,3 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
 
     app.openapi = completed  # type: ignore[method-assign]
     return app
-
-
-def _whose_body(scope: Scope) -> str:
-    path = route_path(scope)
-    return path.split("/")[3] if path.startswith("/v2/models/") else tenant_named(scope)

@@ -1,15 +1,17 @@
-"""Request bodies, read within their limits."""
+"""Reads request bodies, within their limits."""
 
 import asyncio
 import base64
 import json
+import sys
 from collections.abc import AsyncGenerator
 from typing import Any, TypeVar
 
-from fastapi import Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
 
-from trustlora.api.multipart import read_files
 from trustlora.errors import (
     InvalidImage,
     InvalidInput,
@@ -29,19 +31,34 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class EncodedImages(BaseModel):
+    """Image files in base64."""
+
     model_config = ConfigDict(extra="forbid")
 
     images: list[str] = Field(fail_fast=True)
 
 
+class _MultipartParser(MultiPartParser):
+    """Starlette's parser, kept in memory. By itself it would accept a body that is cut off."""
+
+    spool_max_size = sys.maxsize
+    is_complete = False
+
+    def on_end(self) -> None:
+        self.is_complete = True
+
+
 async def read_images(request: Request, settings: Settings) -> list[bytes | TrustLoraError]:
     """The images of any of the three body forms, with an error in the place of a bad one."""
+    if front_end := request.scope.get("front_end"):
+        parsed = await front_end.read_images(request.scope)  # It calls this same function.
+        await request.receive()  # The body's end, at which the key is checked again.
+        return parsed
     media_type = _media_type(request)
     limit = settings.max_request_bytes
     images: list[bytes | TrustLoraError]
     if media_type == "multipart/form-data":
-        chunks = _limited(request, limit, "--max-request-bytes")
-        images = [*(await read_files(request.headers["content-type"], chunks, ["file"]))["file"]]
+        images = [*(await _read_files(request, limit, "--max-request-bytes", "file"))["file"]]
     elif media_type == "application/json":
         body = await read_body(request, limit, "--max-request-bytes")
         images = await asyncio.to_thread(_decode_json, body, settings)
@@ -64,8 +81,8 @@ async def read_images(request: Request, settings: Settings) -> list[bytes | Trus
 async def read_adapter_files(request: Request, settings: Settings) -> tuple[bytes, bytes]:
     files: dict[str, list[bytes]] = {}
     if _media_type(request) == "multipart/form-data":
-        chunks = _limited(request, settings.max_adapter_bytes, "--max-adapter-bytes")
-        files = await read_files(request.headers["content-type"], chunks, ["config", "weights"])
+        limit = settings.max_adapter_bytes
+        files = await _read_files(request, limit, "--max-adapter-bytes", "config", "weights")
     for part in ("config", "weights"):
         if len(files.get(part, ())) != 1:
             raise InvalidInput(
@@ -96,6 +113,29 @@ async def read_model(request: Request, kind: type[_Model]) -> _Model:
         return kind.model_validate(await read_object(request))
     except ValidationError as error:
         raise InvalidInput(describe(error.errors())) from None
+
+
+async def _read_files(
+    request: Request, limit: int, option: str, *names: str
+) -> dict[str, list[bytes]]:
+    """The files of a multipart body, by the names of their parts."""
+    parser = _MultipartParser(request.headers, _limited(request, limit, option))
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise InvalidInput(f"The multipart body is malformed: {error}") from None
+    if not parser.is_complete:
+        raise InvalidInput("The multipart body is cut off before its closing boundary.")
+    files: dict[str, list[bytes]] = {name: [] for name in names}
+    for name, part in form.multi_items():
+        if name not in files:
+            wanted = " and ".join(f"`{name}`" for name in names)
+            raise InvalidInput(f"Unexpected part {name[:80]!r}. This route takes {wanted}.")
+        if not isinstance(part, UploadFile):
+            raise InvalidInput(f"The part `{name}` is text. Send a file: curl -F {name}=@PATH.")
+        with part.file:
+            files[name].append(part.file.read())
+    return files
 
 
 def _media_type(request: Request) -> str:
@@ -149,7 +189,7 @@ def _decode_json(body: bytes, settings: Settings) -> list[bytes | TrustLoraError
 
 
 def decode_base64(text: str, most_bytes: int) -> bytes | TrustLoraError:
-    """Also takes a data: URL, wrapped lines, the URL-safe alphabet and missing padding."""
+    """A file's bytes. It also takes a data: URL, wrapped lines, URL-safe digits and no padding."""
     if len(text) > 1.5 * most_bytes + 1024:  # Too long, however its lines are wrapped.
         return TooLarge(
             f"The image is over the limit of {most_bytes:,} bytes. "

@@ -60,6 +60,8 @@ def is_open(path: str) -> bool:
 
 @dataclass(frozen=True)
 class Caller:
+    """Who is calling, as their key says."""
+
     role: Role
     tenant: str | None = None
     """The only one that it may act for."""
@@ -67,7 +69,7 @@ class Caller:
     """As the history and the log name it. None where no key was needed."""
 
     def check(self, method: str, path: str, x_tenant: str | None) -> None:
-        """The refusal is the same whether or not the other tenant exists."""
+        """Raises if this caller may not use a route. It never tells whether a tenant exists."""
         if self.role == "admin":
             return
         for methods, pattern in _ROUTES[self.role]:

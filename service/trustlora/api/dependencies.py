@@ -1,4 +1,4 @@
-"""What routes take as arguments."""
+"""The dependencies and path parameters that routes take as arguments."""
 
 from typing import Annotated
 

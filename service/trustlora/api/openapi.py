@@ -17,7 +17,7 @@ _TIMEOUT = {
 
 
 def json_body(kind: type[BaseModel], *, required: bool = False) -> dict[str, Any]:
-    """For a route that reads its own body."""
+    """The OpenAPI description of a JSON body, for a route that reads its own."""
     content = {"application/json": {"schema": kind.model_json_schema(ref_template=_REFERENCE)}}
     return {"requestBody": {"required": required, "content": content}}
 

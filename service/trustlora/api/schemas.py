@@ -10,18 +10,22 @@ from trustlora.calibration.sets import Owner
 from trustlora.decision.thresholds import Standing
 from trustlora.decision.tune import Point
 from trustlora.errors import TrustLoraError
-from trustlora.inference.pipeline import Answer
-from trustlora.registry.adapters import AdapterInfo
+from trustlora.inference.answers import Answer
+from trustlora.tenants.adapters import AdapterInfo
 from trustlora.tenants.manager import Tenant
 from trustlora.tenants.policy import Policy
 
 
 class Problem(BaseModel):
+    """An error's fixed code, and a message that names its cause."""
+
     code: str = Field(examples=["invalid_image"])
     message: str = Field(examples=["The image is empty (0 bytes)."])
 
 
 class Failure(BaseModel):
+    """An error, in the place of a reply or of one result."""
+
     error: Problem
 
     @classmethod
@@ -30,6 +34,8 @@ class Failure(BaseModel):
 
 
 class Prediction(BaseModel):
+    """The answers to one request, and the policy that gave them."""
+
     tenant: str
     revision: int
     alpha: float
@@ -40,6 +46,8 @@ class Prediction(BaseModel):
 
 
 class TenantReply(Policy):
+    """A tenant's policy, and what the service makes of it."""
+
     name: str
     revision: int
     mix: str
@@ -71,10 +79,14 @@ def tenant_reply(tenant: Tenant, response: Response) -> TenantReply:
 
 
 class TenantList(BaseModel):
+    """Tenants, in the order of their names."""
+
     tenants: list[TenantReply]
 
 
 class TuneReply(BaseModel):
+    """The best α for a tenant, and the curve behind it."""
+
     alpha: float | None = Field(description="The best α, or null while tables are pending.")
     applied: bool
     curve: list[Point] = Field(description="Measured on the images that do not certify.")
@@ -83,6 +95,8 @@ class TuneReply(BaseModel):
 
 
 class Change(BaseModel):
+    """One revision of a tenant's policy."""
+
     revision: int
     created_at: datetime
     key: str | None = Field(description="`admin`, a key's id, or null where none was needed.")
@@ -91,14 +105,20 @@ class Change(BaseModel):
 
 
 class History(BaseModel):
+    """A tenant's revisions."""
+
     revisions: list[Change] = Field(description="Oldest first.")
 
 
 class AdapterList(BaseModel):
+    """Adapters, in the order of their names."""
+
     adapters: list[AdapterInfo]
 
 
 class ModelReply(BaseModel):
+    """The model being served, how it runs here, and the limits in force."""
+
     labels: list[str]
     backbone: str
     digest: str = Field(description="Of the base: backbone, task delta, head and preprocessing.")
@@ -118,4 +138,6 @@ class ModelReply(BaseModel):
 
 
 class Status(BaseModel):
+    """The reply of a healthy service."""
+
     status: str = "ok"

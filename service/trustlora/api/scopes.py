@@ -1,15 +1,12 @@
-"""What the middleware reads from an ASGI scope, and what it leaves there for the routes.
+"""Reads an ASGI scope.
 
-That is `caller`, `deadline` (on the monotonic clock) and, for a prediction, `tenant`.
+The middleware adds to it a `caller`, a `deadline` on the monotonic clock, the `owner` of its body,
+and for a prediction its `tenant` and its route's `template`. A front end adds `front_end`.
 """
-
-import re
-import secrets
 
 from starlette.types import Scope
 
-REQUEST_ID = b"x-request-id"
-_SAFE_ID = re.compile(rb"[\w.:=-]{1,128}")
+from trustlora.settings import DEFAULT_TENANT
 
 
 def header(scope: Scope, name: bytes) -> bytes | None:
@@ -22,7 +19,9 @@ def route_path(scope: Scope) -> str:
     return path.removeprefix(root) if root and path.startswith(f"{root}/") else path
 
 
-def request_id_of(scope: Scope) -> str:
-    """The caller's own, if it can be put in a header and a log as it is."""
-    given = header(scope, REQUEST_ID)
-    return given.decode() if given and _SAFE_ID.fullmatch(given) else secrets.token_hex(8)
+def tenant_named(scope: Scope) -> str:
+    """The tenant of the request's key, or else of its X-Tenant header."""
+    if (caller := scope.get("caller")) and caller.tenant:
+        return caller.tenant
+    given = header(scope, b"x-tenant")
+    return DEFAULT_TENANT if given is None else given.decode("latin-1")

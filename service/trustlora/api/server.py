@@ -1,19 +1,24 @@
-"""Runs the application on uvicorn."""
+"""Runs the application on uvicorn, with or without front ends, and stops it gracefully."""
 
+import logging
 import signal
 import socket
-import tempfile
-from contextlib import ExitStack
+from types import FrameType
+
+import uvicorn
 
 from trustlora import garbage_collection
-from trustlora.api.draining import DrainingServer
-from trustlora.api.front_ends.pool import ServerWithFrontEnds
+from trustlora.api.app import create_app
+from trustlora.api.front_ends.pool import FrontEndPool
+from trustlora.api.http_protocol import uvicorn_config
 from trustlora.app import Service
 from trustlora.errors import Conflict
 
+_log = logging.getLogger(__name__)
+
 
 def bind(host: str, port: int) -> socket.socket:
-    """Called before the model loads, so that a taken port fails at once."""
+    """The listening socket. Bind it before the model loads, so that a taken port fails at once."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family)
@@ -23,36 +28,46 @@ def bind(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def address(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-class HttpServer:
-    """A command's server. From its creation on, SIGINT and SIGTERM stop it gracefully."""
+class HttpServer(uvicorn.Server):
+    """The service's server. Told to stop, it first lets load balancers turn elsewhere."""
 
     def __init__(self, service: Service, listener: socket.socket) -> None:
+        super().__init__(uvicorn_config(app := create_app(service)))
         self.service = service
-        self.address = address(listener)
+        host, port = listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._listener = listener
-        has_front_ends = service.settings.front_ends > 0
-        self._server = (
-            ServerWithFrontEnds(service, listener) if has_front_ends else DrainingServer(service)
-        )
+        self._front_ends = FrontEndPool(app, service, listener)
+
+    def take_over_process(self) -> None:
+        """From now on SIGINT and SIGTERM stop this server. For the main thread of a command."""
         # uvicorn raises a stop signal again once it has drained, which would skip our clean-up.
         for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, self._server.handle_exit)
-
-    def serve(self) -> None:
+            signal.signal(stop, self.handle_exit)
         garbage_collection.freeze_loaded_objects()
-        with self._listener, ExitStack() as stack:
-            own = self._listener
-            if self.service.settings.front_ends:
-                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="trustlora-"))
-                own = stack.enter_context(socket.socket(socket.AF_UNIX))
-                own.bind(f"{folder}/socket")
-            self._server.run([own])
+
+    def serve_until_stopped(self) -> None:
+        with self._listener:
+            self.run([] if self.service.settings.front_ends else [self._listener])
 
     def stop(self) -> None:
-        self._server.should_exit = True
+        self.should_exit = True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Ctrl+C comes from a person, who has no load balancer to wait for.
+        if sig == signal.SIGTERM and not self.should_exit:
+            self.config.timeout_lame_duck = self.service.settings.drain_seconds
+        self.service.draining.set()
+        super().handle_exit(sig, frame)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._front_ends.start()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        _log.info("Stopping, once the requests under way are answered.")
+        if self.service.settings.front_ends:  # They hold the connections, so they do the draining.
+            await self._front_ends.stop(self.config.timeout_lame_duck)
+            self.config.timeout_lame_duck = 0
+        await super().shutdown(sockets)

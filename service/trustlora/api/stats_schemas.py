@@ -29,6 +29,8 @@ class _Condition(BaseModel):
 
 
 class TenantSummary(_Condition):
+    """A tenant's row in the overview."""
+
     rejection_ratios: list[float | None] = Field(description="By period, oldest first.")
 
     @classmethod
@@ -37,6 +39,8 @@ class TenantSummary(_Condition):
 
 
 class Overview(BaseModel):
+    """A summary of each tenant, the worst first."""
+
     span: SpanName
     total: int = Field(description="Tenants that match, of which `limit` are listed.")
     replicas: int = Field(description="Counts cover them all. Drift is the answering one's.")
@@ -44,6 +48,8 @@ class Overview(BaseModel):
 
 
 class TenantStats(_Condition):
+    """One tenant's traffic, drift and audit."""
+
     span: SpanName
     step_seconds: int
     series: list[Moment] = Field(description="Oldest first. The last period is still open.")
@@ -67,6 +73,8 @@ class TenantStats(_Condition):
 
 
 class FeedbackReply(BaseModel):
+    """What became of each label, and the audits that they changed."""
+
     recorded: int
     refused: int
     results: list[Recorded | Failure] = Field(description="One per item, in order.")
@@ -74,6 +82,8 @@ class FeedbackReply(BaseModel):
 
 
 class RecalibrationReply(TenantReply):
+    """A tenant after its recalibration, and the labels behind it."""
+
     labels_used: int
     labels_passed_over: int = Field(description="Those from before its traffic shifted.")
     since: datetime = Field(description="When the oldest answer that was used was given.")

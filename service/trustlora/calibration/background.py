@@ -1,21 +1,18 @@
-"""Makes exact tables for the mixes that tenants use, behind their requests."""
+"""The calibrator, which makes exact tables for the mixes that tenants use, behind requests."""
 
 import logging
-import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
-import numpy as np
-
+from trustlora.background import BackgroundLoop
 from trustlora.calibration.sets import CalibrationSet
-from trustlora.calibration.tables import Outputs, make_table, run_in_batches
-from trustlora.engine.scheduler import Scheduler
+from trustlora.calibration.tables import make_table, run_in_batches
+from trustlora.engine.jobs import Arrays
 from trustlora.errors import Overloaded, TrustLoraError, Unavailable
 from trustlora.images.preprocess import Pixels
+from trustlora.lora.mix import Mix
 from trustlora.model.folder import Model
-from trustlora.monitoring.metrics import Metrics
-from trustlora.tenants.manager import TenantManager
-from trustlora.tenants.plan import Plan
 
 _LOOK_SECONDS = 0.25
 # A request that arrives meanwhile waits for at most this many images.
@@ -26,42 +23,58 @@ _Key = tuple[CalibrationSet, str]
 _log = logging.getLogger(__name__)
 
 
+class TableUser(Protocol):
+    """The part of a tenant's plan that says which table it needs."""
+
+    @property
+    def source(self) -> CalibrationSet: ...
+    @property
+    def mix(self) -> Mix: ...
+    @property
+    def coefficients(self) -> dict[str, float]: ...
+    @property
+    def awaits_table(self) -> bool: ...
+
+
 class _Abandoned(Exception):
     """Nobody waits for the table any more."""
 
 
-def _key(plan: Plan) -> _Key:
+def _key(plan: TableUser) -> _Key:
     return plan.source, plan.mix.id
 
 
 class Calibrator:
-    """One thread, and one table at a time, in the order in which they were first needed.
+    """Makes one table at a time, in the order in which they were first needed.
 
-    Those for mixes in use go before those for tuning.
+    Those for mixes in use go before those for tuning. `plans` gives each tenant's present plan,
+    and `on_table` hears of each mix whose table has come, or has turned out impossible.
     """
 
     def __init__(
         self,
         model: Model,
-        tenants: TenantManager,
-        worker: Scheduler,
-        metrics: Metrics,
+        run: Callable[[Mix, list[Pixels]], Arrays],
+        plans: Callable[[], Mapping[str, TableUser]],
+        on_table: Callable[[CalibrationSet, str], None],
         most_pending: int,
     ) -> None:
-        self._most_pending = most_pending
+        self.loop = BackgroundLoop("calibrator", self._step, _LOOK_SECONDS)
         self._model = model
-        self._tenants = tenants
-        self._worker = worker
-        self._requested: dict[str, list[Plan]] = {}
-        self._waiting: dict[_Key, Plan] = {}
+        self._run = run
+        self._plans = plans
+        self._on_table = on_table
+        self._most_pending = most_pending
+        self._requested: dict[str, list[TableUser]] = {}
+        self._waiting: dict[_Key, TableUser] = {}
         self._looked_at = 0.0
-        metrics.pending_tables.set_function(lambda: len(self._waiting))
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="trustlora-calibrator", daemon=True)
-        self._thread.start()
 
-    def request(self, tenant: str, plans: Iterable[Plan]) -> None:
-        """Tables for mixes that it does not use yet. They replace those it asked for before.
+    @property
+    def pending(self) -> int:
+        return len(self._waiting)
+
+    def request(self, tenant: str, plans: Iterable[TableUser]) -> None:
+        """Asks for the tables of mixes that a tenant does not use yet, in place of its last wish.
 
         These are capped. The table for a tenant's present mix is not: each has only one.
         """
@@ -76,29 +89,19 @@ class Calibrator:
             )
         self._requested[tenant] = plans
 
-    def close(self) -> None:
-        self._stop.set()
-        self._thread.join()
-
-    def _work(self) -> None:
-        while not self._stop.is_set():
-            try:
-                self._look()
-                if self._waiting:
-                    self._make(next(iter(self._waiting.values())))
-                    continue
-            except Exception:  # The thread must outlive a defect, or no table would ever come.
-                _log.exception("Background calibration failed.")
-            self._stop.wait(_LOOK_SECONDS)
+    def _step(self) -> None:
+        self._look()
+        while self._waiting and not self.loop.stopping.is_set():
+            self._make(next(iter(self._waiting.values())))
+            self._look()
 
     def _look(self) -> None:
-        self._looked_at = time.monotonic()
-        tenants = self._tenants.all()
-        plans = [tenant.plan for tenant in tenants if tenant.plan.awaits_table]
+        self._looked_at, present = time.monotonic(), self._plans()
+        plans = [plan for plan in present.values() if plan.awaits_table]
         in_use = set(map(_key, plans))
-        sources = {tenant.name: tenant.plan.source for tenant in tenants}
         for name, requested in self._requested.copy().items():
-            missing = [p for p in requested if p.source is sources.get(name) and _is_missing(p)]
+            source = name in present and present[name].source
+            missing = [plan for plan in requested if plan.source is source and _is_missing(plan)]
             if self._requested.get(name) is requested:  # It has not asked anew meanwhile.
                 if missing:
                     self._requested[name] = missing
@@ -109,29 +112,27 @@ class Calibrator:
         order = sorted([*self._waiting, *wanted], key=lambda key: key not in in_use)
         self._waiting = {key: wanted[key] for key in order if key in wanted}
 
-    def _make(self, plan: Plan) -> None:
+    def _make(self, plan: TableUser) -> None:
         try:
             if _is_missing(plan):
                 self._add_table(plan)
-        except (_Abandoned, Unavailable):
-            self._stop.wait(_LOOK_SECONDS)
+        except _Abandoned:
             return
+        except Unavailable:
+            raise
         except Exception as error:
             is_defect = not isinstance(error, TrustLoraError)
             _log.error("The mix %s gets no table: %s", plan.mix.id, error, exc_info=is_defect)
             plan.source.failed.add(plan.mix.id)
-        self._tenants.replan(lambda tenant: _key(tenant.plan) == _key(plan))
+        self._on_table(*_key(plan))
 
-    def _add_table(self, plan: Plan) -> None:
-        def run(views: list[Pixels]) -> Outputs:
+    def _add_table(self, plan: TableUser) -> None:
+        def run(views: list[Pixels]) -> Arrays:
             if time.monotonic() - self._looked_at > _LOOK_SECONDS:
                 self._look()
-            if self._stop.is_set() or _key(plan) not in self._waiting:
+            if self.loop.stopping.is_set() or _key(plan) not in self._waiting:
                 raise _Abandoned
-            pixels = list(map(self._model.manifest.preprocessing.enlarge, views))
-            futures = self._worker.submit(None, plan.mix, pixels)
-            logits, features = zip(*(future.result() for future in futures), strict=True)
-            return np.stack(logits), np.stack(features)
+            return self._run(plan.mix, views)
 
         assert plan.source.images is not None
         with plan.source.images.open() as held_out:
@@ -139,5 +140,5 @@ class Calibrator:
             plan.source.add(make_table(self._model, plan.mix, plan.coefficients, held_out, outputs))
 
 
-def _is_missing(plan: Plan) -> bool:
+def _is_missing(plan: TableUser) -> bool:
     return plan.source.can_make(plan.mix.id) and plan.source.table(plan.mix.id) is None

@@ -17,6 +17,7 @@ from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.model.folder import Model
 from trustlora.model.network import Network
+from trustlora.trust.executor import run_trust
 
 Memory = Callable[[str, Callable[[], Outputs]], Outputs]
 """Given a name and a way to compute outputs, it may return those that it kept earlier."""
@@ -51,7 +52,7 @@ class OfflineRunner:
         bar = self._progress.add_task(description, total=count)
 
         def run_batch(batch: list[Pixels]) -> Outputs:
-            scores, steps = self._backend.trust(mix, self._preprocessing.batch(batch))
+            scores, steps = run_trust(self._backend, mix, self._preprocessing.batch(batch))
             self._progress.advance(bar, len(batch))
             return scores, steps.astype(np.float64)
 

@@ -7,26 +7,26 @@ from trustlora.cli.output import printable
 from trustlora.datasets.samples import CAT, shipped_photo
 from trustlora.errors import some
 from trustlora.model.folder import Model
+from trustlora.settings import DEFAULT_TENANT
 from trustlora.tenants.plan import Plan, Planner
-from trustlora.tenants.stored_policies import DEFAULT_TENANT
 
 _MOST_LABELS = 20
 
 
 def banner(service: Service, address: str) -> str:
-    manifest = service.model.manifest
+    manifest, choice = service.runtime.model.manifest, service.runtime.executor.choice
     photo = shipped_photo(CAT)
     key = ' -H "Authorization: Bearer $TRUSTLORA_ADMIN_KEY"' if service.settings.admin_key else ""
     lines = [
         "",
         f"trustlora is serving at {address}",
         f"  Pages    {address}/dashboard, and the API reference at {address}/docs",
-        f"  Model    {manifest.backbone.name} on {service.model.network.device.type}",
-        f"  Engine   {service.predictor.setup.backend}, in {service.predictor.setup.precision}",
+        f"  Model    {manifest.backbone.name} on {service.runtime.model.network.device.type}",
+        f"  Engine   {choice.backend}, in {choice.precision}",
         f"  Classes  {some(manifest.labels, _MOST_LABELS)}",
         f"  Images   seen at {manifest.preprocessing.view_size} px, whatever size you send",
         f"  Default  {describe_plan(service.tenants.get(DEFAULT_TENANT).plan)}",
-        f"  State    {service.database_name}",
+        f"  State    {service.database.name}",
         "",
         "Try this photo of a cat, or one of your own:",
         f"  curl{key} --data-binary {shlex.quote(f'@{photo}')} {address}/v1/predict",
@@ -49,7 +49,7 @@ def describe_plan(plan: Plan) -> str:
 
 
 def describe_outcome(plan: Plan) -> str:
-    """With the cause, where the plan falls short."""
+    """A plan in words, with the cause where it falls short."""
     text = f"{describe_plan(plan)}."
     if plan.threshold is None:
         text += f" {plan.why_nothing_is_accepted}"

@@ -21,6 +21,7 @@ from trustlora.cli.options import (
 )
 from trustlora.cli.output import progress_bars, say
 from trustlora.errors import InvalidInput, NotFound
+from trustlora.settings import COMMAND_SETTINGS
 
 
 def calibrate(
@@ -39,6 +40,7 @@ def calibrate(
     device: DeviceOption = "auto",
 ) -> None:
     """Set a model's thresholds, or one tenant's, from new images. No weight changes."""
+    from trustlora.app import build_service
     from trustlora.calibration.held_out import HeldOut
     from trustlora.calibration.new_images import list_new_images, read_new_images
     from trustlora.calibration.offline import OfflineRunner
@@ -52,12 +54,12 @@ def calibrate(
     from trustlora.model.folder import load_model
     from trustlora.model.manifest import read_manifest
     from trustlora.model.network import pick_device
-    from trustlora.registry.adapters import active_adapters
-    from trustlora.store.adapters import AdapterStore
+    from trustlora.registry.adapters import AdapterRegistry
     from trustlora.store.calibrations import CalibrationStore
     from trustlora.store.opening import open_database
-    from trustlora.tenants.check import outlook, policies_in
+    from trustlora.store.tenants import TenantStore
     from trustlora.tenants.plan import Planner
+    from trustlora.tenants.stored_policies import policy_at_start
 
     _check_options(model, tenant, alpha_step, no_images)
     manifest = read_manifest(model)
@@ -68,7 +70,7 @@ def calibrate(
             location = existing_database(state_dir, database_url)
             database = stack.enter_context(open_database(location, exclusive=False))
             planner = Planner(loaded)
-            if not (policy := policies_in(database, planner).get(tenant)):
+            if not (policy := policy_at_start(TenantStore(database), tenant, planner.defaults)):
                 raise NotFound(f"{database.name} has no tenant named {tenant!r}. Create it first.")
         views = stack.enter_context(closing(ViewFile.temporary(manifest.preprocessing.view_size)))
         progress = stack.enter_context(progress_bars())
@@ -89,13 +91,14 @@ def calibrate(
             say("A running service takes this up when it is started again.")
             return
         assert policy is not None
-        adapters = active_adapters(loaded, AdapterStore(database, loaded.digest))
+        adapters = AdapterRegistry(loaded, database).active
         plan = planner.plan(policy, adapters)
         is_covered = any(table.mix == plan.mix.id for table in tables.values())
         present = {} if is_covered else {"its present mix": plan.coefficients}
         others = runner.tables(loaded, adapters, present, held_out)
         give_to_tenant(CalibrationStore(database, loaded.digest), tenant, held_out, tables, others)
-        say(f"{tenant}: {describe_outcome(outlook(loaded, database).plans[tenant])}")
+        with build_service(COMMAND_SETTINGS, loaded, database) as service:
+            say(f"{tenant}: {describe_outcome(service.tenants.get(tenant).plan)}")
 
 
 def _check_options(model: Path, tenant: str | None, alpha_step: float, no_images: bool) -> None:

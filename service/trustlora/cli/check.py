@@ -1,7 +1,5 @@
 """`trustlora check`."""
 
-from contextlib import closing
-
 import typer
 
 from trustlora.cli.options import (
@@ -25,17 +23,14 @@ def check(
 
     Exits with 1 if the model is damaged, or if a tenant would have every answer rejected.
     """
+    from trustlora.app import build_service
     from trustlora.cli.banner import describe_outcome
     from trustlora.model.fingerprints import read_fingerprints
     from trustlora.model.folder import load_model
     from trustlora.model.network import pick_device
-    from trustlora.monitoring.metrics import Metrics
-    from trustlora.registry.runtime import Predictor
-    from trustlora.settings import Settings
+    from trustlora.settings import COMMAND_SETTINGS, DEFAULT_TENANT
     from trustlora.store.copies import scratch_copy
     from trustlora.store.location import name_of
-    from trustlora.tenants.check import outlook
-    from trustlora.tenants.stored_policies import DEFAULT_TENANT
 
     try:
         location = existing_database(state_dir, database_url)
@@ -45,12 +40,13 @@ def check(
         location = None
     loaded = load_model(model, pick_device(device))
     read_fingerprints(loaded)
-    with scratch_copy(location) as database:
-        found = outlook(loaded, database)
-    with closing(
-        Predictor(loaded, Settings.model_construct(backend="torch", precision="float32"), Metrics())
-    ) as predictor:
-        if not predictor.runs_finitely(found.plans[DEFAULT_TENANT].mix):
+    with (
+        scratch_copy(location) as database,
+        build_service(COMMAND_SETTINGS, loaded, database) as service,
+    ):
+        plans = {tenant.name: tenant.plan for tenant in service.tenants.all()}
+        notices = service.runtime.notices()
+        if not service.runtime.runs_finitely(plans[DEFAULT_TENANT].mix):
             raise InvalidModel(f"The outputs of {model} are not finite. Train it again.")
 
     manifest = loaded.manifest
@@ -62,9 +58,9 @@ def check(
         f"Tenants of {name_of(location)}:"
         if location
         else "There is no database here. A new one would have:",
-        *(f"  {name}: {describe_outcome(plan)}" for name, plan in found.plans.items()),
-        *found.notices,
+        *(f"  {name}: {describe_outcome(plan)}" for name, plan in plans.items()),
+        *notices,
     ]
     print(printable("\n".join(lines)))
-    if any(plan.threshold is None for plan in found.plans.values()):
+    if any(plan.threshold is None for plan in plans.values()):
         raise typer.Exit(1)

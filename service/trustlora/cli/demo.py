@@ -51,18 +51,18 @@ def demo(
         pictures = _pictures(settings.model, data, unknown, unknown_class or [])
         say(f"Loading {settings.model} ...")
         with (
-            listening(settings) as running,
-            httpx.Client(base_url=running.address, timeout=None, trust_env=False) as client,
+            listening(settings) as server,
+            httpx.Client(base_url=server.address, timeout=None, trust_env=False) as client,
             ThreadPoolExecutor(1) as pool,
         ):
-            tell(f"Open {running.address}/dashboard and watch. Ctrl+C stops the demo.")
+            tell(f"Open {server.address}/dashboard and watch. Ctrl+C stops the demo.")
             # The demo tells of alarms itself.
             logging.getLogger("trustlora").setLevel(logging.ERROR)
             stop = threading.Event()
             sending = pool.submit(Traffic(client, pictures, tell).send, rounds, interval, stop)
-            sending.add_done_callback(lambda _: running.stop())
+            sending.add_done_callback(lambda _: server.stop())
             try:
-                running.serve()
+                server.serve_until_stopped()
             finally:
                 stop.set()
             # A request that was under way when the service stopped is no failure.

@@ -119,8 +119,7 @@ def _parse_sources(sources: list[str]) -> dict[str, Path]:
 def _served_adapters(
     model: "Model", state_dir: Path | None, database_url: str | None
 ) -> dict[str, "Adapter"]:
-    from trustlora.registry.adapters import active_adapters
-    from trustlora.store.adapters import AdapterStore
+    from trustlora.registry.adapters import AdapterRegistry
     from trustlora.store.copies import scratch_copy
 
     location = database_at(state_dir, database_url) if state_dir or database_url else None
@@ -128,7 +127,7 @@ def _served_adapters(
     if location is None or (isinstance(location, Path) and not location.is_file()):
         return dict(model.adapters)
     with scratch_copy(location) as database:
-        return active_adapters(model, AdapterStore(database, model.digest))
+        return dict(AdapterRegistry(model, database).active)
 
 
 def _find(given: str, served: dict[str, "Adapter"], model: "Model") -> tuple[str, "Adapter"]:

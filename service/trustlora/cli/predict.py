@@ -1,16 +1,21 @@
 """`trustlora predict`."""
 
 import asyncio
-from contextlib import closing
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trustlora.cli.formats import WRITERS, Format
+from trustlora.cli.formats import WRITERS, Format, Row
 from trustlora.cli.options import DeviceOption, build, option
 from trustlora.cli.output import progress_bars, say
-from trustlora.settings import Precision, Settings
+from trustlora.errors import TrustLoraError
+from trustlora.settings import DEFAULT_TENANT, Precision, Settings
+
+if TYPE_CHECKING:
+    from trustlora.app import Service
+    from trustlora.tenants.plan import Plan
 
 
 def predict(
@@ -28,15 +33,12 @@ def predict(
     device: DeviceOption = "auto",
 ) -> None:
     """Label image files without a server. Exits with 1 if any file could not be answered."""
+    from trustlora.app import build_service
     from trustlora.cli.banner import describe_plan
     from trustlora.datasets.folders import expand_paths
-    from trustlora.inference.files import predict_files
     from trustlora.model.folder import load_model
     from trustlora.model.network import pick_device
-    from trustlora.monitoring.metrics import Metrics
-    from trustlora.registry.runtime import Predictor
-    from trustlora.tenants.plan import Planner
-    from trustlora.tenants.policy import amend
+    from trustlora.store.copies import scratch_copy
 
     files = expand_paths(paths)
     # Nothing listens here, so a TRUSTLORA_HOST meant for the server must not get in the way.
@@ -44,25 +46,44 @@ def predict(
     own = {"host": "127.0.0.1", "backend": "torch", "precision": precision}
     settings = build(Settings, own | ({"model": model} if model else {}))
     loaded = load_model(settings.model, pick_device(device))
-    planner = Planner(loaded)
-    changes = {"alpha": alpha, "max_risk": max_risk} | (
-        {"allow_estimate": True} if allow_estimate else {}
-    )
-    policy = amend(planner.defaults, changes, planner.defaults)
-    plan = planner.checked_plan(policy, loaded.adapters)
-    say(describe_plan(plan))
-
-    with closing(Predictor(loaded, settings, Metrics())) as predictor:
-        with progress_bars(transient=True) as progress:
-            bar = progress.add_task("Predicting", total=len(files))
-            work = predict_files(
-                predictor, plan, files, settings, lambda n: progress.advance(bar, n)
-            )
-            results = asyncio.run(work)
-        rows = [
-            {"path": str(path), "alpha": policy.alpha, "calibration": plan.calibration} | result
-            for path, result in zip(files, results, strict=True)
-        ]
+    # No table is made here, so the calibration images need not be read, or even be there.
+    loaded = replace(loaded, manifest=loaded.manifest.model_copy(update={"held_out": None}))
+    changes = {"alpha": alpha, "max_risk": max_risk, "allow_estimate": True}
+    if not allow_estimate:
+        del changes["allow_estimate"]
+    with scratch_copy(None) as database, build_service(settings, loaded, database) as service:
+        plan = service.tenants.plan_with(service.tenants.get(DEFAULT_TENANT), changes, checked=True)
+        say(describe_plan(plan))
+        results = asyncio.run(_classify_all(service, plan, files))
+    facts = {"alpha": plan.policy.alpha, "calibration": plan.calibration}
+    rows = [{"path": str(path)} | facts | own for path, own in zip(files, results, strict=True)]
     WRITERS[output](rows)
     if any("error" in row for row in rows):
         raise typer.Exit(1)
+
+
+async def _classify_all(service: "Service", plan: "Plan", paths: list[Path]) -> list[Row]:
+    """Each file's verdict or error. Ids, audit marks and drift belong to a running service."""
+    rows: list[Row] = []
+    step = min(service.settings.max_batch_size, service.settings.queue_size)
+    with progress_bars(transient=True) as progress:
+        bar = progress.add_task("Predicting", total=len(paths))
+        for start in range(0, len(paths), step):
+            files = list(map(_read, paths[start : start + step]))
+            found = await service.pipeline.classify(service.runtime, DEFAULT_TENANT, plan, files)
+            for result in found.with_errors(found.verdicts(top_k=1)):
+                if isinstance(result, TrustLoraError):
+                    rows.append({"error": {"code": result.code, "message": str(result)}})
+                else:
+                    rows.append(asdict(result))
+            progress.advance(bar, len(files))
+    return rows
+
+
+def _read(path: Path) -> bytes | TrustLoraError:
+    from trustlora.datasets.folders import read_file
+
+    try:
+        return read_file(path)
+    except TrustLoraError as error:
+        return error

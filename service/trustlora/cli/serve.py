@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 
 def _setting(name: str, text: str) -> Any:
-    """Left as None when not given, so that `Settings` alone holds the defaults."""
+    """A setting's option, None when not given, so that `Settings` alone holds the defaults."""
     field = Settings.model_fields[name.replace("-", "_")]
     has_default = field.default_factory is None and field.default is not None
     return option(name, f"{text} Default: {field.default}." if has_default else text)
@@ -51,6 +51,15 @@ def serve(
         int | None, _setting("trust-queue-size", "The same, for TRUST.")
     ] = None,
     cache_bytes: Annotated[int | None, _setting("cache-bytes", "For merged weights.")] = None,
+    batches_before_background: Annotated[
+        int | None, _setting("batches-before-background", "Of tenants', for each of calibration.")
+    ] = None,
+    overlapped_batches: Annotated[
+        int | None, _setting("overlapped-batches", "In a row on a GPU, before other work.")
+    ] = None,
+    trust_share: Annotated[
+        float | None, _setting("trust-share", "Of the time, that TRUST keeps under load.")
+    ] = None,
     max_image_bytes: Annotated[int | None, _setting("max-image-bytes", "Per image.")] = None,
     max_image_pixels: Annotated[int | None, _setting("max-image-pixels", "Per image.")] = None,
     max_request_images: Annotated[
@@ -93,11 +102,11 @@ def serve(
     """Serve a model over HTTP."""
     given = dict(locals())
     settings = build(Settings, {name: value for name, value in given.items() if value is not None})
-    with logging_as(settings.log_format), listening(settings) as running:
+    with logging_as(settings.log_format), listening(settings) as server:
         from trustlora.cli.banner import banner
 
-        print(banner(running.service, running.address), flush=True)
-        running.serve()
+        print(banner(server.service, server.address), flush=True)
+        server.serve_until_stopped()
 
 
 @contextmanager
@@ -110,4 +119,6 @@ def listening(settings: Settings) -> Iterator["HttpServer"]:
 
             listener = opened.enter_context(bind(settings.host, settings.port))
             service = opened.enter_context(open_service(settings))
-        yield HttpServer(service, listener)
+        server = HttpServer(service, listener)
+        server.take_over_process()
+        yield server

@@ -1,4 +1,4 @@
-"""Logits and features in; a label, accepted or rejected, out."""
+"""The decider, which turns the network's outputs into labels that are accepted or rejected."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from trustlora.decision.arrays import Floats
+from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.confidence import Confidence
 from trustlora.decision.rule import Rule
@@ -21,15 +21,32 @@ _LEAST_SHARE = 0.001
 
 
 @dataclass(frozen=True)
-class Verdict:
-    label: int
-    score: float
-    confidence: float
-    reason: Reason | None
-    """None for an accepted answer."""
+class Decisions:
+    """The decisions for n images."""
+
+    labels: Integers
+    """(n,) The predicted class's number."""
+    scores: Floats
+    """(n,)"""
+    confidences: Floats
+    """(n,) The estimated chance that the label is right."""
+    reasons: list[Reason | None]
+    """(n,) None for an accepted answer."""
+
+    @property
+    def accepted(self) -> Flags:
+        return np.array([reason is None for reason in self.reasons], bool)
+
+
+NO_DECISIONS = Decisions(np.zeros(0, int), np.zeros(0), np.zeros(0), [])
 
 
 class Decider:
+    """One rule's threshold on one table, found once and then applied to every request.
+
+    With `audited` labels the table gives the score, and they give the threshold.
+    """
+
     def __init__(
         self,
         table: Table,
@@ -38,7 +55,6 @@ class Decider:
         *,
         rejects_all: bool = False,
     ) -> None:
-        """With `audited` labels the table gives the score, and they give the threshold."""
         self.table = table
         self.rule = rule
         self.audited = audited
@@ -60,14 +76,12 @@ class Decider:
         odds = max(rule.traffic.unknown, _LEAST_SHARE) / max(mix_ups, _LEAST_SHARE)
         self._unknown_prior = math.log(odds)
 
-    def decide(self, logits: Floats, features: Floats) -> list[Verdict]:
-        scores, evidence = self.table.scorer(self.rule.score, logits, features)
-        labels = logits.argmax(axis=1)
-        columns = labels, scores, self._confidence.of(scores), evidence, self.rule.allows(labels)
-        return [
-            Verdict(int(label), float(score), float(confidence), self._reason(score, unknown, ok))
-            for label, score, confidence, unknown, ok in zip(*columns, strict=True)
-        ]
+    def decide(self, *outputs: Floats) -> Decisions:
+        """Decides on the network's outputs: logits (n, classes), features (n, width), and so on."""
+        scores, evidence = self.table.scorer(self.rule.score, *outputs)
+        labels = outputs[0].argmax(axis=1)
+        reasons = list(map(self._reason, scores, evidence, self.rule.allows(labels)))
+        return Decisions(labels, scores, self._confidence.of(scores), reasons)
 
     def _reason(self, score: float, unknown_evidence: float, is_allowed: bool) -> Reason | None:
         if self.threshold.score is None:

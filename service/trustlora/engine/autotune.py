@@ -1,4 +1,4 @@
-"""Picks the back end and precision at start, by checking and timing each on this machine."""
+"""Autotuning: picks the back end and precision by checking and timing each on this machine."""
 
 import logging
 import math
@@ -18,8 +18,8 @@ from trustlora.engine.backends.onnx import OnnxRunner
 from trustlora.engine.backends.onnx_sessions import installed_wheels, why_unusable
 from trustlora.engine.banks import AdapterBankCache
 from trustlora.engine.cost_model import CostModel, PassCost
-from trustlora.engine.executor import BackendChoice
 from trustlora.engine.fast_network import FastNetwork, Outputs
+from trustlora.engine.lanes import Lanes
 from trustlora.engine.numerical_check import NumericalCheck
 from trustlora.errors import InvalidInput
 from trustlora.lora.mix import Mix, coefficients
@@ -33,10 +33,20 @@ _TINY_PARAMETERS = 500_000
 # On a CPU larger batches are no quicker by the image, and only make the next request wait.
 _LONGEST_CPU_BATCH_SECONDS = 0.4
 _FEWEST_IMAGES = 4
-_MOST_LANES = 2
 _ROUNDS = 4
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    """The back end and precision that a model runs on, and how they measured at start."""
+
+    backend: str
+    precision: str
+    runner: Runner
+    costs: CostModel
+    batch_size: int
 
 
 @dataclass(frozen=True)
@@ -48,14 +58,13 @@ class _Candidate:
 
 @torch.no_grad()
 def choose_backend(model: Model, settings: Settings) -> BackendChoice:
-    device, threads = model.network.device, torch.get_num_threads()
-    on_cpu = device.type == "cpu"
-    lanes = min(threads, _MOST_LANES) if on_cpu else 1
-    if on_cpu:
+    """The quickest of the back ends that the settings allow and that agree with float32."""
+    device = model.network.device
+    if on_cpu := device.type == "cpu":
         cpu.keep_freed_memory()
     probe, most = NumericalCheck(model), settings.max_batch_size
     sizes, many = ([], min(3, most)) if on_cpu else (warmed_sizes(most), most)
-    with cpu.using_threads(threads // lanes):
+    with cpu.using_threads(Lanes.of(device).threads_each):
         runners = _working_runners(model, settings, probe, sizes)
         pixels = probe.batch(min(many, 2) if on_cpu else many)
         passes = [partial(r.merged, pixels, r.network.base) for r in runners.values()]
@@ -69,9 +78,7 @@ def choose_backend(model: Model, settings: Settings) -> BackendChoice:
     if on_cpu:
         fitting = int(_LONGEST_CPU_BATCH_SECONDS / costs.merged.per_image)
         batch_size = min(max(fitting, _FEWEST_IMAGES), batch_size)
-    return BackendChoice(
-        candidate.backend, candidate.precision, runner, costs, threads, lanes, batch_size
-    )
+    return BackendChoice(candidate.backend, candidate.precision, runner, costs, batch_size)
 
 
 def _working_runners(
@@ -135,7 +142,7 @@ def _build(candidate: _Candidate, model: Model, threads: int, sizes: list[int]) 
 def _costs(
     model: Model, runner: Runner, probe: NumericalCheck, many: int, sizes: list[int]
 ) -> CostModel:
-    """It also warms every batch size, so that no request pays for recording or tuning one."""
+    """Times both kinds of pass. It also warms every batch size, so that no request pays for it."""
     own = (
         Mix.of(model.digest, model.adapters, coefficients(0.5))
         if model.adapters
@@ -168,7 +175,7 @@ def _costs(
 
 
 def _best_seconds(passes: Sequence[Callable[[], Outputs]]) -> list[float]:
-    """They take turns, so that a busy moment does not count against one of them."""
+    """Each pass's best time. They take turns, so that a busy moment hits them all."""
     best = [math.inf] * len(passes)
     for _, (number, run) in product(range(_ROUNDS), enumerate(passes)):
         begun = time.perf_counter()

@@ -1,5 +1,6 @@
-"""Merged weights, cached per mix."""
+"""The cache of merged weights, which all loaded models share."""
 
+import logging
 import threading
 import time
 from collections import OrderedDict
@@ -15,94 +16,112 @@ _KEPT_FOR_SECONDS = 30
 _SLICE_SECONDS = 0.002
 _MOST_WANTED = 8
 
+_Key = tuple[FastNetwork, str]
+"""A network and a mix's id."""
+
+_log = logging.getLogger(__name__)
+
 
 class WeightCache:
-    """Least recently used out first. A mix is merged at once, or a slice at a time."""
+    """Merged weights by network and mix, within one budget of bytes.
 
-    def __init__(self, network: FastNetwork, limit_bytes: int, metrics: Metrics) -> None:
-        self._network = network
+    The least recently used leave first. A mix is merged at once, or a slice at a time between
+    batches.
+    """
+
+    def __init__(self, limit_bytes: int, metrics: Metrics) -> None:
+        self._limit_bytes = limit_bytes
         self._metrics = metrics
-        self._room = limit_bytes // network.base.flat.nbytes
-        self._entries: OrderedDict[str, tuple[PackedTensors, float]] = OrderedDict()
-        self._wanted: dict[str, Mix] = {}
-        self._unfinished: tuple[Mix, PackedTensors, Iterator[None]] | None = None
+        self._entries: OrderedDict[_Key, tuple[PackedTensors, float]] = OrderedDict()
+        """Each with the time of its last use."""
+        self._bytes = 0
+        self._wanted: dict[_Key, Mix] = {}
+        self._unfinished: tuple[_Key, PackedTensors, Iterator[None]] | None = None
         self._lock = threading.Lock()
         self._merging = threading.Lock()
+        metrics.cache_mixes.set_function(lambda: len(self._entries))
+        metrics.cache_bytes.set_function(lambda: self._bytes)
 
-    def get(self, mix: Mix) -> PackedTensors | None:
+    def get(self, network: FastNetwork, mix: Mix) -> PackedTensors | None:
         if not mix.parts:
-            return self._network.base
+            return network.base
         with self._lock:
-            if not (entry := self._entries.pop(mix.id, None)):
+            if not (entry := self._entries.pop((network, mix.id), None)):
                 return None
-            self._entries[mix.id] = entry[0], time.monotonic()
+            self._entries[network, mix.id] = entry[0], time.monotonic()
             return entry[0]
 
-    def merge_now(self, mix: Mix) -> PackedTensors:
-        """It stays, even alone over the limit."""
+    def merge_now(self, network: FastNetwork, mix: Mix) -> PackedTensors:
+        """Merges a mix and caches it, even if it is over the budget by itself."""
         with self._merging:
-            if merged := self.get(mix):
+            if merged := self.get(network, mix):
                 return merged
             self._unfinished = None
-            self._make_room(spare_for=0)
-            merged = self._network.blank(self._network.base.views)
-            for _ in self._network.merge_into(merged, mix):
+            self._make_room(network.base.flat.nbytes, spare_for=0)
+            merged = network.blank(network.base.views)
+            for _ in network.merge_into(merged, mix):
                 pass
-            self._add(mix, merged)
+            self._add((network, mix.id), merged)
             return merged
 
-    def clear(self) -> None:
-        with self._merging, self._lock:
-            self._metrics.cache_evictions.inc(len(self._entries))
-            self._entries.clear()
-            self._wanted.clear()
-            self._unfinished = None
-            self._metrics.cache_mixes.set(0)
-            self._metrics.cache_bytes.set(0)
-
-    def want(self, mix: Mix) -> None:
+    def merge_later(self, network: FastNetwork, mix: Mix) -> None:
         with self._lock:
-            if self._room and len(self._wanted) < _MOST_WANTED:
-                self._wanted[mix.id] = mix
+            if network.base.flat.nbytes <= self._limit_bytes and len(self._wanted) < _MOST_WANTED:
+                self._wanted[network, mix.id] = mix
 
     def merge_a_slice(self) -> bool:
-        """Short enough that no request notices. False if there was nothing to do."""
+        """Merges for so short a time that no request notices. False if there was nothing to do."""
         if not (self._wanted or self._unfinished) or not self._merging.acquire(blocking=False):
             return False
         try:
             if not (work := self._unfinished or self._begin()):
                 return bool(self._wanted)
-            (mix, merged, steps), self._unfinished = work, None
+            (key, merged, steps), self._unfinished = work, None
             deadline = time.perf_counter() + _SLICE_SECONDS
             if any(time.perf_counter() > deadline for _ in steps):
                 self._unfinished = work
             else:
-                self._add(mix, merged)
+                self._add(key, merged)
             return True
+        except Exception:  # Out of memory, most likely. The mix goes on running unmerged.
+            _log.exception("A mix could not be merged.")
+            return False
         finally:
             self._merging.release()
 
-    def _begin(self) -> tuple[Mix, PackedTensors, Iterator[None]] | None:
-        with self._lock:
-            mix = self._wanted.pop(next(iter(self._wanted), ""), None)
-        if not mix or mix.id in self._entries or not self._make_room(_KEPT_FOR_SECONDS):
-            return None
-        merged = self._network.blank(self._network.base.views)
-        return mix, merged, self._network.merge_into(merged, mix)
+    def clear(self, network: FastNetwork | None = None) -> None:
+        """Drops one network's weights, or everyone's."""
+        with self._merging, self._lock:
+            for key in [key for key in self._entries if network in (None, key[0])]:
+                self._evict(key)
+            self._wanted.clear()
+            self._unfinished = None
 
-    def _make_room(self, spare_for: float) -> bool:
-        """Evicting before merging keeps the peak within the limit too."""
+    def _begin(self) -> tuple[_Key, PackedTensors, Iterator[None]] | None:
         with self._lock:
-            while self._entries and len(self._entries) >= self._room:
+            if not (key := next(iter(self._wanted), None)):
+                return None
+            network, mix = key[0], self._wanted.pop(key)
+        if key in self._entries or not self._make_room(network.base.flat.nbytes, _KEPT_FOR_SECONDS):
+            return None
+        merged = network.blank(network.base.views)
+        return key, merged, network.merge_into(merged, mix)
+
+    def _make_room(self, size: int, spare_for: float) -> bool:
+        """Evicts before merging, which keeps the peak within the budget too."""
+        with self._lock:
+            while self._entries and self._bytes + size > self._limit_bytes:
                 oldest, (_, used_at) = next(iter(self._entries.items()))
                 if time.monotonic() - used_at < spare_for:
                     return False
-                del self._entries[oldest]
-                self._metrics.cache_evictions.inc()
+                self._evict(oldest)
             return True
 
-    def _add(self, mix: Mix, merged: PackedTensors) -> None:
+    def _evict(self, key: _Key) -> None:
+        self._bytes -= self._entries.pop(key)[0].flat.nbytes
+        self._metrics.cache_evictions.inc()
+
+    def _add(self, key: _Key, merged: PackedTensors) -> None:
         with self._lock:
-            self._entries[mix.id] = merged, time.monotonic()
-            self._metrics.cache_mixes.set(len(self._entries))
-            self._metrics.cache_bytes.set(len(self._entries) * merged.flat.nbytes)
+            self._entries[key] = merged, time.monotonic()
+            self._bytes += merged.flat.nbytes

@@ -21,18 +21,17 @@ _log = logging.getLogger(__name__)
 
 
 def gather(
-    images: Sequence[Image], steps: Preprocessing, transfer: Transfer
-) -> tuple[Tensor, dict[int, TrustLoraError]]:
-    """With an error for each place whose file is damaged. That row is black."""
+    images: Sequence[Image], steps: Preprocessing, transfer: Transfer, errors: dict[int, Exception]
+) -> Tensor:
+    """The batch's pixels, (n, size, size, 3). A damaged file adds to `errors`, and is black."""
     files = {place: image for place, image in enumerate(images) if isinstance(image, bytes)}
     ready = {place: image for place, image in enumerate(images) if not isinstance(image, bytes)}
-    errors = {}
     rows: dict[int, Tensor] = {}
     if files:
         try:
             decoded = decode_jpegs(list(files.values()), steps, transfer.device)
             if not ready:
-                return decoded, {}
+                return decoded
             rows = dict(zip(files, decoded, strict=True))
         except RuntimeError as error:
             _log.debug("A batch of JPEGs is left to Pillow: %s", error)
@@ -44,13 +43,13 @@ def gather(
                     ready[place] = np.zeros((steps.input_size, steps.input_size, 3), np.uint8)
     uploaded = transfer.upload([ready[place] for place in sorted(ready)])
     if not rows:
-        return uploaded, errors
+        return uploaded
     rows |= dict(zip(sorted(ready), uploaded, strict=True))
-    return torch.stack([rows[place] for place in range(len(images))]), errors
+    return torch.stack([rows[place] for place in range(len(images))])
 
 
 def why_not_on_device(steps: Preprocessing, device: torch.device) -> str | None:
-    """Tries a photo both ways."""
+    """Why the device cannot decode this model's JPEGs, found by trying a photo both ways."""
     if steps.interpolation not in FILTERS or steps.resize < steps.view_size:
         return f"torch cannot resize as this model does ({steps.interpolation})."
     photo = shipped_photo("rocket.jpg").read_bytes()

@@ -1,138 +1,258 @@
-"""Waiting images. Tenants take turns, and so do each tenant's mixes."""
+"""Jobs, the queue that forms batches from them, and their results.
 
+A request is one job. The queue may divide a job between batches, and join several in one. Either
+way its caller waits for one future, whose result is arrays with a row for each image.
+"""
+
+import sys
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trustlora.engine.inputs import Image
 from trustlora.errors import Unavailable
 from trustlora.lora.mix import Mix
 
-TURNS_BEFORE_BACKGROUND = 7
+Arrays = tuple[NDArray[Any], ...]
+"""Arrays with a row for each image, such as logits (n, classes) and features (n, width)."""
 
 
-@dataclass(frozen=True, eq=False)
+def are_finite(arrays: Iterable[NDArray[Any]]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
+
+
+@dataclass(frozen=True)
+class Results:
+    """The outcome for `size` images: an error for each that failed, and a row for each other."""
+
+    size: int
+    arrays: Arrays
+    errors: dict[int, Exception]
+    """By the image's position."""
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Results"]) -> "Results":
+        if len(parts) == 1:
+            return parts[0]
+        size, errors = 0, dict[int, Exception]()
+        for part in parts:
+            errors |= {size + position: error for position, error in part.errors.items()}
+            size += part.size
+        columns = zip(*(part.arrays for part in parts if part.arrays), strict=True)
+        return cls(size, tuple(map(np.concatenate, columns)), errors)
+
+    def complete_arrays(self) -> Arrays:
+        """The arrays, for a caller that needs every row. It raises the first error instead."""
+        if self.errors:
+            raise self.errors[min(self.errors)]
+        return self.arrays
+
+    def part(self, start: int, size: int) -> "Results":
+        errors = {p - start: error for p, error in self.errors.items() if 0 <= p - start < size}
+        first = start - sum(position < start for position in self.errors)
+        rows = slice(first, first + size - len(errors))
+        return Results(size, tuple(array[rows] for array in self.arrays), errors)
+
+
+class BatchExecutor(Protocol):
+    """What runs batches for one loaded model."""
+
+    is_preemptible: bool
+    """Whether its batches are so slow that they must give way to others between layers."""
+
+    @property
+    def batch_size(self) -> int: ...
+
+    def launch(
+        self, mixes: Sequence[Mix], images: Sequence[Image], lane: int
+    ) -> Callable[[], Results]:
+        """Starts a batch with a mix for each image, and returns a function that waits for it."""
+
+
+@dataclass(eq=False)
 class Job:
+    """One or more images to run under one mix. Once `future` is cancelled, no more of them run."""
+
+    executor: BatchExecutor
+    """That of the `ModelRuntime` which the images were prepared for."""
     tenant: str | None
     """None for background work."""
     mix: Mix
-    image: Image
-    outputs: Future[Any] = field(default_factory=Future)
+    images: Sequence[Image]
+    future: Future[Results] = field(default_factory=Future)
+    scheduled: int = 0
+    """How many of the images have left the queue."""
+    _parts: dict[int, Results] = field(default_factory=dict)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.images) - self.scheduled
+
+    def deliver(self, start: int, results: Results) -> None:
+        """Takes the results of the images from `start` on. The last part completes the future."""
+        self._parts[start] = results
+        parts = [part for _, part in sorted(self._parts.copy().items())]
+        if sum(part.size for part in parts) == len(self.images):
+            with suppress(InvalidStateError):  # It was cancelled, or failed during a hang.
+                self.future.set_result(Results.concatenate(parts))
+
+    def fail(self, error: Exception) -> None:
+        with suppress(InvalidStateError):
+            self.future.set_exception(error)
 
 
-def settle(batch: Sequence[Job], results: Sequence[object]) -> None:
-    for job, result in zip(batch, results, strict=True):
-        with suppress(InvalidStateError):  # Cancelled, or given up on during a hang.
-            if isinstance(result, Exception):
-                job.outputs.set_exception(result)
-            else:
-                job.outputs.set_result(result)
+@dataclass(eq=False)
+class Batch:
+    """Images of one or more jobs, which one executor runs together."""
+
+    executor: BatchExecutor
+    limit: int
+    mixes: list[Mix] = field(default_factory=list)
+    images: list[Image] = field(default_factory=list)
+    parts: list[tuple[Job, int, int]] = field(default_factory=list)
+    """Each job, with the position in it of its first image here, and their number."""
+
+    @property
+    def room(self) -> int:
+        return self.limit - len(self.images)
+
+    def add(self, job: Job, size: int) -> None:
+        self.parts.append((job, job.scheduled, size))
+        self.mixes += [job.mix] * size
+        self.images.extend(job.images[job.scheduled : job.scheduled + size])
+
+    def deliver(self, results: Results) -> None:
+        offset = 0
+        for job, start, size in self.parts:
+            job.deliver(start, results.part(offset, size))
+            offset += size
+
+
+_Line = tuple[BatchExecutor, str]
+"""An executor and a mix's id. Each tenant has a line of jobs for each."""
 
 
 class FairQueue:
-    def __init__(self) -> None:
-        self._lanes: OrderedDict[str, OrderedDict[str, deque[Job]]] = OrderedDict()
-        self._background: deque[Job] = deque()
-        self._turns_ahead = 0
-        self._count = 0
-        self._lock = threading.Lock()
-        self._closed = False
+    """Waiting jobs. Tenants take turns, and so do each tenant's lines.
 
-    def put(self, jobs: Iterable[Job]) -> None:
-        with self._lock:
-            if self._closed:
-                raise Unavailable("The service is shutting down.")
-            for job in jobs:
-                self._count += 1
-                if job.tenant is None:
-                    self._background.append(job)
-                else:
-                    mixes = self._lanes.setdefault(job.tenant, OrderedDict())
-                    mixes.setdefault(job.mix.id, deque()).append(job)
+    Background work runs when no tenant waits, and otherwise after every
+    `batches_before_background` of theirs, or a busy service would never finish it.
+    """
+
+    def __init__(self, batches_before_background: int) -> None:
+        self._batches_before_background = batches_before_background
+        self._batches_since_background = 0
+        self._lines: OrderedDict[str | None, OrderedDict[_Line, deque[Job]]] = OrderedDict()
+        self._images = 0
+        self._lock = threading.Lock()
+        self._is_closed = False
 
     def __len__(self) -> int:
-        return self._count
+        """The number of images that wait."""
+        return self._images
 
     @property
     def has_tenants_waiting(self) -> bool:
-        return bool(self._lanes)
+        return len(self._lines) > (None in self._lines)
 
-    def take(self, most: int, *, mixed: bool = False) -> list[Job] | None:
-        """The next batch, or None if nothing waits. Unless `mixed`, it has one mix.
+    def put(self, job: Job) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise Unavailable("The service is shutting down.")
+            lines = self._lines.setdefault(job.tenant, OrderedDict())
+            lines.setdefault((job.executor, job.mix.id), deque()).append(job)
+            self._images += job.waiting
+
+    def take(self, most: int = sys.maxsize, *, mixed: bool = False) -> Batch | None:
+        """The next batch, of `most` images or fewer. Unless `mixed`, it has one mix.
 
         It never waits for a batch to fill: jobs gather by themselves while the device is busy.
         """
         with self._lock:
-            batch: list[Job] = []
-            while not batch:
-                # Background work gets a turn now and then, or a busy service would never finish it.
-                is_due = not self._lanes or self._turns_ahead >= TURNS_BEFORE_BACKGROUND
-                if self._background and is_due:
-                    batch, self._turns_ahead = self._background_turn(most), 0
-                elif self._lanes:
-                    batch = self._next_turn(most)
-                    while mixed and self._lanes and len(batch) < most:
-                        batch += self._next_turn(most - len(batch))
-                    self._turns_ahead += bool(self._background)
-                else:
-                    return None
-            return batch
+            while self._lines:
+                tenants = self._whose_turn()
+                executor, _ = next(iter(self._lines[tenants[0]]))
+                batch = Batch(executor, min(most, executor.batch_size))
+                while self._add_turn(batch, tenants) and mixed and batch.room:
+                    pass
+                if batch.images:
+                    return batch
+            return None
 
-    def take_quiet(self, most: int, flood: int) -> list[Job] | None:
-        """All of a tenant that has at most `most` waiting, while another has `flood` or more."""
+    def take_quiet(self, most: int, flood: int) -> Batch | None:
+        """A batch of a tenant with at most `most` images waiting, while another has `flood`."""
         with self._lock:
-            if self._count <= flood:
+            if self._images <= flood:
                 return None
-            counts = {name: sum(map(len, mixes.values())) for name, mixes in self._lanes.items()}
-            quiet = next((name for name, count in counts.items() if count <= most), None)
+            counts = {
+                tenant: sum(job.waiting for jobs in lines.values() for job in jobs)
+                for tenant, lines in self._lines.items()
+                if tenant is not None
+            }
+            quiet = next((tenant for tenant, count in counts.items() if count <= most), None)
             if quiet is None or max(counts.values()) < flood:
                 return None
-            self._count -= counts[quiet]
-            jobs = [job for lane in self._lanes.pop(quiet).values() for job in lane]
-            return [job for job in jobs if job.outputs.set_running_or_notify_cancel()]
+            executor, _ = next(iter(self._lines[quiet]))
+            batch = Batch(executor, most)
+            while self._add_turn(batch, [quiet]):
+                pass
+            return batch if batch.images else None
 
     def drain(self) -> list[Job]:
         with self._lock:
-            lanes = [lane for mixes in self._lanes.values() for lane in mixes.values()]
-            jobs = [job for lane in (*lanes, self._background) for job in lane]
-            self._lanes, self._background, self._count = OrderedDict(), deque(), 0
-            return jobs
+            lines, self._lines, self._images = self._lines, OrderedDict(), 0
+            return [job for own in lines.values() for jobs in own.values() for job in jobs]
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._is_closed = True
 
-    def _background_turn(self, most: int) -> list[Job]:
-        mix, batch = self._background[0].mix.id, list[Job]()
-        while self._background and self._background[0].mix.id == mix and len(batch) < most:
-            job = self._background.popleft()
-            self._count -= 1
-            if job.outputs.set_running_or_notify_cancel():
-                batch.append(job)
-        return batch
+    def _whose_turn(self) -> list[str | None]:
+        """The waiting tenants in their order, or None alone if background work is due."""
+        if None in self._lines:
+            is_due = self._batches_since_background >= self._batches_before_background
+            if is_due or not self.has_tenants_waiting:
+                self._batches_since_background = 0
+                return [None]
+            self._batches_since_background += 1
+        return [tenant for tenant in self._lines if tenant is not None]
 
-    def _next_turn(self, most: int) -> list[Job]:
-        leader, mixes = next(iter(self._lanes.items()))
-        mix = next(iter(mixes))
-        batch: list[Job] = []
-        # Other tenants on the same mix ride along where there is room.
-        for tenant in [tenant for tenant, lanes in self._lanes.items() if mix in lanes]:
-            lane = self._lanes[tenant][mix]
-            while lane and len(batch) < most:
-                job = lane.popleft()
-                self._count -= 1
-                if job.outputs.set_running_or_notify_cancel():
-                    batch.append(job)
-            if not lane:
-                del self._lanes[tenant][mix]
-                if not self._lanes[tenant]:
-                    del self._lanes[tenant]
-        if mix in mixes:
-            mixes.move_to_end(mix)
-        if leader in self._lanes:
-            self._lanes.move_to_end(leader)
-        return batch
+    def _add_turn(self, batch: Batch, tenants: list[str | None]) -> bool:
+        """Adds the first tenant's next line, and sends it to the back. False if there is none."""
+        turns = ((t, line) for t in tenants for line in self._lines.get(t, ()))
+        leader, line = next((turn for turn in turns if turn[1][0] is batch.executor), (None, None))
+        if line is None:
+            return False
+        # Other tenants on the same mix ride along where there is room, and keep their turns.
+        for tenant in tenants:
+            if batch.room and line in self._lines.get(tenant, ()):
+                self._add_line(batch, tenant, line)
+        if leader in self._lines:
+            self._lines.move_to_end(leader)
+        tenants.append(tenants.pop(tenants.index(leader)))
+        return True
+
+    def _add_line(self, batch: Batch, tenant: str | None, line: _Line) -> None:
+        lines = self._lines[tenant]
+        jobs = lines[line]
+        while jobs and batch.room:
+            size = jobs[0].waiting
+            if not jobs[0].future.done():
+                batch.add(jobs[0], size := min(size, batch.room))
+            jobs[0].scheduled += size
+            self._images -= size
+            if not jobs[0].waiting:
+                jobs.popleft()
+        if jobs:
+            lines.move_to_end(line)
+        else:
+            del lines[line]
+        if not lines:
+            del self._lines[tenant]

@@ -1,5 +1,4 @@
-"""The network as it was trained: eager float32. Commands and TRUST use it, and the fast paths
-are checked against it. One thread at a time."""
+"""The reference: the network as it was trained, in eager float32."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,16 +6,18 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from trustlora.decision.arrays import Floats, Integers
-from trustlora.decision.trust import TRUST
+from trustlora.decision.arrays import Floats
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
 from trustlora.model.network import Network
-from trustlora.trust.algorithm import trust_scores
-from trustlora.trust.preemption import pausing
 
 
 class ReferenceRunner:
+    """Runs a network under any mix, for one thread at a time.
+
+    Commands and TRUST use it, and the fast paths are checked against it.
+    """
+
     def __init__(self, network: Network) -> None:
         self.network = network
         backbone = network.backbone
@@ -25,26 +26,14 @@ class ReferenceRunner:
         self._last_merged: dict[str, dict[str, Tensor]] = {}
 
     @torch.no_grad()
-    def run(self, mix: Mix, pixels: Pixels) -> tuple[Floats, Floats]:
-        """Logits and features."""
+    def run(self, mix: Mix, pixels: Pixels) -> tuple[Floats, ...]:
+        """The network's outputs for pixels shaped (n, size, size, 3), logits and features first."""
         with self.under(mix) as network:
-            logits, features = network(pixels)
-            return logits.cpu().numpy(), features.cpu().contiguous().numpy()
-
-    def trust(
-        self, mix: Mix, pixels: Pixels, pause: Callable[[], None] = lambda: None
-    ) -> tuple[Floats, Integers]:
-        """TRUST scores and steps. `pause` is called between layers."""
-        backbone = self.network.backbone
-        with (
-            self.under(mix, pause) as network,
-            pausing(map(backbone.layer, backbone.layers), pause),
-        ):
-            return trust_scores(network, pixels, TRUST)
+            return tuple(output.cpu().contiguous().numpy() for output in network(pixels))
 
     @contextmanager
     def under(self, mix: Mix, pause: Callable[[], None] = lambda: None) -> Iterator[Network]:
-        """Outside it the network is the untouched base."""
+        """The network with a mix's weights. `pause` is called after each layer is merged."""
         if mix.id not in self._last_merged:
             self._last_merged = {}
             merged: dict[str, Tensor] = {}

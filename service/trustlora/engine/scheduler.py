@@ -1,68 +1,63 @@
-"""The threads that own the device: one on CUDA, and on a CPU one for each share of the cores.
-
-Two batches on a core each finish sooner than they would in turn on both, and neither stalls when
-the decoder takes a core. A CPU's batch is long, so during a flood one more thread, the express
-lane, serves quiet tenants at once.
-"""
+"""The scheduler: the threads that own the device, and take turns between every model's jobs."""
 
 import logging
 import math
 import threading
 import time
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from contextlib import ExitStack
+from typing import NamedTuple
 
-import numpy as np
-
-from trustlora.decision.arrays import Floats
+from trustlora.engine.cache import WeightCache
 from trustlora.engine.cpu import use_threads
-from trustlora.engine.executor import NO_MEMORY, Executor
-from trustlora.engine.faults import is_fatal, is_out_of_memory
-from trustlora.engine.inputs import Image
-from trustlora.engine.jobs import TURNS_BEFORE_BACKGROUND, FairQueue, Job, settle
-from trustlora.engine.reference import ReferenceRunner
+from trustlora.engine.faults import is_fatal
+from trustlora.engine.jobs import Batch, FairQueue, Job, Results
+from trustlora.engine.lanes import Lanes
 from trustlora.engine.watchdog import Watchdog
 from trustlora.errors import Unavailable
-from trustlora.images.preprocess import Pixels
-from trustlora.lora.mix import Mix
 from trustlora.monitoring.metrics import Metrics
+from trustlora.settings import Settings
 
-# A request waits for at most one layer of such a batch.
-_TRUST_BATCH_SIZES = {"cpu": 4, "cuda": 16}
 _MOST_FOR_A_QUIET_TENANT = 4
 
 _log = logging.getLogger(__name__)
 
 
+class _InFlight(NamedTuple):
+    batch: Batch
+    wait: Callable[[], Results]
+    begun: float
+
+
 class Scheduler:
-    def __init__(
-        self,
-        engine: Executor,
-        reference: ReferenceRunner,
-        metrics: Metrics,
-        timeout: float = math.inf,
-    ) -> None:
-        self.engine = engine
-        self.trust_batch_size = _TRUST_BATCH_SIZES[engine.device.type]
-        self._setup = engine.setup
-        self._reference = reference
+    """Forms batches from the waiting jobs, and runs each on its executor.
+
+    Ordinary jobs come first. In the time left over, the first lane runs preemptible jobs (TRUST's),
+    and every lane merges weights for the cache. All loaded models share one scheduler.
+    """
+
+    def __init__(self, lanes: Lanes, settings: Settings, metrics: Metrics) -> None:
+        self.lanes = lanes
+        self.cache = WeightCache(settings.cache_bytes, metrics)
+        self._settings = settings
         self._metrics = metrics
-        self._queue = FairQueue()
-        self._trust_queue = FairQueue()
-        self._trust_runs_until = 0.0
+        self._queue = FairQueue(settings.batches_before_background)
+        self._preemptible = FairQueue(settings.batches_before_background)
+        self._preempt_from = 0.0
         self._changed = threading.Condition()
         self._changes = 0
-        self._busy: dict[int, bool] = {}
-        """By lane: whether its batch is a tenant's."""
+        self._busy: dict[int, Batch] = {}
+        """By lane."""
         self._has_all_cores: int | None = None
         self._is_closing = False
-        self._watchdog = Watchdog(timeout, lambda: self._queue.drain() + self._trust_queue.drain())
+        self._opened = ExitStack()
+        self._watchdog = Watchdog(settings.worker_timeout, [self._queue, self._preemptible])
+        self._opened.enter_context(self._watchdog.loop)
         metrics.worker_up.set_function(lambda: self.problem is None)
         self._threads = [
-            threading.Thread(target=self._live, args=[lane], name="trustlora-worker", daemon=True)
-            for lane in range(self._setup.lanes + engine.has_express_lane)
+            threading.Thread(target=self._work, args=[lane], name="trustlora-lane", daemon=True)
+            for lane in range(lanes.count_with_express)
         ]
         for thread in self._threads:
             thread.start()
@@ -72,174 +67,138 @@ class Scheduler:
         """Why nothing can be answered. A long queue is no such thing."""
         return self._watchdog.problem
 
-    def submit(
-        self, tenant: str | None, mix: Mix, images: Sequence[Image]
-    ) -> list[Future[tuple[Floats, Floats]]]:
-        """Each image's logits and features, to come. A cancelled one never reaches the device.
+    def submit(self, job: Job) -> Future[Results]:
+        if problem := self.problem:
+            raise Unavailable(problem)
+        (self._preemptible if job.executor.is_preemptible else self._queue).put(job)
+        self._notify()
+        return job.future
 
-        Work for no tenant yields to theirs.
+    def step(self, lane: int) -> bool:
+        """Serves a batch: schedule, run, postprocess. False if none was waiting.
+
+        Where launches overlap it serves several, each launched while the one before it runs.
         """
-        return self._put(self._queue, [Job(tenant, mix, image) for image in images])
+        previous = None
+        for _ in range(self._settings.overlapped_batches if self.lanes.overlaps else 1):
+            if not (batch := self._schedule(lane)):
+                break
+            current = self._run(batch, lane)
+            if previous:
+                self._postprocess(previous)
+            previous = current
+        if previous:
+            self._postprocess(previous)
+            self._release(lane)
+        return previous is not None
 
-    def submit_trust(
-        self, tenant: str | None, mix: Mix, images: Sequence[Pixels]
-    ) -> list[Future[tuple[float, int]]]:
-        """Each image's TRUST score and steps. This work yields to every tenant's ordinary one."""
-        return self._put(self._trust_queue, [Job(tenant, mix, pixels) for pixels in images])
+    def _schedule(self, lane: int) -> Batch | None:
+        """Takes this lane's share of the waiting images, and with it its share of the cores."""
+        with self._changed:
+            if self._has_all_cores not in (None, lane) or not self._queue:
+                return None
+            share = math.ceil(len(self._queue) / max(self.lanes.count - len(self._busy), 1))
+            if not (batch := self._queue.take(max(share, 1), mixed=True)):
+                self._notify()  # All were cancelled, and a preempted batch may wait for them.
+                return None
+            # A lone image cannot be shared between lanes, so its lane takes every core.
+            if is_lone := len(batch.images) == 1 and not (self._busy or self._queue):
+                self._has_all_cores = lane
+            self._busy[lane] = batch
+        use_threads(self.lanes.threads if is_lone else self.lanes.threads_each)
+        return batch
+
+    def _run(self, batch: Batch, lane: int) -> _InFlight:
+        self._watchdog.begin(batch)
+        begun = time.perf_counter()
+        return _InFlight(batch, batch.executor.launch(batch.mixes, batch.images, lane), begun)
+
+    def _postprocess(self, running: _InFlight) -> None:
+        """Waits for a batch, and gives each job its rows."""
+        batch, results = running.batch, running.wait()
+        if fatal := next(filter(is_fatal, results.errors.values()), None):
+            _log.error("The device has failed: %s", fatal)
+            return self._watchdog.died("the device has failed")
+        if not batch.executor.is_preemptible:
+            self._metrics.batch_size.observe(results.size)
+            self._metrics.batch_seconds.observe(time.perf_counter() - running.begun)
+        batch.deliver(results)
+        self._watchdog.end(batch)
+
+    def preempt(self) -> None:
+        """Serves tenants' ordinary jobs. A preemptible executor calls this between its layers.
+
+        Under a flood the preempted batch keeps `trust_share` of the time, so that it still ends.
+        """
+        self._watchdog.beat()
+        begun, seen, share = time.perf_counter(), self._changes, self._settings.trust_share
+        with self._changed:
+            is_serving = any(b.parts[0][0].tenant is not None for b in self._busy.values())
+            is_needed = is_serving or self._queue.has_tenants_waiting
+        if is_needed and begun >= self._preempt_from:
+            if not self.step(0):
+                self._sleep(seen)
+            ended = time.perf_counter()
+            self._preempt_from = ended + (ended - begun) * share / (1 - share)
+        use_threads(self.lanes.threads_each if self._busy else self.lanes.threads)
 
     def close(self) -> None:
-        """Finish what is queued, then stop."""
+        """Finishes what is queued, and stops."""
         self._queue.close()
-        self._trust_queue.close()
+        self._preemptible.close()
         self._is_closing = True
-        self._announce()
+        self._notify()
         for thread in self._threads:
             while thread.is_alive() and not self.problem:
                 thread.join(0.1)
-        self._watchdog.close()
+        self._opened.close()
+        self._watchdog.died("the service is shutting down")
 
-    def _put(self, queue: FairQueue, jobs: list[Job]) -> list[Future[Any]]:
-        if problem := self.problem:
-            raise Unavailable(problem)
-        queue.put(jobs)
-        self._announce()
-        return [job.outputs for job in jobs]
-
-    def _announce(self) -> None:
-        with self._changed:
-            self._changes += 1
-            self._changed.notify_all()
-
-    def _live(self, lane: int) -> None:
+    def _work(self, lane: int) -> None:
+        work_once = self._work_once if lane < self.lanes.count else self._serve_quiet_tenant
         try:
-            self._work(lane) if lane < self._setup.lanes else self._work_express(lane)
+            while True:
+                self._watchdog.beat()
+                seen, is_last_look = self._changes, self._is_closing
+                if not work_once(lane):
+                    if is_last_look:
+                        return
+                    self._sleep(seen)
         except BaseException:
             _log.exception("The worker has died.")
             self._watchdog.died("its log has the cause")
 
-    def _rest(self, seen: int) -> None:
+    def _work_once(self, lane: int) -> bool:
+        has_worked = self.step(lane)
+        if lane == 0 and (batch := self._preemptible.take()):
+            self._postprocess(self._run(batch, lane))
+            has_worked = True
+        use_threads(self.lanes.threads_each)
+        return (not self._is_closing and self.cache.merge_a_slice()) or has_worked
+
+    def _serve_quiet_tenant(self, lane: int) -> bool:
+        """The express lane's work. A flood is enough images to fill every other lane again."""
+        full = max((b.executor.batch_size for b in self._busy.copy().values()), default=0)
+        flood = max(self.lanes.count * full, 2 * _MOST_FOR_A_QUIET_TENANT)
+        if batch := full and self._queue.take_quiet(_MOST_FOR_A_QUIET_TENANT, flood):
+            use_threads(self.lanes.threads_each)
+            self._postprocess(self._run(batch, lane))
+        return bool(batch)
+
+    def _release(self, lane: int) -> None:
+        with self._changed:
+            del self._busy[lane]
+            if self._has_all_cores == lane:
+                self._has_all_cores = None
+            self._notify()
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changes += 1
+            self._changed.notify_all()
+
+    def _sleep(self, seen: int) -> None:
+        """Waits for a change, unless there has been one since `seen` was read."""
         with self._watchdog.resting(), self._changed:
             if self._changes == seen:
                 self._changed.wait()
-
-    def _work_express(self, lane: int) -> None:
-        flood = max(self._setup.lanes * self._setup.batch_size, 2 * _MOST_FOR_A_QUIET_TENANT)
-        while True:
-            seen = self._changes
-            if self._is_closing:
-                return
-            if batch := self._queue.take_quiet(_MOST_FOR_A_QUIET_TENANT, flood):
-                use_threads(self._setup.threads // self._setup.lanes)
-                self._start(batch, lane)()
-            else:
-                self._rest(seen)
-
-    def _work(self, lane: int) -> None:
-        while True:
-            self._watchdog.beat()
-            seen, is_last_look = self._changes, self._is_closing
-            served = self._serve(lane)
-            if slow_batch := self._trust_queue.take(self.trust_batch_size) if lane == 0 else None:
-                self._score_trust(slow_batch)
-            merged = not is_last_look and self._merge_a_slice()
-            if not (served or slow_batch or merged):
-                if is_last_look:
-                    return
-                self._rest(seen)
-
-    def _merge_a_slice(self) -> bool:
-        try:
-            use_threads(self._setup.threads // self._setup.lanes)
-            return self.engine.cache.merge_a_slice()
-        except Exception:  # Out of memory, most likely. The mix goes on running unmerged.
-            _log.exception("A mix could not be merged.")
-            return False
-
-    def _serve(self, lane: int) -> bool:
-        """On CUDA, each batch is decoded and launched while the one before it runs."""
-        if not (finish := self._launch(lane)):
-            return False
-        try:
-            for _ in range(TURNS_BEFORE_BACKGROUND if self.engine.overlaps else 0):
-                if not (finish_next := self._launch(lane)):
-                    break
-                finish()
-                finish = finish_next
-            finish()
-        finally:
-            with self._changed:
-                del self._busy[lane]
-                if self._has_all_cores == lane:
-                    self._has_all_cores = None
-                self._announce()
-        return True
-
-    def _launch(self, lane: int) -> Callable[[], None] | None:
-        setup = self._setup
-        with self._changed:
-            if self._has_all_cores not in (None, lane):
-                return None
-            waiting = len(self._queue)
-            share = math.ceil(waiting / max(setup.lanes - len(self._busy), 1))
-            most = min(max(share, 1), self.engine.batch_limit.size)
-            if not (batch := self._queue.take(most, mixed=True)):
-                if waiting:  # All were cancelled, and TRUST may be giving way to them.
-                    self._announce()
-                return None
-            # A lone image cannot be shared between lanes, so its lane takes every core.
-            if is_lone := len(batch) == 1 and not (self._busy or len(self._queue)):
-                self._has_all_cores = lane
-            self._busy[lane] = batch[0].tenant is not None
-        use_threads(setup.threads if is_lone else setup.threads // setup.lanes)
-        return self._start(batch, lane)
-
-    def _start(self, batch: list[Job], lane: int) -> Callable[[], None]:
-        self._watchdog.begin(batch)
-        begun = time.perf_counter()
-        wait = self.engine.launch([job.mix for job in batch], [job.image for job in batch], lane)
-
-        def finish() -> None:
-            results = wait()
-            self._metrics.batch_size.observe(len(batch))
-            self._metrics.batch_seconds.observe(time.perf_counter() - begun)
-            self._settle(batch, results)
-
-        return finish
-
-    def _settle(self, batch: list[Job], results: Sequence[object]) -> None:
-        if fatal := next(filter(is_fatal, results), None):
-            _log.error("The device has failed: %s", fatal)
-            return self._watchdog.died("the device has failed")
-        self._watchdog.end(batch)
-        settle(batch, results)
-
-    def _score_trust(self, batch: list[Job]) -> None:
-        self._watchdog.begin(batch)
-        try:
-            pixels = np.stack([np.asarray(job.image) for job in batch])
-            scores, steps = self._reference.trust(batch[0].mix, pixels, self._give_way)
-        except Exception as error:  # The callers get the error, and the worker goes on.
-            if not is_out_of_memory(error):
-                return self._settle(batch, [error] * len(batch))
-            traceback.clear_frames(error.__traceback__)  # They hold the batch's tensors.
-            self._metrics.out_of_memory.inc()
-            if len(batch) == 1:
-                return self._settle(batch, [Unavailable(NO_MEMORY)])
-            self._score_trust(batch[: len(batch) // 2])
-            return self._score_trust(batch[len(batch) // 2 :])
-        self._metrics.trust_images.inc(len(steps))
-        self._metrics.trust_steps.inc(int(steps.sum()))
-        self._settle(batch, list(zip(scores.tolist(), steps.tolist(), strict=True)))
-
-    def _give_way(self) -> None:
-        """Under a flood TRUST keeps an eighth of the time, so that it still ends."""
-        self._watchdog.beat()
-        begun, seen = time.perf_counter(), self._changes
-        with self._changed:
-            is_needed = self._queue.has_tenants_waiting or any(self._busy.values())
-        if is_needed and begun >= self._trust_runs_until:
-            if not self._serve(0):
-                self._rest(seen)
-            ended = time.perf_counter()
-            self._trust_runs_until = ended + (ended - begun) / TURNS_BEFORE_BACKGROUND
-        use_threads(self._setup.threads // (self._setup.lanes if self._busy else 1))

@@ -1,4 +1,4 @@
-"""Moves batches to and from the device. On CUDA, copies overlap the batch before."""
+"""Copies between the host and the device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,19 +13,21 @@ from trustlora.engine.fast_network import Outputs
 
 
 class Transfer:
+    """Moves batches to and from one device. On CUDA, the copies overlap the batch before."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def upload(self, rows: Sequence[NDArray[Any]] | NDArray[Any]) -> Tensor:
-        """Stacked. torch keeps a pinned block until the copy from it has ended."""
+        """The rows, stacked on the device. torch keeps a pinned block until its copy has ended."""
         kind = torch.uint8 if rows[0].dtype == np.uint8 else torch.float32
         host = torch.empty(len(rows), *rows[0].shape, dtype=kind, pin_memory=self._side is not None)
         np.stack(list(rows), out=host.numpy())
         return host.to(self.device, non_blocking=True)
 
     def beside_the_last_batch(self, make: Callable[[], Tensor]) -> Tensor:
-        """`make` runs on a stream of its own, which later work waits for."""
+        """What `make` returns. It runs on a stream of its own, which later work waits for."""
         if self._side is None:
             return make()
         main = torch.cuda.current_stream(self.device)
@@ -35,16 +37,14 @@ class Transfer:
         made.record_stream(main)
         return made
 
-    def download(self, outputs: Sequence[Outputs]) -> Callable[[], tuple[Floats, Floats]]:
-        """Starts the copy, and returns a function that waits for it."""
-        logits, features = (
-            torch.cat(column).to("cpu", non_blocking=True) for column in zip(*outputs, strict=True)
-        )
+    def download(self, passes: Sequence[Outputs]) -> Callable[[], tuple[Floats, ...]]:
+        """Starts copying the passes' joined outputs, and returns a function that waits for them."""
+        columns = [torch.cat(own).to("cpu", non_blocking=True) for own in zip(*passes, strict=True)]
         done = torch.cuda.current_stream(self.device).record_event() if self._side else None
 
-        def wait() -> tuple[Floats, Floats]:
+        def wait() -> tuple[Floats, ...]:
             if done is not None:
                 done.synchronize()
-            return logits.numpy(), features.numpy()
+            return tuple(column.numpy() for column in columns)
 
         return wait

@@ -1,11 +1,12 @@
-"""Notices a worker that has died or hangs, so that callers and probes hear of it."""
+"""The watchdog, which notices a scheduler that has died or hangs."""
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from trustlora.engine.jobs import Job, settle
+from trustlora.background import BackgroundLoop
+from trustlora.engine.jobs import Batch, FairQueue
 from trustlora.errors import Unavailable
 
 _TICK_SECONDS = 0.25
@@ -14,19 +15,21 @@ _log = logging.getLogger(__name__)
 
 
 class Watchdog:
-    """It counts its own ticks, so that a pause of the whole process is not taken for a hang."""
+    """Fails the waiting jobs and the health probes while a lane is dead or stuck.
 
-    def __init__(self, limit_seconds: float, drain: Callable[[], list[Job]]) -> None:
+    It counts its own ticks, so that a pause of the whole process is not taken for a hang.
+    """
+
+    def __init__(self, limit_seconds: float, queues: Sequence[FairQueue]) -> None:
+        self.loop = BackgroundLoop("watchdog", self._tick, _TICK_SECONDS)
         self._limit_seconds = limit_seconds
-        self._drain = drain
+        self._queues = queues
         self._ticks = 0
         self._beats: dict[int, int] = {}
         """By thread, while it has work: the tick of its last sign of life."""
-        self._running: set[Job] = set()
+        self._running: set[Batch] = set()
         self._cause_of_death: str | None = None
         self._hangs = False
-        self._stop = threading.Event()
-        threading.Thread(target=self._watch, name="trustlora-watchdog", daemon=True).start()
 
     @property
     def problem(self) -> str | None:
@@ -48,32 +51,27 @@ class Watchdog:
         yield
         self.beat()
 
-    def begin(self, batch: Sequence[Job]) -> None:
+    def begin(self, batch: Batch) -> None:
         self.beat()
-        self._running.update(batch)
+        self._running.add(batch)
 
-    def end(self, batch: Sequence[Job]) -> None:
-        self._running.difference_update(batch)
+    def end(self, batch: Batch) -> None:
+        self._running.discard(batch)
 
     def died(self, cause: str) -> None:
         self._cause_of_death = self._cause_of_death or cause
         self._fail_all()
 
-    def close(self) -> None:
-        self._stop.set()
-        self.died("the service is shutting down")
-
-    def _watch(self) -> None:
-        while not self._stop.wait(_TICK_SECONDS):
-            longest = self._ticks - min(self._beats.copy().values(), default=self._ticks)
-            self._ticks += 1
-            hung, self._hangs = self._hangs, longest * _TICK_SECONDS >= self._limit_seconds
-            if self._hangs != hung:
-                _log.error("%s", self.problem or "The worker runs again.")
-            if self.problem:
-                self._fail_all()
+    def _tick(self) -> None:
+        longest = self._ticks - min(self._beats.copy().values(), default=self._ticks)
+        self._ticks += 1
+        hung, self._hangs = self._hangs, longest * _TICK_SECONDS >= self._limit_seconds
+        if self._hangs != hung:
+            _log.error("%s", self.problem or "The worker runs again.")
+        if self.problem:
+            self._fail_all()
 
     def _fail_all(self) -> None:
-        jobs = [*self._running.copy(), *self._drain()]
-        self._running.difference_update(jobs)
-        settle(jobs, [Unavailable(self.problem) for _ in jobs])
+        running = [job for batch in self._running.copy() for job, _, _ in batch.parts]
+        for job in running + [job for queue in self._queues for job in queue.drain()]:
+            job.fail(Unavailable(self.problem))

@@ -73,9 +73,8 @@ class Answers:
 
     @classmethod
     def of(cls, trial: Trial, decider: Decider, outputs: Outputs) -> "Answers":
-        verdicts = decider.decide(*outputs)
-        rows = ((v.label, v.score, v.confidence, v.reason is None) for v in verdicts)
-        return cls(trial, *map(np.array, zip(*rows, strict=True)))
+        decided = decider.decide(*outputs)
+        return cls(trial, decided.labels, decided.scores, decided.confidences, decided.accepted)
 
     @cached_property
     def wrong(self) -> Flags:

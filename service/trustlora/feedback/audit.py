@@ -1,4 +1,4 @@
-"""What the labels of randomly audited answers say about a promise."""
+"""The audit: what the labels of randomly chosen answers say about a promise."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,7 +17,10 @@ _FEWEST_FOR_CALIBRATION = 100
 
 @dataclass(frozen=True)
 class Audit:
-    """A statistic is None while it has too few labels."""
+    """Error rates from audited labels, and a verdict on `max_risk`.
+
+    A statistic is None while it has too few labels.
+    """
 
     labels: int
     """Of audited answers, accepted or not."""
@@ -37,9 +40,10 @@ class Audit:
 def summarise(
     wrong: Flags, earlier: int, confidence: Floats, all_wrong: Flags, max_risk: float | None
 ) -> Audit:
-    """`wrong` is for the latest accepted answers in order, which `earlier` others came before.
+    """The audit of some labels.
 
-    `confidence` and `all_wrong` are for the latest answers, rejected ones too.
+    `wrong` (n,) is for the latest accepted answers in order, which `earlier` others came before.
+    `confidence` (m,) and `all_wrong` (m,) are for the latest answers, rejected ones too.
     """
     count, errors = len(wrong), int(wrong.sum())
     low = float(beta.ppf(0.025, errors, count - errors + 1)) if errors else 0.0

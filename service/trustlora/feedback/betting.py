@@ -24,7 +24,10 @@ def _gains(max_risk: float) -> tuple[Floats, Floats]:
 
 
 def log_wealth(wrong: Flags, max_risk: float, earlier: int = 0) -> Floats:
-    """By alternative, after each label. `earlier` labels are forgotten, and so are their bets."""
+    """The evidence, shaped (alternatives, labels), after each label of `wrong`.
+
+    The `earlier` labels before them are forgotten, and so are their bets.
+    """
     for_wrong, for_right = _gains(max_risk)
     totals = np.cumsum(np.where(wrong, for_wrong[:, None], for_right[:, None]), axis=1)
     places = earlier + np.arange(len(wrong))
@@ -35,7 +38,7 @@ def log_wealth(wrong: Flags, max_risk: float, earlier: int = 0) -> Floats:
 
 
 def is_broken(wealth: Floats) -> bool:
-    """Once up, the alarm stays until later labels have taken all the evidence back."""
+    """Whether the alarm is up. It stays until later labels have taken all the evidence back."""
     evidence = logsumexp(wealth, axis=0)
     decisive = evidence[(evidence >= ALARM_LEVEL) | (evidence < 0)]
     return bool(len(decisive) and decisive[-1] > 0)

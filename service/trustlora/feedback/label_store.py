@@ -1,4 +1,4 @@
-"""Labels that people gave to predictions."""
+"""Stores the labels that people gave to predictions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +30,10 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Labels:
-    """Of audited answers, in the order of their predictions, which no labeller can choose."""
+    """Labels of n audited answers, each field shaped (n,).
+
+    They are in the order of their predictions, which no labeller can choose.
+    """
 
     nonce: NDArray[np.str_]
     issued_at: Floats
@@ -51,7 +54,7 @@ class Labels:
         return Labels(**{name: getattr(self, name)[rows] for name in _COLUMNS})
 
     def distinct(self) -> "Labels":
-        """Each image's last."""
+        """Only each image's last label."""
         _, from_the_end = np.unique(self.image[::-1], return_index=True)
         return self.take(np.sort(len(self) - 1 - from_the_end))
 
@@ -67,11 +70,13 @@ def latest_labels(connection: Connection, most: int, *chosen: ColumnElement[bool
 
 
 class LabelStore:
+    """The labels in the database."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def add(self, rows: Sequence[dict[str, Any]]) -> None:
-        """A later label for a prediction replaces the earlier one."""
+        """Stores labels. A later one for a prediction replaces the earlier one."""
         with self._database.transaction() as connection:
             upsert(connection, feedback, [row | {"used": False} for row in rows], "label", "wrong")
             if audited := [row["tenant"] for row in rows if row["audit"]]:

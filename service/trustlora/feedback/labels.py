@@ -1,4 +1,4 @@
-"""Takes people's labels for predictions. Each item stands or falls alone."""
+"""Records people's labels for predictions."""
 
 import logging
 from collections.abc import Sequence
@@ -18,15 +18,16 @@ from trustlora.errors import (
     some,
 )
 from trustlora.feedback.audit import Audit
-from trustlora.feedback.label_store import LabelStore
 from trustlora.feedback.prediction_ids import PredictionIdSigner
-from trustlora.feedback.state import Auditor
+from trustlora.feedback.state import FeedbackState
 from trustlora.tenants.manager import TenantManager
 
 _log = logging.getLogger(__name__)
 
 
 class Item(BaseModel):
+    """One prediction's true label."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     id: str = Field(description="From a prediction.")
@@ -35,6 +36,8 @@ class Item(BaseModel):
 
 @dataclass(frozen=True)
 class Recorded:
+    """What became of an item that was taken."""
+
     id: str
     tenant: str
     correct: bool
@@ -52,20 +55,15 @@ def _checked(fields: Any) -> Item | InvalidInput:
 
 
 class LabelRecorder:
+    """Checks the items of a feedback request, and stores them. Each stands or falls alone."""
+
     def __init__(
-        self,
-        labels: Sequence[str],
-        signer: PredictionIdSigner,
-        store: LabelStore,
-        tenants: TenantManager,
-        audits: Auditor,
+        self, tenants: TenantManager, feedback: FeedbackState, signer: PredictionIdSigner
     ) -> None:
-        self._labels = labels
-        self._numbers = {label: number for number, label in enumerate(labels)}
-        self._signer = signer
-        self._store = store
         self._tenants = tenants
-        self._audits = audits
+        self._feedback = feedback
+        self._signer = signer
+        self._labels = tenants.runtime.labels
 
     def record(
         self, items: Sequence[Any], only_for: str | None
@@ -89,11 +87,13 @@ class LabelRecorder:
                 rows[row["nonce"]] = row
                 outcomes.append(Recorded(item.id, row["tenant"], not row["wrong"], row["audit"]))
             plans = {row["tenant"]: self._tenants.get(row["tenant"]).plan for row in rows.values()}
-            before = {name: self._audits.of(name, plan) for name, plan in plans.items()}
+            before = {name: self._feedback.audit(name, plan) for name, plan in plans.items()}
             if rows:
-                self._store.add(list(rows.values()))
-            self._audits.labels_came(row["tenant"] for row in rows.values() if row["audit"])
-        audits = {n: self._audits.last_known(n, plan) or before[n] for n, plan in plans.items()}
+                self._feedback.label_store.add(list(rows.values()))
+            self._feedback.labels_came(row["tenant"] for row in rows.values() if row["audit"])
+        audits = {
+            n: self._feedback.last_known_audit(n, plan) or before[n] for n, plan in plans.items()
+        }
         for name, audit in audits.items():
             if audit.verdict == "broken" != before[name].verdict:
                 _log.warning("Tenant %s's audited labels show its max_risk broken.", name)
@@ -109,7 +109,7 @@ class LabelRecorder:
             is_stale = True
         if is_stale:
             raise StaleId(f"This id's tenant, {record.tenant}, has been deleted since.")
-        if item.label is not None and item.label not in self._numbers:
+        if item.label is not None and item.label not in self._labels:
             raise UnknownLabel(
                 f"The model has no label {item.label[:80]!r}. Send null for an image of none of "
                 f"its classes, or one of: {some(self._labels)}."

@@ -1,4 +1,4 @@
-"""A prediction's id: a signed record of all that feedback needs, so that predicting stores nothing.
+"""Prediction ids: signed records of all that feedback needs, so that predicting stores nothing.
 
 Callers keep ids, so the layout is fixed. Another layout takes another first byte.
 """
@@ -23,6 +23,8 @@ _LONGEST = 256
 
 @dataclass(frozen=True)
 class PredictionRecord:
+    """What an id holds about its answer."""
+
     tenant: str
     issued_at: float
     revision: int
@@ -42,6 +44,8 @@ class PredictionRecord:
 
 
 class PredictionIdSigner:
+    """Turns one base's records into ids, and ids back into records."""
+
     def __init__(self, secret: bytes, base_digest: str) -> None:
         self._secret = secret
         self._base = bytes.fromhex(base_digest)[:6]

@@ -1,4 +1,4 @@
-"""Sets a tenant's threshold from its own audited labels."""
+"""Recalibration: sets a tenant's threshold from its own audited labels."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,48 +15,43 @@ from trustlora.decision.audited import (
 )
 from trustlora.errors import Conflict, InvalidPolicy, TooFewLabels, Uncertifiable
 from trustlora.feedback.label_store import Labels
-from trustlora.feedback.recalibration_store import RecalibrationStore
 from trustlora.feedback.response_rate import ResponseRate
+from trustlora.feedback.state import FeedbackState
 from trustlora.monitoring.drift import LOW_SHARE
 from trustlora.monitoring.drift_monitor import DriftMonitor
 from trustlora.monitoring.onset import last_rise
 from trustlora.tenants.manager import Tenant, TenantManager, WriteContext
-from trustlora.tenants.monitors import TenantMonitors
-from trustlora.tenants.plan import Plan, Planner, short_digest
+from trustlora.tenants.plan import Plan, short_digest
 
 _MOST_LABELS = 20_000
 
 
 @dataclass(frozen=True)
 class Recalibration:
+    """The outcome of a recalibration: the tenant after it, and the labels behind it."""
+
     tenant: Tenant
     labels_used: int
     labels_passed_over: int
     since: datetime
 
 
-def since_the_shift(labels: Labels, watch: DriftMonitor) -> Labels:
-    """Labels from before a shift would make the traffic look easier than it now is."""
-    by_scores = last_rise(watch.baseline.percentiles(labels.score) < LOW_SHARE)
+def since_the_shift(labels: Labels, monitor: DriftMonitor) -> Labels:
+    """The labels from after the last shift. Earlier ones would make traffic look too easy."""
+    by_scores = last_rise(monitor.baseline.percentiles(labels.score) < LOW_SHARE)
     accepted = np.flatnonzero(labels.accepted)
     rise = last_rise(labels.wrong[accepted])
     by_errors = int(accepted[rise]) if rise else 0
-    by_alarm = int(np.searchsorted(labels.issued_at, watch.onset or 0))
+    by_alarm = int(np.searchsorted(labels.issued_at, monitor.onset or 0))
     return labels.take(slice(max(by_scores, by_errors, by_alarm), None))
 
 
 class Recalibrator:
-    def __init__(
-        self,
-        store: RecalibrationStore,
-        planner: Planner,
-        tenants: TenantManager,
-        monitors: TenantMonitors,
-    ) -> None:
-        self._store = store
-        self._planner = planner
+    """Chooses the labels that may certify a tenant's threshold, tests it on them, and stores it."""
+
+    def __init__(self, tenants: TenantManager, feedback: FeedbackState) -> None:
         self._tenants = tenants
-        self._monitors = monitors
+        self._store = feedback.recalibration_store
 
     def recalibrate(self, name: str, writer: WriteContext, since: datetime | None) -> Recalibration:
         with self._tenants.writing():
@@ -72,11 +67,11 @@ class Recalibrator:
                 )
             start = since.timestamp() if since else 0
             labels = unused = self._store.unused_labels(name, present.scale, start, _MOST_LABELS)
-            if since is None and (watch := self._monitors.watch(name, present)):
-                labels = since_the_shift(unused, watch)
+            if since is None and (monitor := self._tenants.monitors.drift_monitor(name, present)):
+                labels = since_the_shift(unused, monitor)
             distinct, passed_over = labels.distinct(), len(unused) - len(labels)
             _check_count(distinct, passed_over, present)
-            _check_turnout(ResponseRate.of(labels))
+            _check_response_rate(ResponseRate.of(labels))
 
             question = short_digest(
                 present.promise, distinct.nonce.tolist(), distinct.wrong.tolist()
@@ -90,7 +85,9 @@ class Recalibrator:
                     "A `threshold` is a confidence, and fitting that takes labels of "
                     f"{FEWEST_FOR_CONFIDENCE} right and as many wrong answers. Send more."
                 )
-            plan = self._planner.plan(present.policy, tenant.adapters, present.source, audited)
+            plan = self._tenants.planner.plan(
+                present.policy, tenant.adapters, present.source, audited
+            )
             if plan.threshold is None:
                 raise Uncertifiable(f"{plan.why_nothing_is_accepted} No label was used up.")
             store = partial(self._store.save, name, audited, labels)
@@ -102,18 +99,18 @@ class Recalibrator:
             )
 
 
-def _check_turnout(turnout: ResponseRate) -> None:
-    if turnout.lacks_rejected:
+def _check_response_rate(rate: ResponseRate) -> None:
+    if rate.lacks_rejected:
         raise TooFewLabels(
-            f"Of the audited answers, {turnout.accepted_labelled:,} of {turnout.accepted:,} "
-            f"accepted ones have a label, but only {turnout.rejected_labelled:,} of "
-            f"{turnout.rejected:,} rejected ones. A threshold from those would be too lenient. "
+            f"Of the audited answers, {rate.accepted_labelled:,} of {rate.accepted:,} "
+            f"accepted ones have a label, but only {rate.rejected_labelled:,} of "
+            f"{rate.rejected:,} rejected ones. A threshold from those would be too lenient. "
             "Label the rejected ones too."
         )
 
 
 def _check_count(labels: Labels, passed_over: int, plan: Plan) -> None:
-    """Reads no label's value, so a refusal here does not count as a try."""
+    """Raises if there are too few labels. It reads no label's value, so it counts as no try."""
     needed, policy = FEWEST_LABELS, plan.policy
     if policy.max_risk is not None and not policy.allow_estimate:
         flawless = certify.fewest_accepted(policy.max_risk, failure_chance(0) / certify.STARTS)

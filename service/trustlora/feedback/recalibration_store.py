@@ -1,4 +1,4 @@
-"""The labels that set a tenant's threshold, and the tries that came before."""
+"""Stores the labels that set a tenant's threshold, and the tries that came before."""
 
 import json
 
@@ -19,6 +19,8 @@ _FACTS = ("scale", "failure_chance")
 
 
 class RecalibrationStore:
+    """The recalibrations of one base's tenants in the database."""
+
     def __init__(self, database: Database, base: str) -> None:
         self._database = database
         self._base = base
@@ -29,7 +31,7 @@ class RecalibrationStore:
             return {row.tenant: _parse(row.tenant, row.content) for row in rows}
 
     def of(self, tenant: str, known: AuditedLabels | None) -> AuditedLabels | None:
-        """`known` itself, if that is what is stored."""
+        """A tenant's stored recalibration. It is `known` itself, if that is what is stored."""
         query = select(recalibrations.c.content).filter_by(base=self._base, tenant=tenant)
         with self._database.reading() as connection:
             content = connection.scalar(query)
@@ -38,7 +40,7 @@ class RecalibrationStore:
         return known if known and _serialise(known) == content else _parse(tenant, content)
 
     def unused_labels(self, tenant: str, scale: str, since: float, most: int) -> Labels:
-        """None from `?alpha=` requests, which belong to no series."""
+        """The latest unspent labels on one scale, less those of `?alpha=`, which have no series."""
         own = feedback.c.tenant == tenant, feedback.c.scale == scale, feedback.c.series != 0
         with self._database.reading() as connection:
             return latest_labels(
@@ -46,7 +48,7 @@ class RecalibrationStore:
             )
 
     def begin_try(self, tenant: str, scale: str, question: str) -> int:
-        """The number of tries before it. Asking the same question again is no new try."""
+        """Records a try, and returns the number before it. The same question is no new try."""
         own = {"tenant": tenant, "scale": scale}
         with self._database.transaction() as connection:
             rows = connection.execute(select(tries).filter_by(**own))

@@ -1,4 +1,4 @@
-"""Whether people labelled the audited answers evenly.
+"""The response rate: whether people labelled accepted and rejected audited answers evenly.
 
 Each audited answer's id carries running counts of those given so far. The ids that come back
 therefore tell how many did not, with nothing stored when predicting.
@@ -6,17 +6,27 @@ therefore tell how many did not, with nothing stored when predicting.
 
 import secrets
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import hypergeom
 
 from trustlora.feedback.label_store import Labels
 
-NO_SERIES = 0
+
+class AuditPlace(NamedTuple):
+    """An audited answer's series, and that series' counts up to and with this answer."""
+
+    series: int
+    accepted_so_far: int
+    rejected_so_far: int
+
+
+NO_SERIES = AuditPlace(0, 0, 0)
 
 
 class AuditCounter:
-    """One process's audited answers for one tenant, on one scale."""
+    """Counts one process's audited answers for one tenant, on one scale."""
 
     def __init__(self) -> None:
         self._start()
@@ -25,18 +35,19 @@ class AuditCounter:
         self._number = 1 + secrets.randbelow(2**63 - 1)
         self._accepted = self._rejected = 0
 
-    def count(self, *, accepted: bool) -> tuple[int, int, int]:
-        """The series' number, and its accepted and rejected answers up to and with this one."""
+    def count(self, *, accepted: bool) -> AuditPlace:
         if max(self._accepted, self._rejected) == 2**31 - 1:  # What an id and a column hold.
             self._start()
         self._accepted += accepted
         self._rejected += not accepted
-        return self._number, self._accepted, self._rejected
+        return AuditPlace(self._number, self._accepted, self._rejected)
 
 
 @dataclass(frozen=True)
 class ResponseRate:
-    """Audited answers from the first labelled one to the last."""
+    """How many audited answers there were from the first labelled one to the last, and how many
+    of those have a label.
+    """
 
     accepted: int
     accepted_labelled: int
@@ -57,7 +68,7 @@ class ResponseRate:
 
     @property
     def lacks_rejected(self) -> bool:
-        """Then low scores look rarer than they are, and a lenient threshold safer."""
+        """Whether rejected answers lack labels, which makes a lenient threshold look safe."""
         labelled = self.accepted_labelled + self.rejected_labelled
         everything = self.accepted + self.rejected
         return hypergeom.cdf(

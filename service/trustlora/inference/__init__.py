@@ -1,0 +1,1 @@
+"""The prediction pipeline: files to pixels to outputs to decisions to answers."""

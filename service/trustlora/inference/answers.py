@@ -1,68 +1,112 @@
-"""Decides for all the requests that one batch has woken at once. It costs little more than one."""
+"""The fields of an answer, and the one place that builds them from a request's arrays."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 import numpy as np
+from scipy.special import softmax
 
 from trustlora.decision.arrays import Floats
-from trustlora.decision.decider import Decider, Verdict
+from trustlora.decision.decider import Decisions, Reason
+from trustlora.decision.thresholds import Standing
+from trustlora.errors import TrustLoraError
+from trustlora.inference.decoder import Decoded
+from trustlora.tenants.plan import Plan
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A label, and its softmax probability."""
+
     label: str
     probability: float
 
 
-Decided = tuple[Verdict, list[Candidate]] | None
-"""None for an image whose outputs are not finite."""
-_Rows = Sequence[tuple[Floats, Floats]]
+@dataclass(frozen=True)
+class Trust:
+    """An image's TRUST score, and the steps that it took."""
+
+    score: float
+    percentile: float | None
+    """From 0 to 1, among calibration images mixed as `traffic` says. None with no reference."""
+    steps: int
 
 
-class Decisions:
-    def __init__(self, labels: Sequence[str]) -> None:
-        self._labels = labels
-        self._waiting: dict[
-            tuple[Decider, int], list[tuple[_Rows, asyncio.Future[list[Decided]]]]
-        ] = {}
+@dataclass(frozen=True)
+class Verdict:
+    """One image's label, accepted or rejected."""
 
-    def decide(self, decider: Decider, outputs: _Rows, top_k: int) -> asyncio.Future[list[Decided]]:
-        loop = asyncio.get_running_loop()
-        if not self._waiting:
-            loop.call_soon(self._decide_all)
-        future: asyncio.Future[list[Decided]] = loop.create_future()
-        self._waiting.setdefault((decider, top_k), []).append((outputs, future))
-        return future
+    label: str
+    decision: Literal["accept", "reject"]
+    reason: Reason | None
+    confidence: float
+    score: float
+    threshold: float | None
+    top: list[Candidate]
 
-    def _decide_all(self) -> None:
-        waiting, self._waiting = self._waiting, {}
-        for (decider, top_k), requests in waiting.items():
-            live = [(rows, future) for rows, future in requests if not future.done()]
-            try:
-                decided = iter(
-                    self._decide(decider, [row for rows, _ in live for row in rows], top_k)
-                )
-            except Exception as error:  # A defect, which its callers must hear of.
-                for _, future in live:
-                    future.set_exception(error)
-                continue
-            for rows, future in live:
-                future.set_result([next(decided) for _ in rows])
 
-    def _decide(self, decider: Decider, outputs: _Rows, top_k: int) -> list[Decided]:
-        if not outputs:
-            return []
-        logits, features = (np.array(column, np.float64) for column in zip(*outputs, strict=True))
-        is_finite = np.isfinite(logits).all(axis=1) & np.isfinite(features).all(axis=1)
-        logits[~is_finite], features[~is_finite] = 0, 0
-        odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-        likeliest = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
-        chances = np.take_along_axis(odds, likeliest, 1) / odds.sum(axis=1, keepdims=True)
-        tops = (
-            [Candidate(self._labels[label], chance) for label, chance in zip(*row, strict=True)]
-            for row in zip(likeliest.tolist(), chances.tolist(), strict=True)
-        )
-        rows = zip(decider.decide(logits, features), tops, np.ravel(is_finite), strict=True)
-        return [(verdict, top) if is_sound else None for verdict, top, is_sound in rows]
+@dataclass(frozen=True)
+class Answer(Verdict):
+    """One image's label, accepted or rejected, with the id by which feedback names it."""
+
+    id: str
+    audit: bool
+    trust: Trust | None
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The reply to one request: an answer or an error for each image, and what gave them."""
+
+    tenant: str
+    revision: int
+    alpha: float
+    mix: str
+    calibration: Standing
+    drift: bool
+    results: list[Answer | TrustLoraError]
+
+
+@dataclass(frozen=True)
+class Classified:
+    """What a plan makes of a request's files. Of those, n gave outputs, and the rest errors."""
+
+    plan: Plan
+    labels: Sequence[str]
+    """The model's."""
+    inputs: list[Decoded]
+    """(n,)"""
+    logits: Floats
+    """(n, classes)"""
+    decisions: Decisions
+    errors: dict[int, TrustLoraError]
+    """By the file's position in the request."""
+
+    def verdicts(self, top_k: int, *, drift: bool = False) -> list[Verdict]:
+        """A verdict for each of the n images. `drift` says whether the tenant's alarm is up."""
+        decided, threshold = self.decisions, self.plan.threshold
+        likeliest = np.argsort(-self.logits, axis=1, kind="stable")[:, :top_k]
+        chances = np.take_along_axis(softmax(self.logits, axis=1), likeliest, 1)
+        columns = decided.confidences, decided.scores, likeliest, chances
+        rejects_all = drift and self.plan.policy.on_drift == "reject"
+        verdicts = []
+        for own_reason, confidence, score, classes, probabilities in zip(
+            decided.reasons, *(column.tolist() for column in columns), strict=True
+        ):
+            reason: Reason | None = own_reason or ("drift" if rejects_all else None)
+            top = list(map(Candidate, (self.labels[number] for number in classes), probabilities))
+            decision: Literal["accept", "reject"] = "reject" if reason else "accept"
+            verdicts.append(
+                Verdict(top[0].label, decision, reason, confidence, score, threshold, top)
+            )
+        return verdicts
+
+    def with_errors(self, results: Sequence[_Result]) -> list[_Result | TrustLoraError]:
+        """The n results, with each error put back in its file's position."""
+        merged: list[_Result | TrustLoraError] = list(results)
+        for position in sorted(self.errors):
+            merged.insert(position, self.errors[position])
+        return merged

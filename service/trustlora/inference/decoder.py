@@ -1,104 +1,131 @@
-"""A request's files to the engine's inputs: on a pool of threads, or left for the device."""
+"""The decoder pool, which turns a request's files into a model's inputs."""
 
-import asyncio
-import logging
 import os
+import threading
+from collections import OrderedDict, deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from weakref import WeakValueDictionary
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import NamedTuple
 
-from trustlora.engine.inputs import Image, why_not_on_device
-from trustlora.errors import InvalidInput, TooLarge, TrustLoraError
+from trustlora.engine.inputs import Image
+from trustlora.errors import TooLarge, TrustLoraError
 from trustlora.images.decode import decode
 from trustlora.images.plain_jpeg import as_plain_jpeg, file_fingerprint
-from trustlora.model.network import Network
+from trustlora.registry.runtime import ModelRuntime
 from trustlora.settings import Settings
 
 _THREADS = min(os.cpu_count() or 1, 16)
 # Hashing and reading more would hold up the event loop.
 _MOST_BYTES_INLINE = 1 << 20
 
-_log = logging.getLogger(__name__)
+File = bytes | TrustLoraError
+"""An image's bytes, or why the request gave none in its place."""
 
 
-@dataclass(frozen=True)
-class Prepared:
+class Decoded(NamedTuple):
+    """One file as a model's input."""
+
     image: Image
     fingerprint: int
     """Equal for equal files."""
 
 
-Outcome = Prepared | TrustLoraError
+class _Request:
+    """One request's files. Threads put each one's outcome in its place."""
+
+    def __init__(self, runtime: ModelRuntime, files: Sequence[File], on_device: bool) -> None:
+        self.runtime, self.files, self.on_device = runtime, files, on_device
+        self.outcomes: dict[int, Decoded | TrustLoraError] = {}
+        self.future: Future[list[Decoded | TrustLoraError]] = Future()
+
+    def finish_if_complete(self) -> None:
+        if len(self.outcomes) == len(self.files):
+            with suppress(InvalidStateError):  # It was cancelled, or another thread was first.
+                self.future.set_result([self.outcomes[place] for place in range(len(self.files))])
 
 
-class Decoder:
-    def __init__(self, network: Network, settings: Settings) -> None:
-        self.name = _choose(network, settings)
-        self._steps = network.preprocessing
+class DecoderPool:
+    """Threads that decode for all models. Tenants take turns, an image at a time."""
+
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._pool = ThreadPoolExecutor(_THREADS, "trustlora-decoder")
-        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._waiting: OrderedDict[str, deque[tuple[_Request, int, bytes]]] = OrderedDict()
+        self._changed = threading.Condition()
+        self._is_closed = False
+        for _ in range(_THREADS):
+            threading.Thread(target=self._work, name="trustlora-decoder", daemon=True).start()
 
-    async def prepare(
-        self, tenant: str, files: Sequence[bytes | TrustLoraError], *, needs_pixels: bool
-    ) -> list[Outcome]:
-        """An error that comes in passes through."""
-        on_device = self.name == "device" and not needs_pixels
-        quick = [self._at_once(file, on_device) for file in files]
-        slow = [
-            f for f, done in zip(files, quick, strict=True) if not done and isinstance(f, bytes)
-        ]
-        if not slow:
-            return [outcome for outcome in quick if outcome]
-        # A tenant has only so many images in the pool at once, so others never wait behind a flood.
-        turns = self._turns.setdefault(tenant, asyncio.Semaphore(2 * _THREADS))
+    def submit(
+        self, runtime: ModelRuntime, tenant: str, files: Sequence[File], *, needs_pixels: bool
+    ) -> Future[list[Decoded | TrustLoraError]]:
+        """Queues a request's files, and returns one future for an input or an error for each.
 
-        async def in_pool(file: bytes) -> Outcome:
-            async with turns:
-                return await asyncio.wrap_future(self._pool.submit(self._prepare, file, on_device))
-
-        done = iter(
-            [await in_pool(slow[0])]
-            if len(slow) == 1
-            else await asyncio.gather(*map(in_pool, slow))
-        )
-        return [outcome or next(done) for outcome in quick]
+        Where the model's JPEGs are decoded on the device they stay bytes, unless `needs_pixels`.
+        """
+        request = _Request(runtime, files, runtime.decoder == "device" and not needs_pixels)
+        slow = []
+        for place, file in enumerate(files):
+            if isinstance(file, TrustLoraError):
+                request.outcomes[place] = file
+            elif outcome := self._at_once(request, file):
+                request.outcomes[place] = outcome
+            else:
+                slow.append((request, place, file))
+        if slow:
+            with self._changed:
+                self._waiting.setdefault(tenant, deque()).extend(slow)
+                self._changed.notify(len(slow))
+        else:
+            request.finish_if_complete()
+        return request.future
 
     def close(self) -> None:
-        self._pool.shutdown()
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
 
-    def _at_once(self, file: bytes | TrustLoraError, on_device: bool) -> Outcome | None:
-        if isinstance(file, TrustLoraError):
-            return file
+    def _work(self) -> None:
+        while turn := self._next_turn():
+            self._serve(*turn)
+            del turn  # Or an idle thread would keep its last request in memory.
+
+    def _next_turn(self) -> tuple[_Request, int, bytes] | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._is_closed)
+            if not self._waiting:
+                return None
+            tenant, turns = self._waiting.popitem(last=False)
+            if len(turns) > 1:
+                self._waiting[tenant] = turns
+            return turns.popleft()
+
+    def _serve(self, request: _Request, place: int, file: bytes) -> None:
+        if request.future.done():
+            return
+        try:
+            request.outcomes[place] = self._for_device(request, file) or self._decode(request, file)
+        except TrustLoraError as error:
+            request.outcomes[place] = error.with_traceback(None)
+        except Exception as error:  # A defect, which the caller must hear of.
+            with suppress(InvalidStateError):
+                request.future.set_exception(error)
+        request.finish_if_complete()
+
+    def _at_once(self, request: _Request, file: bytes) -> Decoded | TooLarge | None:
         if len(file) > (limit := self._settings.max_image_bytes):
             return TooLarge(
                 f"The image is {len(file):,} bytes, over the limit of {limit:,}. "
                 "Shrink it, or raise --max-image-bytes."
             )
-        return self._for_device(file) if on_device and len(file) <= _MOST_BYTES_INLINE else None
+        return self._for_device(request, file) if len(file) <= _MOST_BYTES_INLINE else None
 
-    def _for_device(self, file: bytes) -> Prepared | None:
-        plain = as_plain_jpeg(file, self._settings.max_image_pixels)
-        return Prepared(plain, plain.fingerprint) if plain else None
+    def _for_device(self, request: _Request, file: bytes) -> Decoded | None:
+        plain = request.on_device and as_plain_jpeg(file, self._settings.max_image_pixels)
+        return Decoded(plain, plain.fingerprint) if plain else None
 
-    def _prepare(self, file: bytes, on_device: bool) -> Outcome:
-        if on_device and (prepared := self._for_device(file)):
-            return prepared
-        enough = None if self.name == "exact" else self._steps.enough_edge
-        try:
-            picture = decode(file, self._settings.max_image_pixels, enough)
-        except TrustLoraError as error:
-            return error
-        return Prepared(self._steps.enlarge(self._steps.view(picture)), file_fingerprint(file))
-
-
-def _choose(network: Network, settings: Settings) -> str:
-    wanted = settings.decoder
-    if wanted == "device" or (wanted == "auto" and network.device.type == "cuda"):
-        if not (problem := why_not_on_device(network.preprocessing, network.device)):
-            return "device"
-        if wanted == "device":
-            raise InvalidInput(f"--decoder device cannot be used: {problem}")
-        _log.warning("JPEGs are decoded on the CPU, since on the device %s", problem)
-    return "reduced" if wanted == "auto" else wanted
+    def _decode(self, request: _Request, file: bytes) -> Decoded:
+        steps = request.runtime.preprocessing
+        enough = None if request.runtime.decoder == "exact" else steps.enough_edge
+        picture = decode(file, self._settings.max_image_pixels, enough)
+        return Decoded(steps.enlarge(steps.view(picture)), file_fingerprint(file))

@@ -1,98 +1,62 @@
-"""One image's decision at several values of α. It counts as no traffic."""
+"""Explanations: one image's decision at several values of α. They count as no traffic."""
 
 import asyncio
 import base64
 import io
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from PIL import Image
 
-from trustlora.decision.decider import Reason
 from trustlora.decision.thresholds import Standing
-from trustlora.errors import TrustLoraError
 from trustlora.images.preprocess import Pixels
-from trustlora.inference.answers import Candidate
-from trustlora.inference.pipeline import reason_under_drift
-from trustlora.registry.runtime import Finding, Predictor
-from trustlora.tenants.manager import Tenant, TenantManager
-from trustlora.tenants.monitors import TenantMonitors
-from trustlora.tenants.plan import Plan
+from trustlora.inference.answers import Verdict
+from trustlora.inference.decoder import File
+from trustlora.inference.pipeline import InferencePipeline
+from trustlora.tenants.manager import TenantManager
 
-_ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
-IMAGES_RUN = len(_ALPHAS)
+ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _TOP = 3
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Verdict):
+    """An image's label at one α, accepted or rejected."""
+
     alpha: float
     calibration: Standing
-    label: str
-    decision: Literal["accept", "reject"]
-    reason: Reason | None
-    confidence: float
-    score: float
-    threshold: float | None
-    top: list[Candidate]
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """An image as the model sees it, and its outcome under the tenant's policy and at each α."""
+
     image: str
     """What the network was given, as a PNG in a data: URL."""
     result: Outcome
     by_alpha: list[Outcome]
 
 
-class Explainer:
-    def __init__(
-        self, predictor: Predictor, tenants: TenantManager, monitors: TenantMonitors
-    ) -> None:
-        self._predictor = predictor
-        self._tenants = tenants
-        self._monitors = monitors
-
-    async def explain(self, tenant: Tenant, image: bytes | TrustLoraError) -> Explanation:
-        watch = self._monitors.watch(tenant.name, tenant.plan)
-        drift = bool(watch and watch.alarm)
-        own = await self._find(tenant, tenant.plan, image)
-        result = _outcome(tenant.plan, own, drift)
-        by_mix = {tenant.plan.mix.id: result}
-        for alpha in _ALPHAS:
-            change = {"alpha": alpha}
-            plan = await asyncio.to_thread(self._tenants.plan_with, tenant, change, checked=False)
-            if plan.mix.id not in by_mix:
-                by_mix[plan.mix.id] = _outcome(plan, await self._find(tenant, plan, image), drift)
-        by_alpha = sorted(by_mix.values(), key=lambda outcome: outcome.alpha)
-        return Explanation(
-            await asyncio.to_thread(_data_url, np.asarray(own.image)), result, by_alpha
-        )
-
-    async def _find(self, tenant: Tenant, plan: Plan, image: bytes | TrustLoraError) -> Finding:
-        (finding,) = await self._predictor.predict(
-            tenant.name, plan, [image], _TOP, needs_pixels=True
-        )
-        if isinstance(finding, TrustLoraError):
-            raise finding
-        return finding
-
-
-def _outcome(plan: Plan, finding: Finding, drift: bool) -> Outcome:
-    verdict = finding.verdict
-    reason = reason_under_drift(plan, verdict.reason, drift)
-    return Outcome(
-        alpha=plan.policy.alpha,
-        calibration=plan.calibration,
-        label=finding.top[0].label,
-        decision="reject" if reason else "accept",
-        reason=reason,
-        confidence=verdict.confidence,
-        score=verdict.score,
-        threshold=plan.threshold,
-        top=finding.top,
+async def explain_image(
+    pipeline: InferencePipeline, tenants: TenantManager, name: str, file: File
+) -> Explanation:
+    tenant, by_mix = tenants.get(name), dict[str, Outcome]()
+    monitor = tenants.monitors.drift_monitor(name, tenant.plan)
+    others = await asyncio.to_thread(
+        lambda: [tenants.plan_with(tenant, {"alpha": alpha}, checked=False) for alpha in ALPHAS]
     )
+    for plan in (tenant.plan, *others):
+        if plan.mix.id not in by_mix:
+            found = await pipeline.classify(tenant.runtime, name, plan, [file], needs_pixels=True)
+            if found.errors:
+                raise found.errors[0]
+            (verdict,) = found.verdicts(_TOP, drift=bool(monitor and monitor.alarm))
+            by_mix[plan.mix.id] = Outcome(
+                **vars(verdict), alpha=plan.policy.alpha, calibration=plan.calibration
+            )
+    image = await asyncio.to_thread(_data_url, np.asarray(found.inputs[0].image))
+    by_alpha = sorted(by_mix.values(), key=lambda outcome: outcome.alpha)
+    return Explanation(image, by_mix[tenant.plan.mix.id], by_alpha)
 
 
 def _data_url(pixels: Pixels) -> str:

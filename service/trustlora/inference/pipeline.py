@@ -1,161 +1,180 @@
-"""Answers a tenant's request: predicts, tells monitoring, and signs each answer."""
+"""The inference pipeline: a request's files to pixels, outputs, decisions and answers."""
 
-import random
+import asyncio
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Literal
+from typing import TypeVar
 
-from trustlora.calibration.trust_references import Trust, TrustScorer
-from trustlora.decision.decider import Reason
-from trustlora.errors import TrustLoraError
+import numpy as np
+
+from trustlora.decision.decider import NO_DECISIONS
+from trustlora.engine.jobs import Results, are_finite
+from trustlora.errors import InvalidPolicy, TrustLoraError
 from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
-from trustlora.feedback.response_rate import NO_SERIES, AuditCounter
-from trustlora.inference.answers import Candidate
+from trustlora.feedback.state import FeedbackState
+from trustlora.inference.answers import Answer, Classified, Prediction, Trust
+from trustlora.inference.decoder import Decoded, DecoderPool, File
 from trustlora.monitoring.activity import tally
-from trustlora.registry.runtime import Finding, Predictor
-from trustlora.tenants.manager import Tenant
-from trustlora.tenants.monitors import TenantMonitors
+from trustlora.monitoring.drift_monitor import DriftMonitor
+from trustlora.registry.runtime import ModelRuntime
+from trustlora.tenants.admission import AdmissionController
+from trustlora.tenants.manager import Tenant, TenantManager
 from trustlora.tenants.plan import Plan
-from trustlora.tenants.rate_limits import RateLimits
 
-
-@dataclass(frozen=True)
-class Answer:
-    id: str
-    label: str
-    decision: Literal["accept", "reject"]
-    reason: Reason | None
-    confidence: float
-    score: float
-    threshold: float | None
-    audit: bool
-    top: list[Candidate]
-    trust: Trust | None
-
-
-@dataclass(frozen=True)
-class Question:
-    images: Sequence[bytes | TrustLoraError]
-    top_k: int
-    trust: bool
-    other_plan: Plan | None
-    """For this request only, so its scores say nothing of drift."""
-
-
-def reason_under_drift(plan: Plan, reason: Reason | None, drift: bool) -> Reason | None:
-    return reason or ("drift" if drift and plan.policy.on_drift == "reject" else None)
+_Value = TypeVar("_Value")
 
 
 class InferencePipeline:
+    """Answers requests. `classify` runs the model, and `predict` adds all that serving owes."""
+
     def __init__(
         self,
-        predictor: Predictor,
-        trust: TrustScorer,
-        monitors: TenantMonitors,
+        tenants: TenantManager,
+        admission: AdmissionController,
+        decoder: DecoderPool,
+        feedback: FeedbackState,
         signer: PredictionIdSigner,
-        rate_limits: RateLimits,
     ) -> None:
-        self.rate_limits = rate_limits
-        self._predictor = predictor
-        self._trust = trust
-        self._monitors = monitors
+        self._tenants = tenants
+        self._admission = admission
+        self._decoder = decoder
+        self._feedback = feedback
         self._signer = signer
 
-    def check_room(self, tenant: str, images: int = 1, *, spend: bool = False) -> None:
-        """Also before a body is read, so that a refusal costs little.
+    async def predict(
+        self,
+        name: str,
+        files: Sequence[File],
+        *,
+        alpha: float | None = None,
+        top_k: int = 1,
+        trust: bool = False,
+    ) -> Prediction:
+        """Admits a tenant's request, classifies it, tells monitoring, and signs each answer.
 
-        A request that the queue refuses does not count against the rate limit.
+        A request's only image raises its error. `alpha` is for this request alone.
         """
-        self._predictor.admission.check(tenant, images)
-        self.rate_limits.check(tenant, images, spend=spend)
-
-    async def answer(
-        self, tenant: Tenant, question: Question
-    ) -> tuple[list[Answer | TrustLoraError], bool]:
-        """An answer or an error in each image's place, and whether the drift alarm is up."""
-        wants_trust = question.trust or tenant.plan.policy.trust
-        room = self._trust.admission.hold(tenant.name, len(question.images))
-        with room if wants_trust else nullcontext():
-            self.check_room(tenant.name, len(question.images), spend=True)
-            return await self._answer(tenant, question, wants_trust)
-
-    async def _answer(
-        self, tenant: Tenant, question: Question, wants_trust: bool
-    ) -> tuple[list[Answer | TrustLoraError], bool]:
-        started, name, plan = time.perf_counter(), tenant.name, question.other_plan or tenant.plan
+        tenant, monitors = self._tenants.get(name), self._tenants.monitors
+        plan, trust = tenant.plan, trust or tenant.plan.policy.trust
         # Taken first, so that a request under an overtaken policy still heeds that policy's alarm.
-        watch = self._monitors.watch(name, tenant.plan)
-        outcomes = await self._predictor.predict(
-            name, plan, question.images, question.top_k, needs_pixels=wants_trust
-        )
-        findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
-        images, is_own = [finding.fingerprint for finding in findings], not question.other_plan
-        if watch and is_own:
-            self._monitors.observe(name, watch, images, [f.verdict.score for f in findings])
+        monitor = observer = monitors.drift_monitor(name, plan)
+        if alpha is not None:
+            # Scores under another α say nothing of drift, so nothing observes them.
+            plan, observer = await asyncio.to_thread(self._tenants.plan_at, tenant, alpha), None
 
-        trusts: Sequence[Trust | None] = [None] * len(findings)
-        if wants_trust and findings:
-            scored, reference = await self._trust.score(name, plan, findings, may_calibrate=is_own)
-            trusts = scored
-            if watch and is_own:
-                watch.observe_trust(images, [trust.score for trust in scored], reference)
+        with self._admission.trust_queue.hold(name, len(files)) if trust else nullcontext():
+            self._admission.check(name, len(files), spend=True)
+            started = time.perf_counter()
+            found = await self.classify(tenant.runtime, name, plan, files, needs_pixels=trust)
+            if len(files) == 1 and found.errors:
+                raise found.errors[0]
+            if observer:
+                images = [decoded.fingerprint for decoded in found.inputs]
+                monitors.observe(name, observer, images, found.decisions.scores)
+            trusts = await self._trust(tenant, found, observer) if trust and found.inputs else None
 
-        drift = bool(watch and watch.alarm)
-        series = watch.series if watch and is_own else None
-        answers = [
-            self._sign(tenant, plan, finding, trust, drift, series)
-            for finding, trust in zip(findings, trusts, strict=True)
-        ]
+        drift = bool(monitor and monitor.alarm)
+        answers = self._answers(tenant, found, top_k, trusts, observer, drift)
         if answers:
             # The odd TRUST request would drown the latency of the tenant's usual ones.
-            is_usual = wants_trust == plan.policy.trust
-            seconds = time.perf_counter() - started if is_usual else None
+            seconds = time.perf_counter() - started if trust == plan.policy.trust else None
             pairs = [(answer.label, answer.reason) for answer in answers]
             counts = tally(pairs, 1 - plan.expected_coverage, seconds, drift=drift)
-            self._monitors.count(name, [answer.decision for answer in answers], counts)
-        in_order = iter(answers)
-        return [o if isinstance(o, TrustLoraError) else next(in_order) for o in outcomes], drift
+            monitors.count(name, [answer.decision for answer in answers], counts)
+        facts = name, tenant.revision, plan.policy.alpha, plan.mix.id, plan.calibration, drift
+        return Prediction(*facts, found.with_errors(answers))
 
-    def _sign(
+    async def classify(
+        self,
+        runtime: ModelRuntime,
+        tenant: str,
+        plan: Plan,
+        files: Sequence[File],
+        *,
+        needs_pixels: bool = False,
+    ) -> Classified:
+        """Decodes the files, runs them as one job, and decides. It counts as no traffic."""
+        with self._admission.queue.hold(tenant, len(files)):
+            decoding = self._decoder.submit(runtime, tenant, files, needs_pixels=needs_pixels)
+            outcomes = dict(enumerate(await _result(decoding)))
+            inputs = {place: own for place, own in outcomes.items() if isinstance(own, Decoded)}
+            results = Results(0, (), {})
+            if images := [decoded.image for decoded in inputs.values()]:
+                results = await _result(runtime.submit(tenant, plan.mix, images))
+
+        errors = {place: own for place, own in outcomes.items() if isinstance(own, TrustLoraError)}
+        for row, place in enumerate(list(inputs) if results.errors else ()):
+            if isinstance(error := results.errors.get(row), TrustLoraError):
+                errors[place] = error
+                del inputs[place]
+            elif error:
+                raise error
+        if not inputs:
+            return Classified(plan, runtime.labels, [], np.zeros((0, 1)), NO_DECISIONS, errors)
+        if not are_finite(results.arrays):
+            raise InvalidPolicy(
+                f"The mix {plan.mix.id} overflows the network. Lower the policy's weights, "
+                "or roll the adapter back."
+            )
+        outputs = [array.astype(np.float64) for array in results.arrays]
+        decisions = plan.decider.decide(*outputs)
+        return Classified(plan, runtime.labels, [*inputs.values()], outputs[0], decisions, errors)
+
+    async def _trust(
+        self, tenant: Tenant, found: Classified, observer: DriftMonitor | None
+    ) -> list[Trust]:
+        plan, runtime = found.plan, tenant.runtime
+        pixels, images = zip(*found.inputs, strict=True)
+        job = runtime.submit(tenant.name, plan.mix, pixels, trust=True)
+        scores, steps = (await _result(job)).complete_arrays()
+        if not are_finite([scores]):
+            raise InvalidPolicy(f"TRUST overflows under the mix {plan.mix.id}. Lower its weights.")
+        reference = await _result(
+            runtime.trust_references.find(
+                plan.source, plan.mix, plan.decider.table, may_make=plan is tenant.plan
+            )
+        )
+        if observer:
+            observer.observe_trust(images, scores.tolist(), reference)
+        places: list[float | None] = [None] * len(scores)
+        if reference:
+            places = reference.percentiles(scores, plan.decider.rule.traffic).tolist()
+        return list(map(Trust, scores.tolist(), places, steps.tolist()))
+
+    def _answers(
         self,
         tenant: Tenant,
-        plan: Plan,
-        finding: Finding,
-        trust: Trust | None,
+        found: Classified,
+        top_k: int,
+        trusts: list[Trust] | None,
+        observer: DriftMonitor | None,
         drift: bool,
-        series: AuditCounter | None,
-    ) -> Answer:
-        verdict = finding.verdict
-        reason = reason_under_drift(plan, verdict.reason, drift)
-        audit = random.random() < plan.policy.audit_rate
-        place = series.count(accepted=reason is None) if audit and series else (NO_SERIES, 0, 0)
-        record = PredictionRecord(
-            tenant=tenant.name,
-            issued_at=time.time(),
-            revision=tenant.revision,
-            scale=plan.scale,
-            promise=plan.promise,
-            predicted=verdict.label,
-            score=verdict.score,
-            confidence=verdict.confidence,
-            accepted=reason is None,
-            audit=audit,
-            image=finding.fingerprint,
-            series=place[0],
-            accepted_so_far=place[1],
-            rejected_so_far=place[2],
-        )
-        return Answer(
-            id=self._signer.sign(record),
-            label=finding.top[0].label,
-            decision="reject" if reason else "accept",
-            reason=reason,
-            confidence=verdict.confidence,
-            score=verdict.score,
-            threshold=plan.threshold,
-            audit=audit,
-            top=finding.top,
-            trust=trust,
-        )
+    ) -> list[Answer]:
+        plan, answers = found.plan, []
+        for row, verdict in enumerate(found.verdicts(top_k, drift=drift)):
+            accepted = verdict.reason is None
+            audit, place = self._feedback.draw_audit(plan, observer, accepted=accepted)
+            record = PredictionRecord(
+                tenant=tenant.name,
+                issued_at=time.time(),
+                revision=tenant.revision,
+                scale=plan.scale,
+                promise=plan.promise,
+                predicted=int(found.decisions.labels[row]),
+                score=verdict.score,
+                confidence=verdict.confidence,
+                accepted=accepted,
+                audit=audit,
+                image=found.inputs[row].fingerprint,
+                **place._asdict(),
+            )
+            signed, trust = self._signer.sign(record), trusts[row] if trusts else None
+            answers.append(Answer(**vars(verdict), id=signed, audit=audit, trust=trust))
+        return answers
+
+
+async def _result(future: Future[_Value]) -> _Value:
+    """Waits for another thread's future, which is cancelled if this wait is."""
+    return future.result() if future.done() else await asyncio.wrap_future(future)

@@ -1,0 +1,1 @@
+"""Monitoring: drift, accuracy without labels, counts over time, and Prometheus metrics."""

@@ -21,6 +21,11 @@ _ROUNDS = 100
 
 @dataclass(frozen=True)
 class AccuracyModel:
+    """Each kind of image's distribution of scores, and its accuracy at each score.
+
+    `edges` is (bins - 1,), and `chances` and `accuracies` are (kinds, bins).
+    """
+
     edges: Floats
     chances: Floats
     """By kind and bin: the chance of a score in that bin."""

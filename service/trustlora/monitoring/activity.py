@@ -1,14 +1,16 @@
-"""What each tenant was answered over time. Counted in memory, and stored a few seconds later."""
+"""Activity: counts of each tenant's answers over time, kept in memory and stored soon after."""
 
 import math
 import secrets
 import threading
+import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from trustlora.background import BackgroundLoop
 from trustlora.errors import Unavailable
 from trustlora.store.activity import ActivityStore, Period
 
@@ -17,10 +19,13 @@ Counts = Mapping[str, float]
 """Keys are `kind:name`, as `tally` writes them. They are stored, so their form is fixed."""
 
 _LATENCY_BINS_AN_OCTAVE = 8
+_FLUSH_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Span:
+    """A stretch of time that a chart shows: so many `periods` of `step` seconds."""
+
     step: int
     periods: int = 120
 
@@ -71,7 +76,7 @@ def of_kind(counts: Counts, kind: str) -> dict[str, int]:
 
 
 def latency(counts: Counts, quantile: float) -> float | None:
-    """In seconds, to within 5%."""
+    """A quantile of the latency in seconds, to within 5%."""
     bins = sorted((int(name), count) for name, count in of_kind(counts, "latency").items())
     left = quantile * sum(count for _, count in bins)
     for number, count in bins:
@@ -81,7 +86,10 @@ def latency(counts: Counts, quantile: float) -> float | None:
 
 
 class ActivityLog:
-    """Holds the open periods, and closed ones until they are stored or too old to be shown."""
+    """The counts of this process's answers, by tenant and period.
+
+    It holds the open periods, and closed ones until they are stored or too old to be shown.
+    """
 
     def __init__(self, store: ActivityStore) -> None:
         self._store = store
@@ -105,6 +113,15 @@ class ActivityLog:
                     periods[key] = Counter()
                 periods[key].update(counts)
                 self._unstored.add((tenant, *key))
+
+    @contextmanager
+    def flushing(self) -> Iterator[None]:
+        """Flushes in the background, and a last time on leaving."""
+        try:
+            with BackgroundLoop("activity", lambda: self.flush(time.time()), _FLUSH_SECONDS):
+                yield
+        finally:
+            self.flush(time.time())
 
     def flush(self, now: float) -> None:
         with self.storing:
@@ -133,7 +150,7 @@ class ActivityLog:
     def read(
         self, tenants: Collection[str], span: Span, now: float
     ) -> dict[str, dict[int, Counts]]:
-        """By tenant and start, for the periods that had traffic."""
+        """All replicas' counts by tenant and start, for the periods that had traffic."""
         since = span.starts(now)[0]
         with self._counting:
             own: dict[Period, dict[str, float]] = {

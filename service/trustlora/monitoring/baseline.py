@@ -1,4 +1,4 @@
-"""The scores that a threshold was set on, as live scores are compared with them."""
+"""The baseline: the scores that a threshold was set on, which live scores are compared with."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -17,6 +17,8 @@ _QUANTILES = 1000
 
 @dataclass(frozen=True)
 class Baseline:
+    """Calibration's scores as 1,000 `quantiles`, with their accuracy."""
+
     quantiles: Floats
     size: int
     """The number of independent images that it is worth. At 0 nothing can be compared with it."""
@@ -40,7 +42,7 @@ class Baseline:
         return cls(quantiles, size, float(np.average(~sample.wrong, weights=sample.weights)), model)
 
     def percentiles(self, scores: Floats) -> Floats:
-        """A tie counts as the higher place, so that it never looks like drift."""
+        """Each score's place from 0 to 1. A tie takes the higher, so it never looks like drift."""
         return np.searchsorted(self.quantiles, scores, side="right") / _QUANTILES
 
 

@@ -47,6 +47,8 @@ def distance(percentiles: Floats) -> float:
 
 
 class DriftTest:
+    """The alarm on a moving window of distinct images, raised when too many score low."""
+
     def __init__(self, reference_size: int) -> None:
         self.limit = alarm_limit(reference_size)
         # Lower than the limit, or an alarm near it would come and go with every image.
@@ -58,7 +60,7 @@ class DriftTest:
         """While the alarm is up: when the shift seems to have begun, if the window saw that."""
 
     def add(self, image: int, percentile: float, score: float, now: float) -> bool:
-        """False for a repeat, which is no new evidence."""
+        """Adds an image. False for a repeat, which is no new evidence."""
         is_new = self.window.add(image, percentile, score, now)
         self.low = self.window.count_under(LOW_SHARE)
         if self.alarm and self.low <= self._clears_at:

@@ -1,4 +1,4 @@
-"""One tenant's recent scores against one baseline. Its memory is fixed."""
+"""The drift monitor, which compares one tenant's recent scores with a baseline."""
 
 import threading
 from collections.abc import Sequence
@@ -9,7 +9,6 @@ import numpy as np
 from trustlora.decision.arrays import Floats
 from trustlora.decision.traffic import Traffic
 from trustlora.decision.trust import TrustReference
-from trustlora.feedback.response_rate import AuditCounter
 from trustlora.monitoring import drift
 from trustlora.monitoring.baseline import Baseline
 from trustlora.monitoring.mmd import trust_mmd
@@ -22,7 +21,7 @@ _BINS = 24
 
 @dataclass(frozen=True)
 class Drift:
-    """A statistic is None while it has too few images."""
+    """What the latest distinct images say of drift. A statistic is None while it has too few."""
 
     alarm: bool
     images: int
@@ -40,7 +39,7 @@ class Drift:
 
 @dataclass(frozen=True)
 class ScoreHistogram:
-    """Shares by bin. The outer bins also hold what lies beyond them."""
+    """Calibration's and recent scores, as shares by bin. The outer bins hold the tails too."""
 
     edges: list[float]
     calibration: list[float]
@@ -48,9 +47,10 @@ class ScoreHistogram:
 
 
 class DriftMonitor:
+    """One tenant's recent scores against one baseline, in a fixed amount of memory."""
+
     def __init__(self, baseline: Baseline, traffic: Traffic) -> None:
         self.baseline = baseline
-        self.series = AuditCounter()
         self._traffic = traffic
         self._test = drift.DriftTest(max(baseline.size, 1))
         self._trust = Window(_TRUST_WINDOW, columns=1)
@@ -67,7 +67,7 @@ class DriftMonitor:
         return self._test.onset
 
     def observe(self, images: Sequence[int], scores: Floats, now: float) -> list[float]:
-        """Takes the images' fingerprints. Returns the percentiles of those that are no repeats."""
+        """Adds n images' fingerprints and scores, and returns the percentiles of the new images."""
         if not self.baseline.size:
             return []
         percentiles = self.baseline.percentiles(scores).tolist()

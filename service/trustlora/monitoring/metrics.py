@@ -21,6 +21,8 @@ _LIMIT_STATUSES = (408, 413, 429, 504)
 
 
 class Metrics:
+    """The process's Prometheus registry and its instruments, which all models share."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -47,6 +49,9 @@ class Metrics:
         self._refusals = counter("refusals", "Requests that met a limit.", ["status"])
         for status in _LIMIT_STATUSES:
             self._refusals.labels(status)
+        self.front_end_requests = counter(
+            "front_end_requests", "Requests through a front end, by what it did.", ["body"]
+        )
         self.worker_up = gauge("worker_up", "0 while the worker is dead or stuck.")
         self.database_up = gauge("database_up", "0 while the database cannot be read.")
         self.replicas = gauge("replicas", "Living replicas on this database.")

@@ -1,4 +1,4 @@
-"""The latest values of distinct images, in a fixed amount of memory."""
+"""A moving window of distinct images."""
 
 import numpy as np
 
@@ -9,6 +9,8 @@ _LIFE_IN_CAPACITIES = 10
 
 
 class Window:
+    """The latest values of up to `capacity` distinct images, shaped (capacity, columns)."""
+
     def __init__(self, capacity: int, columns: int) -> None:
         self._images = np.zeros(capacity, np.int64)
         self._last_seen = np.zeros(capacity, np.int64)
@@ -20,7 +22,7 @@ class Window:
         return min(self._added, len(self._images))
 
     def add(self, image: int, *values: float) -> bool:
-        """False for a repeat, which keeps its place and its first values."""
+        """Adds an image's row. False for a repeat, which keeps its place and its first values."""
         self.offered += 1
         if self.offered % len(self._images) == 0:
             self._drop_unseen()
@@ -33,11 +35,11 @@ class Window:
         return True
 
     def count_under(self, limit: float) -> int:
-        """In the first column."""
+        """How many rows have a first column under `limit`."""
         return int(np.count_nonzero(self._rows[: len(self), 0] < limit))
 
     def columns(self) -> Floats:
-        """A copy, oldest first."""
+        """A copy of the values, shaped (columns, images), oldest first."""
         return np.roll(self._rows[: len(self)], -self._added, axis=0).T
 
     def _drop_unseen(self) -> None:

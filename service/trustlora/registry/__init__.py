@@ -1,0 +1,1 @@
+"""Loaded models and their adapters. `ModelRuntime` is one loaded version."""

@@ -1,97 +1,106 @@
-"""A request's path: bytes, image, queue, logits and features, score, decision."""
+"""`ModelRuntime`: everything that belongs to one loaded version of a model."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 
-from trustlora.calibration.tables import all_finite
-from trustlora.decision.decider import Verdict
+from trustlora.calibration.sets import CalibrationSets
+from trustlora.calibration.trust_references import TrustReferences
 from trustlora.engine.autotune import choose_backend
 from trustlora.engine.executor import Executor
-from trustlora.engine.inputs import Image
-from trustlora.engine.reference import ReferenceRunner
+from trustlora.engine.inputs import Image, why_not_on_device
+from trustlora.engine.jobs import Arrays, Job, Results, are_finite
 from trustlora.engine.scheduler import Scheduler
-from trustlora.errors import InvalidPolicy, TrustLoraError
-from trustlora.inference.answers import Candidate, Decisions
-from trustlora.inference.decoder import Decoder, Prepared
-from trustlora.inference.waiting import all_done
+from trustlora.errors import InvalidInput
+from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
 from trustlora.model.folder import Model
+from trustlora.model.network import Network
 from trustlora.monitoring.metrics import Metrics
-from trustlora.settings import Settings
-from trustlora.tenants.admission import Admission
-from trustlora.tenants.plan import Plan
+from trustlora.registry.adapters import AdapterRegistry
+from trustlora.settings import Decoder, Settings
+from trustlora.store.database import Database
+from trustlora.trust.executor import TrustExecutor
 
-# No tenant can have this name, so the service's own work takes its own turn in the queue.
-_OWN_LANE = ""
+# No tenant can have this name, so the service's own checks take their own turn in the queue.
+_SERVICE = ""
 
-
-@dataclass(frozen=True)
-class Finding:
-    """What the network and a plan make of one image."""
-
-    verdict: Verdict
-    top: list[Candidate]
-    image: Image
-    fingerprint: int
+_log = logging.getLogger(__name__)
 
 
-class Predictor:
-    def __init__(self, model: Model, settings: Settings, metrics: Metrics) -> None:
-        self._decisions = Decisions(model.manifest.labels)
-        self._size = model.manifest.preprocessing.input_size
-        # It counts images from before decoding, which is work and memory too.
-        self.admission = Admission(settings.queue_size, "queue", "--queue-size")
-        metrics.queue_images.set_function(lambda: self.admission.total)
-        self.decoder = Decoder(model.network, settings)
-        self.setup = choose_backend(model, settings)
-        engine = Executor(self.setup, model.manifest.preprocessing, settings.cache_bytes, metrics)
-        self.worker = Scheduler(
-            engine, ReferenceRunner(model.network), metrics, settings.worker_timeout
-        )
+class ModelRuntime:
+    """A model that is ready to serve, with its adapters, tables, preprocessing and executors.
 
-    async def predict(
+    It owns no device thread and no cache. Any number of runtimes share one scheduler, and with it
+    the weight cache's budget.
+    """
+
+    def __init__(
         self,
-        tenant: str,
-        plan: Plan,
-        files: Sequence[bytes | TrustLoraError],
-        top_k: int,
-        *,
-        needs_pixels: bool = False,
-    ) -> list[Finding | TrustLoraError]:
-        """A finding or an error in each image's place. An error that comes in passes through."""
-        with self.admission.hold(tenant, len(files)):
-            prepared = await self.decoder.prepare(tenant, files, needs_pixels=needs_pixels)
-            sound = {place: p for place, p in enumerate(prepared) if isinstance(p, Prepared)}
-            futures = self.worker.submit(tenant, plan.mix, [own.image for own in sound.values()])
-            await all_done(futures)
-        outcomes: dict[int, Finding | TrustLoraError] = {
-            place: error
-            for place, error in enumerate(prepared)
-            if isinstance(error, TrustLoraError)
-        }
-        outputs = {}
-        for place, future in zip(sound, futures, strict=True):
-            try:
-                outputs[place] = future.result()
-            except TrustLoraError as error:
-                outcomes[place] = error
-        decided = await self._decisions.decide(plan.decider, list(outputs.values()), top_k)
-        for place, own in zip(outputs, decided, strict=True):
-            if own is None:
-                raise InvalidPolicy(
-                    f"The mix {plan.mix.id} overflows the network. Lower the policy's weights, "
-                    "or roll the adapter back."
-                )
-            outcomes[place] = Finding(*own, sound[place].image, sound[place].fingerprint)
-        return [outcomes[place] for place in range(len(files))]
+        model: Model,
+        database: Database,
+        scheduler: Scheduler,
+        settings: Settings,
+        metrics: Metrics,
+    ) -> None:
+        self.model = model
+        self.labels = model.manifest.labels
+        self.preprocessing = steps = model.manifest.preprocessing
+        self.adapters = AdapterRegistry(model, database)
+        self.decoder = _choose_decoder(model.network, settings.decoder)
+        choice = choose_backend(model, settings)
+        self.executor = Executor(choice, steps, scheduler.lanes, scheduler.cache, metrics)
+        self.trust_executor = TrustExecutor(model.network, scheduler, metrics)
+        self.calibrations = CalibrationSets(model, database)
+        self.trust_references = TrustReferences(
+            partial(self.run_in_background, trust=True), self.trust_executor.batch_size
+        )
+        self._scheduler = scheduler
+
+    def submit(
+        self, tenant: str | None, mix: Mix, images: Sequence[Image], *, trust: bool = False
+    ) -> Future[Results]:
+        """Queues one job, for the network's outputs or for TRUST. It needs at least one image."""
+        executor = self.trust_executor if trust else self.executor
+        return self._scheduler.submit(Job(executor, tenant, mix, images))
+
+    def run_in_background(self, mix: Mix, views: list[Pixels], *, trust: bool = False) -> Arrays:
+        """Runs calibration views behind tenants' jobs, and waits for their outputs."""
+        pixels = list(map(self.preprocessing.enlarge, views))
+        return self.submit(None, mix, pixels, trust=trust).result().complete_arrays()
 
     def runs_finitely(self, mix: Mix) -> bool:
-        """Tries a mix on one image."""
-        noise = np.random.default_rng(0).integers(0, 256, (self._size, self._size, 3), np.uint8)
-        return all_finite(*self.worker.submit(_OWN_LANE, mix, [noise])[0].result())
+        """Whether a mix gives finite outputs for an image of noise."""
+        size = self.preprocessing.input_size
+        noise = np.random.default_rng(0).integers(0, 256, (size, size, 3), np.uint8)
+        return are_finite(self.submit(_SERVICE, mix, [noise]).result().complete_arrays())
+
+    def notices(self) -> list[str]:
+        """A line for each stored thing that is not served, since it is bound to another base."""
+        uploads = self.adapters.store.for_other_bases() - self.adapters.store.active().keys()
+        return [
+            f"The upload {name} was for another model. It is kept, but not served."
+            for name in sorted(uploads)
+        ] + [
+            f"The tenant {name}'s own calibration was for another model, so it is served on this "
+            "model's. Run `trustlora calibrate --tenant` again."
+            for name in sorted(self.calibrations.store.tenants_for_other_bases())
+        ]
 
     def close(self) -> None:
-        self.decoder.close()
-        self.worker.close()
+        self.trust_references.close()
+        self.calibrations.close()
+        self._scheduler.cache.clear(self.executor.network)
+
+
+def _choose_decoder(network: Network, wanted: Decoder) -> Decoder:
+    if wanted == "device" or (wanted == "auto" and network.device.type == "cuda"):
+        if not (problem := why_not_on_device(network.preprocessing, network.device)):
+            return "device"
+        if wanted == "device":
+            raise InvalidInput(f"--decoder device cannot be used: {problem}")
+        _log.warning("JPEGs are decoded on the CPU, since on the device %s", problem)
+    return "reduced" if wanted == "auto" else wanted

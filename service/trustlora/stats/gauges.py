@@ -1,22 +1,16 @@
 """Tenants' statistics as Prometheus gauges, worked out when they are scraped."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from trustlora.feedback.audit import Audit
+from trustlora.feedback.state import FeedbackState
 from trustlora.monitoring.drift_monitor import Drift
+from trustlora.tenants.manager import TenantManager
 
-
-@dataclass(frozen=True)
-class TenantReading:
-    tenant: str
-    max_risk: float | None
-    drift: Drift | None
-    audit: Audit | None
-
+_Values = dict[str, float | None]
 
 _MEANINGS = {
     "max_risk_ratio": "The policy's max_risk.",
@@ -33,16 +27,16 @@ _MEANINGS = {
 }
 
 
-def _values(reading: TenantReading) -> dict[str, float | None]:
-    values: dict[str, float | None] = {"max_risk_ratio": reading.max_risk}
-    if drift := reading.drift:
+def _values(max_risk: float | None, drift: Drift | None, audit: Audit | None) -> _Values:
+    values: _Values = {"max_risk_ratio": max_risk}
+    if drift:
         values |= {
             "score_drift": drift.distance,
             "drift_alarm": None if drift.images_needed else drift.alarm,
             "estimated_accuracy_ratio": drift.estimated_accuracy,
             "trust_mmd": drift.trust_mmd,
         }
-    if audit := reading.audit:
+    if audit:
         is_judged = audit.verdict is not None and audit.accepted_error is not None
         values |= {
             "calibration_error_ratio": audit.calibration_error,
@@ -56,16 +50,22 @@ def _values(reading: TenantReading) -> dict[str, float | None]:
 
 
 class TenantGauges(Collector):
-    def __init__(self, read: Callable[[], Iterable[TenantReading]]) -> None:
-        self._read = read
+    """The Prometheus collector of each tenant's drift and audit."""
+
+    def __init__(self, tenants: TenantManager, feedback: FeedbackState) -> None:
+        self._tenants = tenants
+        self._feedback = feedback
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         families = {
             name: GaugeMetricFamily(f"trustlora_{name}", meaning, labels=["tenant"])
             for name, meaning in _MEANINGS.items()
         }
-        for reading in self._read():
-            for name, value in _values(reading).items():
+        for tenant in self._tenants.all():
+            monitor = self._tenants.monitors.drift_monitor(tenant.name, tenant.plan)
+            drift = monitor.reading() if monitor else None
+            audit = self._feedback.last_known_audit(tenant.name, tenant.plan)
+            for name, value in _values(tenant.plan.policy.max_risk, drift, audit).items():
                 if value is not None:
-                    families[name].add_metric([reading.tenant], float(value))
+                    families[name].add_metric([tenant.name], float(value))
         yield from families.values()

@@ -1,4 +1,4 @@
-"""What a tenant's traffic has been like, and whether its promise still holds."""
+"""Statistics: what a tenant's traffic has been like, and whether its promise still holds."""
 
 import time
 from collections import Counter
@@ -10,10 +10,10 @@ from typing import Any, Literal, get_args
 
 from trustlora.errors import NotFound
 from trustlora.feedback.audit import Audit
+from trustlora.feedback.state import FeedbackState
 from trustlora.monitoring.activity import Counts, Span, latency, of_kind, total
 from trustlora.monitoring.drift_monitor import Drift, DriftMonitor, ScoreHistogram
 from trustlora.tenants.manager import Tenant, TenantManager
-from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.policy import Policy
 
 Health = Literal["uncalibrated", "broken", "drift", "ok"]
@@ -24,6 +24,8 @@ _MOST_CHANGES = 100
 
 @dataclass(frozen=True)
 class Rates:
+    """The counts, rejection ratio and latency of a tenant's answers over some time."""
+
     accepted: int
     rejected: int
     rejection_ratio: float | None
@@ -35,12 +37,16 @@ class Rates:
 
 @dataclass(frozen=True)
 class Moment(Rates):
+    """The rates of one period, which begins at `time`."""
+
     time: datetime
     drift: bool
 
 
 @dataclass(frozen=True)
 class LabelCount:
+    """How many answers with one label were accepted, and how many rejected."""
+
     label: str
     accepted: int
     rejected: int
@@ -48,6 +54,8 @@ class LabelCount:
 
 @dataclass(frozen=True)
 class PolicyChange:
+    """One revision of a tenant's policy, as a chart marks it."""
+
     time: datetime
     revision: int
     action: str
@@ -57,6 +65,8 @@ class PolicyChange:
 
 @dataclass(frozen=True)
 class Summary:
+    """A tenant's row in the overview."""
+
     tenant: Tenant
     health: Health
     totals: Rates
@@ -67,6 +77,8 @@ class Summary:
 
 @dataclass(frozen=True)
 class Details:
+    """All that a tenant's own page shows."""
+
     summary: Summary
     series: list[Moment]
     reasons: dict[str, int]
@@ -76,35 +88,38 @@ class Details:
 
 
 class StatsReader:
-    def __init__(self, tenants: TenantManager, monitors: TenantMonitors) -> None:
+    """Gathers tenants' statistics from their activity, drift monitors and audits."""
+
+    def __init__(self, tenants: TenantManager, feedback: FeedbackState) -> None:
         self._tenants = tenants
-        self._monitors = monitors
+        self._monitors = tenants.monitors
+        self._feedback = feedback
 
     def overview(
         self, span: Span, containing: str, most: int, only: str | None
     ) -> tuple[list[Summary], int]:
-        """Those in the worst health first, and how many have such a name in all."""
+        """Summaries with the worst health first, and the number of tenants that match in all."""
         ranked = []
         for tenant in self._tenants.all() if only is None else [self._tenants.get(only)]:
-            watch = self._monitors.watch(tenant.name, tenant.plan)
-            if watch and containing.lower() in tenant.name.lower():
-                audit = self._monitors.audits.last_known(tenant.name, tenant.plan)
+            monitor = self._monitors.drift_monitor(tenant.name, tenant.plan)
+            if monitor and containing.lower() in tenant.name.lower():
+                audit = self._feedback.last_known_audit(tenant.name, tenant.plan)
                 ranked.append(
-                    (get_args(Health).index(_health(tenant, watch, audit)), tenant, watch)
+                    (get_args(Health).index(_health(tenant, monitor, audit)), tenant, monitor)
                 )
         shown = sorted(ranked, key=lambda entry: entry[0])[:most]
         now = time.time()
         periods = self._monitors.activity.read([tenant.name for _, tenant, _ in shown], span, now)
         summaries = [
-            self._summary(tenant, watch, periods[tenant.name], span.starts(now))
-            for _, tenant, watch in shown
+            self._summary(tenant, monitor, periods[tenant.name], span.starts(now))
+            for _, tenant, monitor in shown
         ]
         return summaries, len(ranked)
 
     def details(self, name: str, span: Span) -> Details:
         with self._tenants.state_lock:
             tenant = self._tenants.get(name)
-            if not (watch := self._monitors.watch(name, tenant.plan)):
+            if not (monitor := self._monitors.drift_monitor(name, tenant.plan)):
                 raise NotFound(f"There is no tenant named {name!r}.")
         now = time.time()
         starts, periods = span.starts(now), self._monitors.activity.read([name], span, now)[name]
@@ -115,24 +130,24 @@ class StatsReader:
             for label, _ in (Counter(accepted) + Counter(rejected)).most_common()
         ]
         return Details(
-            self._summary(tenant, watch, periods, starts),
+            self._summary(tenant, monitor, periods, starts),
             [_moment(start, periods.get(start, {})) for start in starts],
             of_kind(overall, "reason"),
             labels,
             [change for change in self._changes(name) if change.time.timestamp() >= starts[0]],
-            watch.histogram(),
+            monitor.histogram(),
         )
 
     def _summary(
-        self, tenant: Tenant, watch: DriftMonitor, periods: Mapping[int, Counts], starts: range
+        self, tenant: Tenant, monitor: DriftMonitor, periods: Mapping[int, Counts], starts: range
     ) -> Summary:
-        audit = self._monitors.audits.of(tenant.name, tenant.plan)
+        audit = self._feedback.audit(tenant.name, tenant.plan)
         return Summary(
             tenant,
-            _health(tenant, watch, audit),
+            _health(tenant, monitor, audit),
             _rates(total(periods.values())),
             [_rates(periods[s]).rejection_ratio if s in periods else None for s in starts],
-            watch.reading(),
+            monitor.reading(),
             audit,
         )
 
@@ -145,12 +160,12 @@ class StatsReader:
             yield PolicyChange(after.created_at, after.revision, after.action, changed)
 
 
-def _health(tenant: Tenant, watch: DriftMonitor, audit: Audit | None) -> Health:
+def _health(tenant: Tenant, monitor: DriftMonitor, audit: Audit | None) -> Health:
     if tenant.plan.threshold is None:
         return "uncalibrated"
     if audit and audit.verdict == "broken":
         return "broken"
-    return "drift" if watch.alarm else "ok"
+    return "drift" if monitor.alarm else "ok"
 
 
 def _rates(counts: Counts) -> Rates:

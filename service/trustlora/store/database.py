@@ -21,26 +21,50 @@ _log = logging.getLogger(__name__)
 
 
 class Database:
+    """A SQLite or PostgreSQL database, whose failures are raised as `Unavailable`.
+
+    This is the one back-off after an outage: from a failed `probe` until one succeeds, every use
+    fails at once. So no caller waits out a time-out, and none needs a timer of its own.
+    """
+
     def __init__(self, name: str, engine: Engine) -> None:
         self.name = name
         self.is_shared = engine.dialect.name == "postgresql"
         """Whether other replicas may be using it."""
+        self.is_up = True
+        """As the last `probe` found it."""
         self._engine = engine
         self._turn = threading.local()
         self._complain_from = 0.0
 
+    def probe(self) -> None:
+        """Tries the database, and sets `is_up`. A service calls this several times a second."""
+        try:
+            with self._failing_clearly(), self._engine.connect() as connection:
+                connection.exec_driver_sql("SELECT 1 FROM alembic_version")
+        except Unavailable:
+            self.is_up = False
+            return
+        if not self.is_up:
+            _log.warning("The database answers again.")
+        self.is_up = True
+
+    def check_up(self) -> None:
+        if not self.is_up:
+            raise Unavailable("The database cannot be reached. Nothing changed. Retry shortly.")
+
     def transaction(self) -> AbstractContextManager[Connection]:
-        """Durable once it exits. It takes the write lock first, so that it waits its turn."""
+        """A write transaction, durable once it exits. It waits for the write lock first."""
         lock = f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})"
         return self._begin(lock if self.is_shared else "BEGIN IMMEDIATE")
 
     def reading(self) -> AbstractContextManager[Connection]:
-        """Of one moment's state."""
+        """A read-only transaction, which sees one moment's state."""
         snapshot = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
         return self._begin(snapshot if self.is_shared else "BEGIN")
 
     def unlocked(self) -> AbstractContextManager[Connection]:
-        """For rows that only this process writes."""
+        """A write transaction with no lock, for rows that only this process writes."""
         return self._begin("SET LOCAL synchronous_commit = off" if self.is_shared else "BEGIN")
 
     @contextmanager
@@ -49,6 +73,7 @@ class Database:
 
         Those share the lock's connection, so none can commit once the lock is lost.
         """
+        self.check_up()
         if not self.is_shared:
             yield
             return
@@ -66,6 +91,7 @@ class Database:
 
     @contextmanager
     def _begin(self, statement: str) -> Iterator[Connection]:
+        self.check_up()
         held: Connection | None = getattr(self._turn, "connection", None)
         if held is not None and held.invalidated:
             raise Unavailable("The connection to the database was lost. Retry shortly.")
@@ -110,7 +136,7 @@ def cause_of(error: BaseException) -> str:
 def upsert(
     connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]], *changing: str
 ) -> None:
-    """Where a row exists, its `changing` columns are replaced. By default that is all of them."""
+    """Inserts rows. Where one exists, its `changing` columns (by default all) are replaced."""
     statement = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
     names = changing or [column.name for column in table.c if not column.primary_key]
     changes = {name: statement.excluded[name] for name in names}

@@ -1,25 +1,30 @@
-"""A bound on what requests hold at once, of which no tenant can take all."""
+"""Admission: every limit that answers a tenant's request with 429 before work is spent on it."""
 
+import math
 import threading
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from trustlora.errors import Overloaded
+from trustlora.errors import Overloaded, RateLimited
+from trustlora.settings import Settings
 
 # The rest is kept for others, so that one tenant's flood cannot lock them out.
 _TENANT_SHARE = 0.75
 
 
-class Admission:
+class Quota:
+    """A bound on the images or bytes that requests hold at once, of which no tenant takes all."""
+
     def __init__(self, capacity: int, name: str, option: str, unit: str = "images") -> None:
+        self.total = 0
+        self._capacity = capacity
         self._name = name
         self._option = option
         self._unit = unit
-        self._capacity = capacity
         self._held: Counter[str] = Counter()
         self._lock = threading.Lock()
-        self.total = 0
 
     @contextmanager
     def hold(self, tenant: str, amount: int) -> Iterator[None]:
@@ -30,7 +35,10 @@ class Admission:
             self.give_back(tenant, amount)
 
     def check(self, tenant: str, amount: int, begun_with: int = 0) -> None:
-        """A tenant's only request may pass its share. `begun_with` is what that holds already."""
+        """Raises if there is no room. `begun_with` is what this request holds already.
+
+        A tenant's only request may pass its share.
+        """
         own = self._held[tenant]
         over_share = own > begun_with and own + amount > _TENANT_SHARE * self._capacity
         if over_share or self.total + amount > self._capacity:
@@ -51,3 +59,82 @@ class Admission:
             self._held[tenant] -= amount
             if not self._held[tenant]:
                 del self._held[tenant]
+
+
+class RateLimiter:
+    """A token bucket for each tenant, in images a second. For the event loop's thread alone."""
+
+    def __init__(
+        self,
+        default: float | None,
+        own_limit: Callable[[str], float | None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._default = default
+        self._own_limit = own_limit
+        self._clock = clock
+        self._buckets: dict[str, tuple[float, float]] = {}
+
+    def of(self, tenant: str) -> float | None:
+        return self._own_limit(tenant) or self._default
+
+    def check(self, tenant: str, images: int, *, spend: bool) -> None:
+        """Raises if the tenant's bucket, which holds a second's worth, lacks so many images.
+
+        A larger request needs the bucket full, and leaves a debt.
+        """
+        if not (rate := self.of(tenant)):
+            return
+        size, now = max(rate, 1), self._clock()
+        tokens, then = self._buckets.get(tenant, (size, now))
+        tokens = min(tokens + (now - then) * rate, size)
+        if (lacking := min(images, size) - tokens) > 0:
+            raise RateLimited(
+                f"The tenant {tenant} is over its limit of {rate:g} images a second. Slow down, "
+                f"or have the admin raise --rate-limit or PUT /v1/tenants/{tenant}/limits.",
+                retry_after=math.ceil(lacking / rate),
+            )
+        if spend:
+            self._buckets[tenant] = tokens - images, now
+
+
+def body_quota(settings: Settings) -> Quota:
+    """The quota for request bodies. Each process that reads them has its own."""
+    most = max(settings.max_buffered_bytes, settings.max_request_bytes, settings.max_adapter_bytes)
+    return Quota(most, "memory for requests", "--max-buffered-bytes", "bytes")
+
+
+class AdmissionController:
+    """The quotas and rate limits that all models share."""
+
+    def __init__(self, settings: Settings, own_rate_limit: Callable[[str], float | None]) -> None:
+        self.queue = Quota(settings.queue_size, "queue", "--queue-size")
+        """It counts images from before decoding, which is work and memory too."""
+        size = max(settings.trust_queue_size, settings.max_request_images)
+        self.trust_queue = Quota(size, "TRUST queue", "--trust-queue-size")
+        """Apart, so that slow TRUST requests never fill the queue of ordinary ones."""
+        self.rate_limiter = RateLimiter(settings.rate_limit, own_rate_limit)
+        self._most_calls = settings.max_tenant_calls
+        self._calls: Counter[str] = Counter()
+
+    def check(self, tenant: str, images: int = 1, *, spend: bool = False) -> None:
+        """Raises if the queue or the tenant's rate limit has no room for so many images.
+
+        A request that the queue refuses does not count against the rate limit.
+        """
+        self.queue.check(tenant, images)
+        self.rate_limiter.check(tenant, images, spend=spend)
+
+    @contextmanager
+    def call(self, tenant: str) -> Iterator[None]:
+        """Holds a place for a call other than a prediction, which all share one pool of threads."""
+        if self._calls[tenant] >= self._most_calls:
+            raise Overloaded(
+                f"The tenant {tenant} has {self._most_calls} calls under way, besides predictions. "
+                "Retry shortly, or raise --max-tenant-calls."
+            )
+        self._calls[tenant] += 1
+        try:
+            yield
+        finally:
+            self._calls -= Counter([tenant])

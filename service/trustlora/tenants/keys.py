@@ -1,4 +1,4 @@
-"""What the admin grants each tenant: its keys, and a rate limit of its own."""
+"""Tenants' keys, and their own rate limits."""
 
 import hashlib
 import secrets
@@ -13,12 +13,15 @@ _MOST_KEYS_A_TENANT = 100
 
 
 def _digest(secret: bytes) -> str:
-    """A key is 256 random bits, so a slow hash or a salt would add nothing."""
+    """A key's stored form. It is 256 random bits, so a slow hash or a salt would add nothing."""
     return hashlib.sha256(secret).hexdigest()
 
 
 class KeyManager:
-    """Requests read it from memory, so they are checked while the database is down too."""
+    """Issues, revokes and looks up keys, and holds the rate limits that the admin has set.
+
+    Requests read both from memory, so they are checked while the database is down too.
+    """
 
     def __init__(self, store: AccessStore, tenants: TenantManager) -> None:
         self._store = store
@@ -35,7 +38,7 @@ class KeyManager:
         return sorted(own, key=lambda key: key.created_at)
 
     def issue(self, tenant: str, scope: Scope) -> tuple[Key, str]:
-        """And its secret, which is kept nowhere."""
+        """Makes a key. Returns its record and its secret, of which only a digest is stored."""
         with self._tenants.writing():
             if len(self.keys_of(tenant)) >= _MOST_KEYS_A_TENANT:
                 raise Conflict(f"A tenant can have {_MOST_KEYS_A_TENANT} keys. Revoke one first.")

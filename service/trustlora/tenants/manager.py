@@ -1,37 +1,47 @@
-"""The tenants: stored durably, served from memory."""
+"""The tenants, and every change to them."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from sqlalchemy import Connection
 
-from trustlora.calibration.sets import CalibrationSets
+from trustlora.calibration.sets import CalibrationSet
+from trustlora.decision.audited import AuditedLabels
 from trustlora.errors import Conflict, NotFound, StaleRevision
 from trustlora.lora.adapter import Adapter
+from trustlora.registry.runtime import ModelRuntime
+from trustlora.settings import DEFAULT_TENANT
 from trustlora.store.tenants import Revision, TenantStore
 from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.plan import Plan, Planner
 from trustlora.tenants.policy import Policy, amend
 from trustlora.tenants.replication import Replication
 from trustlora.tenants.stored_policies import (
-    DEFAULT_TENANT,
     RECALIBRATE,
-    ensure_default,
+    default_action,
     stored_policy,
 )
+
+Basis = tuple[CalibrationSet, AuditedLabels | None]
+"""What sets a tenant's thresholds: its calibration set, and any labels of a recalibration."""
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Tenant:
+    """A tenant at one moment. It never changes, so a request that holds one is whole."""
+
     name: str
     revision: int
+    runtime: ModelRuntime
     plan: Plan
     adapters: Mapping[str, Adapter]
     """The adapter versions behind `plan`."""
+    basis: Basis
     first_revision: int
     """Lower ones were an earlier tenant's, of the same name."""
 
@@ -46,34 +56,60 @@ class WriteContext:
     may_create: bool = True
 
 
+class TenantFeedback(Protocol):
+    """What planning needs from the feedback package, which lies above this one."""
+
+    recalibrations: dict[str, AuditedLabels]
+
+    def follow(self, tenant: str) -> None: ...
+    def forget(self, tenant: str) -> None: ...
+
+
 class TenantManager:
-    """Reads take no lock: a write stores first, then replaces one immutable `Tenant`."""
+    """All tenants, stored durably and served from memory.
+
+    Reads take no lock: a write stores first, and then replaces one immutable `Tenant`.
+    """
 
     def __init__(
         self,
         store: TenantStore,
-        planner: Planner,
-        adapters: Mapping[str, Adapter],
-        calibrations: CalibrationSets,
+        runtime: ModelRuntime,
+        feedback: TenantFeedback,
         monitors: TenantMonitors,
         replication: Replication,
         limit: int,
     ) -> None:
+        self.runtime = runtime
+        self.planner = Planner(runtime.model)
+        self.monitors = monitors
         self.state_lock = replication.state_lock
         self.writing = replication.writing
         """Held for adapter changes too, so that no policy can name an adapter as it is deleted."""
-        self.adapters = adapters
         self._store = store
-        self._planner = planner
-        self._calibrations = calibrations
-        self._monitors = monitors
+        self._feedback = feedback
+        self._calibrations = runtime.calibrations
         self._limit = limit
         self._tenants: dict[str, Tenant] = {}
-        with self.writing():
-            ensure_default(store, planner.defaults)
+        self._is_serving = False
         for stored, first in store.current():
             plan = self._plan(stored.tenant, stored_policy(stored))
             self._publish(stored.tenant, stored.revision, plan, first)
+        if default_action(store, self.planner.defaults):
+            self._publish(DEFAULT_TENANT, 0, self._plan(DEFAULT_TENANT, self.planner.defaults), 1)
+
+    def start(self) -> None:
+        """Stores `default`'s policy if that is due, and begins to log tenants' trouble."""
+        with self.writing():
+            if action := default_action(self._store, self.planner.defaults):
+                self._store.append(DEFAULT_TENANT, self.planner.defaults.model_dump(), action, None)
+            self.follow(DEFAULT_TENANT)
+        self._is_serving = True
+        for tenant in self.all():
+            _warn_of_change(None, tenant)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tenants
 
     def all(self) -> list[Tenant]:
         return sorted(self._tenants.copy().values(), key=lambda tenant: tenant.name)
@@ -90,17 +126,17 @@ class TenantManager:
         return self.plan_with(tenant, {"alpha": alpha}, checked=tenant.plan.threshold is not None)
 
     def plan_with(self, tenant: Tenant, changes: Mapping[str, Any], *, checked: bool) -> Plan:
-        """What `patch` would give it. Nothing is stored."""
-        policy = amend(tenant.plan.policy, changes, self._planner.defaults)
-        plan = self._planner.checked_plan if checked else self._planner.plan
-        audited = self._calibrations.audited.get(tenant.name)
+        """The plan that `patch` would give a tenant. Nothing is stored."""
+        policy = amend(tenant.plan.policy, changes, self.planner.defaults)
+        plan = self.planner.checked_plan if checked else self.planner.plan
+        audited = self._feedback.recalibrations.get(tenant.name)
         return plan(policy, tenant.adapters, tenant.plan.source, audited)
 
     def put(
         self, name: str, fields: Mapping[str, Any], writer: WriteContext
     ) -> tuple[Tenant, bool]:
-        """The tenant, and whether it is new."""
-        defaults = self._planner.defaults
+        """Creates a tenant or replaces its policy. Returns it, and whether it is new."""
+        defaults = self.planner.defaults
         with self.writing():
             is_new = name not in self._tenants
             if not writer.may_create:
@@ -110,7 +146,7 @@ class TenantManager:
                 raise Conflict(
                     f"There are {self._limit:,} tenants. Delete one, or raise --max-tenants."
                 )
-            plan = self._checked_plan(name, amend(defaults, fields, defaults))
+            plan = self._plan(name, amend(defaults, fields, defaults), checked=True)
             return self._save(name, plan, "create" if is_new else "replace", writer), is_new
 
     def patch(
@@ -120,7 +156,7 @@ class TenantManager:
 
     def set_negated(self, name: str, adapter: str, negated: bool, writer: WriteContext) -> Tenant:
         def changes(policy: Policy) -> dict[str, Any]:
-            if adapter not in self.adapters and adapter not in policy.negate:
+            if adapter not in self.runtime.adapters.active and adapter not in policy.negate:
                 raise NotFound(f"There is no adapter named {adapter}.")
             others = [other for other in policy.negate if other != adapter]
             return {"negate": [*others, adapter] if negated else others}
@@ -133,10 +169,8 @@ class TenantManager:
             self.check_revision(name, writer)
             if name == DEFAULT_TENANT:
                 raise Conflict("The tenant `default` always exists. An empty PUT resets it.")
-            with self._monitors.dropping(name):
+            with self._dropping(name):
                 self._store.append(name, None, "delete", writer.key)
-                del self._tenants[name]
-            self._calibrations.forget(name)
 
     def recalibrated(
         self,
@@ -145,59 +179,72 @@ class TenantManager:
         store_labels: Callable[[Connection], None],
         writer: WriteContext,
     ) -> Tenant:
-        """A new revision of the same policy, so that its history shows when the threshold moved."""
+        """Stores a recalibration as a new revision, so that the history shows when it was."""
         assert plan.decider.audited is not None
         with self.writing():
             policy = plan.policy.model_dump()
             revision = self._store.append(name, policy, RECALIBRATE, writer.key, store_labels)
-            self._calibrations.audited[name] = plan.decider.audited
+            self._feedback.recalibrations[name] = plan.decider.audited
             return self._publish(name, revision, plan)
 
-    def use_adapters(self, adapters: Mapping[str, Adapter]) -> None:
+    def drop_calibration(self, name: str, writer: WriteContext) -> Tenant:
+        """Puts a tenant back on the model's tables, from its own images or a recalibration."""
+        with self.writing():
+            self.get(name)
+            self.check_revision(name, writer)
+            self._calibrations.store.take_from_tenant(name)
+            self.follow(name)
+            return self.get(name)
+
+    def follow(self, name: str) -> None:
+        """Takes up what is stored for a tenant, if that is news."""
+        stored, first = next(iter(self._store.current(name)), (None, None))
+        present = self._tenants.get(name)
+        if present and present.first_revision != first:
+            with self._dropping(name):
+                present = None
+        if not stored:
+            return
+        policy = stored_policy(stored)
+        self._calibrations.follow(name)
+        self._feedback.follow(name)
+        basis = self._basis(name)
+        if not present or (present.revision, *present.basis) != (stored.revision, *basis):
+            self._publish(name, stored.revision, self._plan(name, policy), first)
+        if present and present.basis != basis:
+            self.planner.release_tables()
+
+    def follow_adapters(self) -> None:
+        """Plans anew the tenants that use an adapter whose active version has changed."""
+        adapters = self.runtime.adapters.active
+
         def is_touched(tenant: Tenant) -> bool:
             in_play = {*tenant.plan.policy.coefficients, *tenant.plan.policy.negate}
             return any(adapters.get(name) is not tenant.adapters.get(name) for name in in_play)
 
         with self.state_lock:
-            self.adapters = adapters
             self._replan(is_touched)
             for tenant in self.all():
                 self._tenants[tenant.name] = replace(tenant, adapters=adapters)
 
-    def follow(self, name: str) -> None:
-        """Takes up what is stored for it, if that is news."""
-        stored, first = next(iter(self._store.current(name)), (None, None))
-        present = self._tenants.get(name)
-        if present and present.first_revision != first:
-            with self._monitors.dropping(name):
-                del self._tenants[name]
-            self._calibrations.forget(name)
-            present = None
-        if not stored:
-            return
-        policy, is_recalibrated = stored_policy(stored), self._calibrations.follow(name)
-        if is_recalibrated or not present or present.revision != stored.revision:
-            self._publish(name, stored.revision, self._plan(name, policy), first)
-        if is_recalibrated:
-            self._planner.release_tables()
+    def follow_table(self, source: CalibrationSet, mix: str) -> None:
+        """Plans anew the tenants of a mix whose table has come. Their revisions stay."""
+        self.planner.release_tables()
+        self._replan(lambda tenant: tenant.plan.source is source and tenant.plan.mix.id == mix)
 
-    def follow_tables(self, images: str) -> None:
-        if new := self._calibrations.follow_tables(images):
-            self.replan(lambda tenant: tenant.plan.mix.id in new)
+    def follow_stored_tables(self, images: str) -> None:
+        """Takes up the tables that another replica has made from these images."""
+        if source := self._calibrations.on_images(images):
+            for mix in source.follow():
+                self.follow_table(source, mix)
 
-    def drop_calibration(self, name: str, writer: WriteContext) -> Tenant:
-        """Back to the model's own tables."""
-        with self.writing():
-            self.get(name)
-            self.check_revision(name, writer)
-            self._calibrations.take_from(name)
-            self.replan(lambda tenant: tenant.name == name)
-            return self.get(name)
-
-    def replan(self, is_affected: Callable[[Tenant], bool]) -> None:
-        """After tables have come or gone. Revisions stay."""
-        self._planner.release_tables()
-        self._replan(is_affected)
+    @contextmanager
+    def _dropping(self, name: str) -> Iterator[None]:
+        with self.monitors.dropping(name):
+            yield
+            del self._tenants[name]
+        self._calibrations.forget(name)
+        self._feedback.forget(name)
 
     def _replan(self, is_affected: Callable[[Tenant], bool]) -> None:
         with self.state_lock:
@@ -207,15 +254,12 @@ class TenantManager:
                     _log.warning("Tenant %s is no longer certified.", tenant.name)
                 self._publish(tenant.name, tenant.revision, plan)
 
-    def _plan(self, name: str, policy: Policy) -> Plan:
-        own = self._calibrations
-        return self._planner.plan(policy, self.adapters, own.of(name), own.audited.get(name))
+    def _plan(self, name: str, policy: Policy, *, checked: bool = False) -> Plan:
+        plan = self.planner.checked_plan if checked else self.planner.plan
+        return plan(policy, self.runtime.adapters.active, *self._basis(name))
 
-    def _checked_plan(self, name: str, policy: Policy) -> Plan:
-        own = self._calibrations
-        return self._planner.checked_plan(
-            policy, self.adapters, own.of(name), own.audited.get(name)
-        )
+    def _basis(self, name: str) -> Basis:
+        return self._calibrations.of(name), self._feedback.recalibrations.get(name)
 
     def _change(
         self,
@@ -227,8 +271,8 @@ class TenantManager:
         with self.writing():
             policy = self.get(name).plan.policy
             self.check_revision(name, writer)
-            amended = amend(policy, changes(policy), self._planner.defaults)
-            return self._save(name, self._checked_plan(name, amended), action, writer)
+            amended = amend(policy, changes(policy), self.planner.defaults)
+            return self._save(name, self._plan(name, amended, checked=True), action, writer)
 
     def check_revision(self, name: str, writer: WriteContext) -> None:
         if writer.if_match is None:
@@ -250,12 +294,19 @@ class TenantManager:
         return self._publish(name, revision, plan)
 
     def _publish(self, name: str, revision: int, plan: Plan, first: int | None = None) -> Tenant:
-        if plan.threshold is None:
-            _log.warning("Tenant %s rejects everything: %s", name, plan.why_nothing_is_accepted)
-        if before := self._tenants.get(name):
-            first = before.first_revision
-            if before.plan.decider.audited and not plan.decider.audited:
-                _log.warning("Tenant %s has left its recalibration, and is on its table.", name)
-        self._monitors.follow(name, plan)
-        self._tenants[name] = Tenant(name, revision, plan, self.adapters, first or revision)
-        return self._tenants[name]
+        before, adapters = self._tenants.get(name), self.runtime.adapters.active
+        first = before.first_revision if before else first or revision
+        tenant = Tenant(name, revision, self.runtime, plan, adapters, self._basis(name), first)
+        if self._is_serving:
+            _warn_of_change(before, tenant)
+        self.monitors.follow(name, plan)
+        self._tenants[name] = tenant
+        return tenant
+
+
+def _warn_of_change(before: Tenant | None, after: Tenant) -> None:
+    plan = after.plan
+    if plan.threshold is None:
+        _log.warning("Tenant %s rejects everything: %s", after.name, plan.why_nothing_is_accepted)
+    if before and before.plan.decider.audited and not plan.decider.audited:
+        _log.warning("Tenant %s has left its recalibration, and is on its table.", after.name)

@@ -1,4 +1,4 @@
-"""From a policy to what a request needs: its mix, its threshold, and where that stands."""
+"""Plans: a policy worked out into a mix, a threshold and a standing."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ from trustlora.tenants.policy import Policy
 
 
 def short_digest(*parts: object) -> str:
-    """Ids and stored labels hold these, so what goes into each is fixed."""
+    """A digest of JSON values. Ids and stored labels hold these, so their inputs are fixed."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
 
 
@@ -33,7 +33,10 @@ def _scale(mix: Mix, table: Table, rule: Rule) -> str:
 
 @dataclass(frozen=True)
 class Plan:
-    """Never changed, so a request that holds one is whole whatever is swapped meanwhile."""
+    """All that a request needs to be decided under one policy.
+
+    It never changes, so a request that holds one is whole whatever is swapped meanwhile.
+    """
 
     policy: Policy
     coefficients: dict[str, float]
@@ -46,12 +49,12 @@ class Plan:
 
     @cached_property
     def scale(self) -> str:
-        """Scores are comparable exactly where this is equal."""
+        """Identifies the mix and the score. Scores are comparable exactly where this is equal."""
         return _scale(self.mix, self.decider.table, self.decider.rule)
 
     @cached_property
     def promise(self) -> str:
-        """Which answers are accepted, and under what budget. An audit is of one promise."""
+        """Identifies which answers are accepted, and under what budget. Audits are by this."""
         digits = 4 if self.decider.rule.score in COMMON_SCORES else 7  # MCM's range is narrow.
         threshold = self.threshold and round(self.threshold, digits)
         labels = self.decider.rule.accept_labels
@@ -59,7 +62,7 @@ class Plan:
 
     @property
     def threshold(self) -> float | None:
-        """None while everything is rejected."""
+        """The lowest accepted score, or None while everything is rejected."""
         return self.decider.threshold.score
 
     @property
@@ -81,6 +84,8 @@ class Plan:
 
 
 class Planner:
+    """Makes the plans for one model, and caches their thresholds."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self._own_names = {adapter.digest: name for name, adapter in model.adapters.items()}
@@ -98,7 +103,7 @@ class Planner:
         source: CalibrationSet | None = None,
         audited: AuditedLabels | None = None,
     ) -> Plan:
-        """Always succeeds. A policy that cannot be kept gets a plan that rejects everything.
+        """A policy's plan. One that cannot be kept gets a plan that rejects everything.
 
         `audited` labels set the threshold if they were gathered under this mix and score.
         """
@@ -132,7 +137,7 @@ class Planner:
         source: CalibrationSet | None = None,
         audited: AuditedLabels | None = None,
     ) -> Plan:
-        """For a policy that is being asked for now, so that the asker hears of a problem."""
+        """As `plan`, but it raises for a policy that cannot be kept, so that its asker hears."""
         plan = self.plan(policy, adapters, source, audited)
         if plan.policy_error:
             raise InvalidPolicy(plan.policy_error)

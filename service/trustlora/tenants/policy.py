@@ -1,4 +1,4 @@
-"""What a tenant asks for: a mix, and one rule."""
+"""Policies: what a tenant asks for."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, get_args
@@ -29,6 +29,8 @@ _Number = Annotated[float, Field(strict=True)]
 
 
 class Policy(BaseModel):
+    """A tenant's mix of adapters, its one rule for accepting answers, and its options."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     alpha: Annotated[_Number, Field(ge=0, le=1), _Hundredths] = Field(
@@ -73,7 +75,7 @@ class Policy(BaseModel):
         return self
 
     def rule(self, labels: Sequence[str]) -> Rule:
-        """For a model's labels, among which the policy has no `misfit`."""
+        """The rule for a model with these labels, among which the policy has no `label_error`."""
         name = next(name for name in RULES if getattr(self, name) is not None)
         accepted = tuple(map(labels.index, self.accept_labels)) if self.accept_labels else None
         mixture = self.traffic.mixture(labels)

@@ -1,4 +1,4 @@
-"""Keeps memory in step with the database, which other replicas and commands write to as well."""
+"""Replication: keeps memory in step with the database, which others write to as well."""
 
 import logging
 import threading
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
+from trustlora.background import BackgroundLoop
 from trustlora.errors import TrustLoraError, Unavailable
 from trustlora.monitoring.metrics import Metrics
 from trustlora.store.changes import Change, ChangeStore, Kind
@@ -20,7 +21,10 @@ _log = logging.getLogger(__name__)
 
 
 class Replication:
-    """Made before any state is read, so that no change falls between reading and following."""
+    """Follows the database's log of changes, and holds the lock that every write takes.
+
+    Make it before any state is read, so that no change falls between reading and following.
+    """
 
     def __init__(self, database: Database, metrics: Metrics) -> None:
         self.state_lock = threading.RLock()
@@ -33,42 +37,38 @@ class Replication:
         self._followers: Mapping[Kind, Callable[[str], None]] = {}
         self._stuck: set[Change] = set()
         self._is_writing = False
-        self._is_up = True
         self._reported = self._retried_at = 0.0
         self._reported_seen = -1
-        metrics.database_up.set_function(lambda: self._is_up)
         metrics.replicas.set_function(lambda: self.count)
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="trustlora-follower", daemon=True)
 
     @contextmanager
     def following(self, followers: Mapping[Kind, Callable[[str], None]]) -> Iterator[None]:
-        """Each is given the name of a thing that may have changed. They are called in order."""
+        """Follows changes in the background, with a function for each kind, called in that order.
+
+        Each function is given the name of a thing that may have changed.
+        """
         self._followers = followers
         self._report()  # From now on, writers wait for this replica.
         self._look()
-        self._thread.start()
         try:
-            yield
+            with BackgroundLoop("follower", self._look, _LOOK_SECONDS):
+                yield
         finally:
-            self._stop.set()
-            self._thread.join()
-            if self._database.is_shared and self._is_up:
+            if self._database.is_shared:
                 with suppress(Unavailable):
                     self._store.leave()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Inside it memory is current and no replica writes. After it all serve what was written.
+        """The write lock. Inside it memory is current, and no other replica writes.
 
-        One that lags by a second is not waited for.
+        On leaving, it waits up to a second for all replicas to serve what was written.
         """
-        self._check_up()
+        self._database.check_up()  # Before the lock, which a writer may hold through a time-out.
         with self.state_lock:
             if self._is_writing:
                 yield
                 return
-            self._check_up()  # Or each waiting writer would sit out a time-out of its own.
             self._is_writing = True
             try:
                 with self._database.turn():
@@ -87,25 +87,8 @@ class Replication:
                         break
                     time.sleep(_LOOK_SECONDS / 5)
 
-    def _check_up(self) -> None:
-        if not self._is_up:
-            raise Unavailable("The database cannot be reached. Nothing changed. Retry shortly.")
-
-    def _work(self) -> None:
-        while not self._stop.wait(_LOOK_SECONDS):
-            try:
-                self._look()
-            except Unavailable:
-                self._is_up = False
-            except Exception:  # The thread must outlive a defect, or no key would be revoked.
-                _log.exception("Changes in the database could not be followed.")
-                self._stop.wait(_RETRY_SECONDS)
-
     def _look(self) -> None:
         has_news = self._store.latest() > self._seen
-        if not self._is_up:
-            _log.warning("The database answers again.")
-            self._is_up = True
         if has_news or (self._stuck and time.monotonic() > self._retried_at + _RETRY_SECONDS):
             with self.state_lock:
                 self._catch_up()

@@ -3,10 +3,10 @@
 from pydantic import ValidationError
 
 from trustlora.errors import InvalidPolicy, describe
+from trustlora.settings import DEFAULT_TENANT
 from trustlora.store.tenants import Revision, TenantStore
 from trustlora.tenants.policy import Policy
 
-DEFAULT_TENANT = "default"
 RECALIBRATE = "recalibrate"
 _OWN_ACTIONS = ("create", "reset")
 
@@ -21,18 +21,16 @@ def stored_policy(stored: Revision) -> Policy:
         ) from None
 
 
-def ensure_default(store: TenantStore, defaults: Policy) -> None:
-    """Until someone changes it, `default` follows the model being served."""
-    if action := _due_action(store, defaults):
-        store.append(DEFAULT_TENANT, defaults.model_dump(), action, None)
+def policy_at_start(store: TenantStore, tenant: str, defaults: Policy) -> Policy | None:
+    """The policy that a service would start a tenant with, or None if there is no such tenant."""
+    if tenant == DEFAULT_TENANT and default_action(store, defaults):
+        return defaults
+    return next((stored_policy(stored) for stored, _ in store.current(tenant)), None)
 
 
-def policies_at_start(store: TenantStore, defaults: Policy) -> dict[str, Policy]:
-    policies = {stored.tenant: stored_policy(stored) for stored, _ in store.current()}
-    return policies | ({DEFAULT_TENANT: defaults} if _due_action(store, defaults) else {})
-
-
-def _due_action(store: TenantStore, defaults: Policy) -> str | None:
+def default_action(store: TenantStore, defaults: Policy) -> str | None:
+    """The history's action if `default` must take the model's defaults, which it follows until
+    someone changes it."""
     if not (history := store.history(DEFAULT_TENANT)):
         return "create"
     is_untouched = [r.action for r in history if r.action != RECALIBRATE][-1] in _OWN_ACTIONS

@@ -1,4 +1,4 @@
-"""Finds the α that serves a tenant best, and sets it on request."""
+"""Tuning: finds the α that serves a tenant best, and sets it on request."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,12 @@ from trustlora.calibration.tables import dial_alphas
 from trustlora.decision.tune import Point, best_point, tuning_curve
 from trustlora.errors import Conflict, InvalidPolicy
 from trustlora.tenants.manager import Tenant, TenantManager, WriteContext
-from trustlora.tenants.plan import Planner
 
 
 @dataclass(frozen=True)
 class Tuning:
+    """The outcome of tuning: the best α, the curve behind it, and any α that awaits its table."""
+
     tenant: Tenant
     alpha: float | None
     """None while tables are pending."""
@@ -20,8 +21,9 @@ class Tuning:
 
 
 class Tuner:
-    def __init__(self, planner: Planner, tenants: TenantManager, calibrator: Calibrator) -> None:
-        self._planner = planner
+    """Compares a tenant's rule across the tables on the α dial."""
+
+    def __init__(self, tenants: TenantManager, calibrator: Calibrator) -> None:
         self._tenants = tenants
         self._calibrator = calibrator
 
@@ -39,7 +41,7 @@ class Tuner:
         if present.policy_error:
             raise InvalidPolicy(present.policy_error)
         plans = {
-            alpha: self._planner.plan(
+            alpha: self._tenants.planner.plan(
                 present.policy.model_copy(update={"alpha": alpha}), tenant.adapters, present.source
             )
             for alpha in sorted({*dial_alphas(present.source.fallbacks), present.policy.alpha})

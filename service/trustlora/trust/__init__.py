@@ -1,0 +1,1 @@
+"""The optional TRUST score: its algorithm, and the executor that runs it behind ordinary work."""

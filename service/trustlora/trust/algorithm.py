@@ -19,7 +19,7 @@ from trustlora.model.network import Network
 
 @dataclass(frozen=True)
 class Step:
-    """The images that are still moving, after `number` steps."""
+    """The state of the k images that are still moving after `number` steps, each array (k,)."""
 
     number: int
     rows: Integers
@@ -28,7 +28,7 @@ class Step:
 
 
 def descend(network: Network, pixels: Pixels, settings: TrustSettings) -> Iterator[Step]:
-    """An image that has settled leaves the batch, so that it costs nothing more."""
+    """Yields each step. An image that has settled leaves the batch, and costs nothing more."""
     images = network.normalise(pixels)
     change = torch.zeros_like(images, requires_grad=True)
     optimiser = torch.optim.Adam([change], settings.learning_rate)
@@ -60,7 +60,7 @@ def descend(network: Network, pixels: Pixels, settings: TrustSettings) -> Iterat
 def trust_scores(
     network: Network, pixels: Pixels, settings: TrustSettings
 ) -> tuple[Floats, Integers]:
-    """Each image's score, and the steps that it took."""
+    """Each image's score (n,), and the steps (n,) that it took."""
     scores, steps = np.ones(len(pixels)), np.zeros(len(pixels), np.int64)
     for step in descend(network, pixels, settings):
         scores[step.rows], steps[step.rows] = step.cosines, step.number

@@ -9,7 +9,7 @@ from types import FrameType
 import uvicorn
 
 from trustlora.api.front_ends.app import FrontEnd
-from trustlora.api.front_ends.link import Link, Stop
+from trustlora.api.front_ends.link import Configure, Link, Stop, ToFrontEnd, ToService
 from trustlora.api.http_protocol import uvicorn_config
 from trustlora.logs import logging_as
 
@@ -20,25 +20,24 @@ class _Server(uvicorn.Server):
 
 
 async def _serve(listener: socket.socket, end: socket.socket) -> None:
-    link = await Link.over(end)
+    link = await Link[ToService, ToFrontEnd].over(end)
     messages = link.messages()
-    if (opening := await anext(messages, None)) is None:
+    if not isinstance(configuration := await anext(messages, None), Configure):
         return
-    settings, service_socket, sniffs = opening
-    app = FrontEnd(link, settings, service_socket, sniffs)
+    app = FrontEnd(link, configuration)
     server = _Server(uvicorn_config(app, lifespan="off"))
 
     async def listen() -> None:
         async for message in messages:
             if isinstance(message, Stop):
                 server.config.timeout_lame_duck, server.should_exit = message.drain_seconds, True
-            else:
+            elif not isinstance(message, Configure):
                 app.take(message)
         app.cut_off()
         server.should_exit = True
 
     listening = asyncio.create_task(listen())
-    with logging_as(settings.log_format):
+    with logging_as(configuration.settings.log_format):
         await server.serve([listener])
     listening.cancel()
 

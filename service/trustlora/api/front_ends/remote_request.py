@@ -1,61 +1,86 @@
-"""Passes a request on to the service as it comes, without reading it."""
+"""The service's side of a request whose connection a front end holds."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator
 
-import httpx
-from starlette.background import BackgroundTask
-from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
-from starlette.types import Message, Receive, Scope
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Scope
 
-from trustlora.api.errors import refusal
-from trustlora.api.middleware.limits import next_part, while_wanted
-from trustlora.errors import SlowBody, Unavailable
-from trustlora.settings import Settings
+from trustlora.api.front_ends.link import (
+    Link,
+    Read,
+    ReadImages,
+    Received,
+    ToFrontEnd,
+    ToService,
+    Write,
+    Written,
+)
+from trustlora.errors import TrustLoraError
 
-GONE = "The service behind this front end has stopped. Retry shortly."
-# These describe one connection, and uvicorn writes the last two itself.
-_NOT_PASSED_ON = {b"connection", b"keep-alive", b"transfer-encoding", b"expect", b"date", b"server"}
+_DISCONNECT: Message = {"type": "http.disconnect"}
 
 
-class Proxy:
-    def __init__(self, service_socket: str, settings: Settings) -> None:
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._service = httpx.AsyncHTTPTransport(uds=service_socket, limits=limits)
-        self._settings = settings
+class RemoteRequest:
+    """ASGI's `receive` and `send` over the link, so that the application runs unchanged."""
 
-    async def pass_on(self, scope: Scope, receive: Receive) -> Response:
-        deadline, is_read = time.monotonic() + self._settings.request_timeout, asyncio.Event()
+    def __init__(self, link: Link[ToFrontEnd, ToService], number: int) -> None:
+        self.is_parsed = False
+        """Whether the front end was asked to parse the body."""
+        self._link = link
+        self._number = number
+        self._received: asyncio.Queue[Received] = asyncio.Queue()
+        self._written = asyncio.Event()
+        self._unsent: list[Message] = []
+        self._has_more_body = True
+        self._is_answered = self._is_cut_off = False
 
-        async def body() -> AsyncIterator[bytes]:
-            request = Request(scope, lambda: next_part(receive, self._settings, deadline))
-            async for chunk in request.stream():
-                yield chunk
-            is_read.set()
+    async def receive(self) -> Message:
+        if self._has_more_body:
+            self._link.send(Read(self._number))
+        message = (await self._received.get()).outcome
+        assert isinstance(message, dict)
+        if message == _DISCONNECT:  # Every later call must hear of it too.
+            self.take(Received(self._number, message))
+        self._has_more_body = message.get("more_body", False)
+        return message
 
-        async def receive_afterwards() -> Message:
-            await is_read.wait()
-            return await receive()
+    async def read_images(self, scope: Scope) -> list[bytes | TrustLoraError]:
+        """The images of the body, which the front end reads. `receive` then gives only its end."""
+        self._link.send(ReadImages(self._number, scope["owner"], scope["deadline"]))
+        self._has_more_body, self.is_parsed = False, True
+        outcome = (await self._received.get()).outcome
+        if not isinstance(outcome, list):
+            raise outcome if isinstance(outcome, Exception) else ClientDisconnect
+        return outcome
 
-        query = scope["query_string"]
-        request = httpx.Request(
-            scope["method"],
-            "http://localhost",
-            headers=[pair for pair in scope["headers"] if pair[0] not in _NOT_PASSED_ON],
-            content=body(),
-            extensions={"target": scope["raw_path"] + b"?" * bool(query) + query},
-        )
-        try:
-            async with while_wanted(None, receive_afterwards):
-                answer = await self._service.handle_async_request(request)
-        except httpx.TransportError:
-            return refusal(Unavailable(GONE), scope)
-        except SlowBody as error:
-            return refusal(error, scope)
-        closing = BackgroundTask(answer.aclose)
-        response = StreamingResponse(answer.aiter_raw(), answer.status_code, background=closing)
-        named = ((name.lower(), value) for name, value in answer.headers.raw)
-        response.raw_headers = [pair for pair in named if pair[0] not in _NOT_PASSED_ON]
-        return response
+    async def send(self, message: Message) -> None:
+        self._unsent.append(message)
+        if message.get("more_body"):
+            self._written.clear()
+            self._flush(is_last=False)
+            if not self._is_cut_off:
+                await self._written.wait()
+        elif message["type"] != "http.response.start":
+            self.end()
+
+    def end(self) -> None:
+        """Ends the reply, complete or not."""
+        if not self._is_answered:
+            self._is_answered = True
+            self._flush(is_last=True)
+
+    def take(self, message: Received | Written) -> None:
+        if isinstance(message, Received):
+            self._received.put_nowait(message)
+        else:
+            self._written.set()
+
+    def cut_off(self) -> None:
+        """Tells the application that the caller has left, since the front end has died."""
+        self._is_cut_off = True
+        self.take(Received(self._number, _DISCONNECT))
+        self.take(Written(self._number))
+
+    def _flush(self, *, is_last: bool) -> None:
+        self._link.send(Write(self._number, self._unsent, is_last))
+        self._unsent = []

@@ -1,0 +1,1 @@
+"""ASGI middleware, which every request passes, from a front end or not."""

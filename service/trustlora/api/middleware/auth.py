@@ -1,7 +1,6 @@
-"""Turns a request's key into its caller. With no admin key, programs on this machine are admins."""
+"""Authentication and authorization. With no admin key, programs on this machine are admins."""
 
 import secrets
-from collections import Counter
 from functools import lru_cache
 from urllib.parse import urlsplit
 
@@ -10,59 +9,39 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trustlora.api.callers import Caller, is_open
-from trustlora.api.errors import refusal
 from trustlora.api.scopes import route_path
 from trustlora.app import Service
-from trustlora.errors import Forbidden, Overloaded, TrustLoraError, Unauthorized
+from trustlora.errors import Forbidden, Unauthorized
 from trustlora.settings import is_loopback
 from trustlora.tenants.keys import KEY_PREFIX
 
-_PREDICTIONS = ("/v1/predict", "/v2")
 _ANYONE = Caller("admin")
 _ADMIN = Caller("admin", key_id="admin")
 _SCRAPER = Caller("metrics", key_id="metrics")
 
 
 class AuthMiddleware:
+    """Sets the scope's `caller`, and refuses one who may not use the route."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
-        self._calls: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            if scope["type"] == "http":
-                admit(self._service, scope)
-        except TrustLoraError as error:
-            return await refusal(error, scope)(scope, receive, send)
-        if not (tenant := scope.get("caller", _ANYONE).tenant):
-            return await self._app(scope, receive, send)
+        _authorize(self._service, scope)
 
-        async def receive_while_admitted() -> Message:
-            """A slow body must not keep a revoked key alive."""
+        async def receive_while_authorized() -> Message:
+            """Checks the key again at the body's end, or a slow body would keep a revoked one."""
             message = await receive()
             if message["type"] == "http.request" and not message.get("more_body"):
-                admit(self._service, scope)
+                _authorize(self._service, scope)
             return message
 
-        if route_path(scope).startswith(_PREDICTIONS):
-            return await self._app(scope, receive_while_admitted, send)
-        # The other routes share one pool of threads, which a tenant must not be able to fill.
-        if self._calls[tenant] >= (most := self._service.settings.max_tenant_calls):
-            busy = Overloaded(
-                f"The tenant {tenant} has {most} calls under way, besides predictions. "
-                "Retry shortly, or raise --max-tenant-calls."
-            )
-            return await refusal(busy, scope)(scope, receive, send)
-        self._calls[tenant] += 1
-        try:
-            await self._app(scope, receive_while_admitted, send)
-        finally:
-            self._calls -= Counter([tenant])
+        is_revocable = scope.get("caller", _ANYONE).tenant is not None
+        await self._app(scope, receive_while_authorized if is_revocable else receive, send)
 
 
-def admit(service: Service, scope: Scope) -> None:
-    """Sets the scope's `caller`, except on an open path."""
+def _authorize(service: Service, scope: Scope) -> None:
     path, headers = route_path(scope), Headers(scope=scope)
     if service.settings.admin_key is None:
         _check_local(headers)
@@ -80,7 +59,7 @@ def _identify(service: Service, authorization: str) -> Caller:
         return _SCRAPER
     # An issued key binds its holder with no admin key too, so that it can be tried out locally.
     if given.startswith(KEY_PREFIX.encode()):
-        if key := service.grants.key_for(given):
+        if key := service.keys.key_for(given):
             return Caller(key.scope, key.tenant, key.id)
     elif service.settings.admin_key is None:
         return _ANYONE
@@ -100,7 +79,7 @@ def _is_local(host: str) -> bool:
 
 
 def _check_local(headers: Headers) -> None:
-    """A web page can reach loopback through its visitor's browser, but not with these headers."""
+    """Refuses a web page, which can reach loopback through its visitor's browser."""
     host = headers.get("host", "localhost")
     if not _is_local(host):
         raise Forbidden(

@@ -1,28 +1,44 @@
-"""Turns a flood of predictions away before routing, which is most of what a refusal costs."""
+"""Load shedding: refuses what a tenant has no room for, before routing and before any body."""
 
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from trustlora.api.errors import refusal
-from trustlora.api.predictions import check_room, tenant_named
-from trustlora.api.routes.predict import router
-from trustlora.api.scopes import route_path
+from trustlora.api.scopes import route_path, tenant_named
 from trustlora.app import Service
-from trustlora.errors import NotFound, Overloaded
 
-_PATH = "/v1/predict"
-_ROUTE = next(route for route in router.routes if getattr(route, "path", None) == _PATH)
+_PREDICTIONS = {
+    template: compile_path(template)[0]
+    for template in (
+        "/v1/predict",
+        "/v2/models/{name}/infer",
+        "/v2/models/{name}/versions/{version}/infer",
+        "/v1/tenants/{name}/explain",
+    )
+}
 
 
 class LoadSheddingMiddleware:
+    """Asks the admission controller about each request, so that a refusal costs little.
+
+    For a prediction it also sets the scope's `tenant`.
+    """
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
-        self._service = service
+        self._tenants = service.tenants
+        self._admission = service.admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "POST" and route_path(scope) == _PATH:
-            try:
-                check_room(self._service, scope, tenant_named(scope))
-            except (Overloaded, NotFound) as error:
-                scope["route"] = _ROUTE  # For its metrics.
-                return await refusal(error, scope)(scope, receive, send)
-        await self._app(scope, receive, send)
+        path = route_path(scope)
+        for template, pattern in _PREDICTIONS.items() if scope["method"] == "POST" else ():
+            if match := pattern.match(path):
+                name = match.groupdict().get("name") or tenant_named(scope)
+                if name in self._tenants:  # Otherwise the route says what is wrong with the name.
+                    scope["tenant"], scope["template"] = name, template
+                    self._admission.check(name)
+                break
+        caller = scope.get("caller")
+        if not (caller and caller.tenant) or path.startswith(("/v1/predict", "/v2")):
+            return await self._app(scope, receive, send)
+        with self._admission.call(caller.tenant):
+            await self._app(scope, receive, send)

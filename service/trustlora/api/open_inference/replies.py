@@ -8,9 +8,8 @@ from fastapi import Response
 from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
-from trustlora.api.predictions import Predicted
 from trustlora.errors import TrustLoraError
-from trustlora.inference.pipeline import Answer
+from trustlora.inference.answers import Answer, Prediction
 
 OutputName = Literal[
     "label", "decision", "reason", "confidence", "score", "audit", "id", "error", "trust"
@@ -18,6 +17,8 @@ OutputName = Literal[
 
 
 class Column(NamedTuple):
+    """An output tensor's type, and its value for an answer and for a failed image."""
+
     datatype: Literal["BYTES", "FP64", "BOOL"]
     of_answer: Callable[[Answer], Any]
     of_failure: Callable[[TrustLoraError], Any]
@@ -38,16 +39,22 @@ COLUMNS: dict[OutputName, Column] = {
 
 
 class TensorMetadata(BaseModel):
+    """A tensor's name, type and shape."""
+
     name: str
     datatype: str
     shape: list[int]
 
 
 class Tensor(TensorMetadata):
+    """A tensor, with its values in JSON."""
+
     data: list[str] | list[float] | list[bool]
 
 
 class InferReply(BaseModel):
+    """The reply to an inference request."""
+
     model_name: str
     model_version: str
     id: str | None = None
@@ -56,10 +63,10 @@ class InferReply(BaseModel):
 
 
 def reply(
-    opening: dict[str, Any], predicted: Predicted, wanted: Mapping[OutputName, bool]
+    opening: dict[str, Any], prediction: Prediction, wanted: Mapping[OutputName, bool]
 ) -> Response:
-    """`wanted` says of each output whether it goes in binary."""
-    results, tensors, binary = predicted.results, [], list[bytes]()
+    """The reply to a request. `wanted` says of each output whether it goes in binary."""
+    results, tensors, binary = prediction.results, [], list[bytes]()
     for name, is_binary in wanted.items():
         column = COLUMNS[name]
         values = [
@@ -72,7 +79,8 @@ def reply(
         else:
             tensors.append(tensor | {"data": values})
     threshold = next((r.threshold for r in results if isinstance(r, Answer)), None)
-    parameters = predicted.facts | ({} if threshold is None else {"threshold": threshold})
+    facts = {name: value for name, value in vars(prediction).items() if name != "results"}
+    parameters = facts | ({} if threshold is None else {"threshold": threshold})
     text = to_json(opening | {"parameters": parameters, "outputs": tensors})
     if not binary:
         return Response(text, media_type="application/json")

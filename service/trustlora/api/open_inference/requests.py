@@ -21,11 +21,15 @@ class _Strict(BaseModel):
 
 
 class InputParameters(_Strict):
+    """An input tensor's parameters."""
+
     binary_data_size: _Size | None = None
     content_type: str | None = Field(None, description="Ignored.")
 
 
 class Input(_Strict):
+    """The input tensor, with a file for each image."""
+
     name: Literal["image"]
     datatype: Literal["BYTES"]
     shape: list[_Size] = Field(min_length=1, max_length=2, description="[n], or [n, 1].")
@@ -34,15 +38,21 @@ class Input(_Strict):
 
 
 class OutputParameters(_Strict):
+    """An output tensor's parameters."""
+
     binary_data: bool | None = None
 
 
 class Output(_Strict):
+    """An output that the caller wants."""
+
     name: OutputName
     parameters: OutputParameters | None = None
 
 
 class Parameters(_Strict):
+    """A request's parameters."""
+
     alpha: float | None = Field(None, ge=0, le=1, description="For this request only.")
     trust: bool = False
     binary_data_output: bool = False
@@ -50,6 +60,8 @@ class Parameters(_Strict):
 
 
 class InferRequest(_Strict):
+    """An inference request."""
+
     id: str | None = Field(None, max_length=1024)
     model_name: str | None = Field(None, description="Ignored. The path names the tenant.")
     parameters: Parameters | None = None
@@ -58,12 +70,14 @@ class InferRequest(_Strict):
 
 
 class Parsed(NamedTuple):
+    """A request, and its images' bytes or errors."""
+
     request: InferRequest
     images: list[bytes | TrustLoraError]
 
 
 def parse(body: bytes, json_length: str | None, settings: Settings) -> Parsed:
-    """`json_length` is the header Inference-Header-Content-Length."""
+    """Parses a body. `json_length` is the header Inference-Header-Content-Length."""
     text = body if json_length is None else body[: _json_length(json_length, len(body))]
     check_values(text, settings.max_request_images)
     try:

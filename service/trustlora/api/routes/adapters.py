@@ -10,7 +10,7 @@ from trustlora.api.callers import Caller
 from trustlora.api.dependencies import AdapterName, TheCaller, TheService
 from trustlora.api.schemas import AdapterList
 from trustlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
-from trustlora.registry.adapters import AdapterInfo
+from trustlora.tenants.adapters import AdapterInfo
 
 router = APIRouter(prefix="/v1/adapters", tags=["Adapters"])
 

@@ -16,26 +16,36 @@ router = APIRouter(prefix="/v1", tags=["Keys and limits"])
 
 
 class KeyRequest(BaseModel):
+    """What a new key may do."""
+
     model_config = ConfigDict(extra="forbid")
 
     scope: Scope = Field("tenant", description="A `predict` key can change nothing.")
 
 
 class KeyInfo(BaseModel):
+    """A key, without its secret."""
+
     id: str
     scope: Scope
     created_at: datetime
 
 
 class IssuedKey(KeyInfo):
+    """A new key, with its secret."""
+
     key: str = Field(description="Shown this once.")
 
 
 class KeyList(BaseModel):
+    """A tenant's keys, oldest first."""
+
     keys: list[KeyInfo]
 
 
 class RateLimit(BaseModel):
+    """A tenant's rate limit."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     images_per_second: float | None = Field(
@@ -53,31 +63,31 @@ async def issue_key(
     name: TenantName, request: Request, service: TheService, response: Response
 ) -> IssuedKey:
     scope = (await read_model(request, KeyRequest)).scope
-    key, secret = await run_in_threadpool(service.grants.issue, name, scope)
+    key, secret = await run_in_threadpool(service.keys.issue, name, scope)
     response.headers["Cache-Control"] = "no-store"
     return IssuedKey(id=key.id, scope=key.scope, created_at=key.created_at, key=secret)
 
 
 @router.get("/tenants/{name}/keys")
 def list_keys(name: TenantName, service: TheService) -> KeyList:
-    keys = service.grants.keys_of(name)
+    keys = service.keys.keys_of(name)
     return KeyList(keys=[KeyInfo.model_validate(key, from_attributes=True) for key in keys])
 
 
 @router.delete("/tenants/{name}/keys/{id}", status_code=204)
 def revoke_key(name: TenantName, id: str, service: TheService) -> None:
-    service.grants.revoke(name, id)
+    service.keys.revoke(name, id)
 
 
 @router.get("/tenants/{name}/limits")
 async def get_limits(name: TenantName, service: TheService) -> RateLimit:
     """The limit in force: its own, or else --rate-limit."""
-    in_force = service.answerer.rate_limits.of(service.tenants.get(name).name)
+    in_force = service.admission.rate_limiter.of(service.tenants.get(name).name)
     return RateLimit(images_per_second=in_force)
 
 
 @router.put("/tenants/{name}/limits", openapi_extra=json_body(RateLimit))
 async def set_limits(name: TenantName, request: Request, service: TheService) -> RateLimit:
     asked = await read_model(request, RateLimit)
-    await run_in_threadpool(service.grants.set_rate_limit, name, asked.images_per_second)
+    await run_in_threadpool(service.keys.set_rate_limit, name, asked.images_per_second)
     return await get_limits(name, service)

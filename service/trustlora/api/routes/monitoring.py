@@ -29,17 +29,23 @@ _FEEDBACK_BODY = {"requestBody": {"required": True, "content": {"application/jso
 
 
 class StatsQuery(BaseModel):
+    """The options of one tenant's statistics."""
+
     model_config = ConfigDict(extra="forbid")
 
     span: SpanName = Field("1h", description="How far back the counts go.")
 
 
 class OverviewQuery(StatsQuery):
+    """The options of the overview."""
+
     name: str = Field("", max_length=64, description="Only tenants whose name contains this.")
     limit: int = Field(50, ge=1, le=200)
 
 
 class RecalibrateQuery(BaseModel):
+    """The options of a recalibration."""
+
     model_config = ConfigDict(extra="forbid")
 
     since: AwareDatetime | None = Field(
@@ -80,7 +86,7 @@ async def give_feedback(
     """
     items = _items(await read_object(request, most_bytes=_MOST_ITEMS * 1024))
     only_for = caller.tenant or x_tenant
-    outcomes, audits = await run_in_threadpool(service.feedback.record, items, only_for)
+    outcomes, audits = await run_in_threadpool(service.labels.record, items, only_for)
     results = [Failure.of(o) if isinstance(o, TrustLoraError) else o for o in outcomes]
     refused = sum(isinstance(result, Failure) for result in results)
     return FeedbackReply(

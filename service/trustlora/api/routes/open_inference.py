@@ -20,7 +20,6 @@ from trustlora.api.open_inference.replies import (
 )
 from trustlora.api.open_inference.requests import InferRequest, Parameters, parse
 from trustlora.api.openapi import json_body
-from trustlora.api.predictions import PredictQuery, check_room, predict_for
 from trustlora.api.routes import status
 from trustlora.errors import InvalidInput, NotFound
 
@@ -28,6 +27,8 @@ _VERSION = "1"
 
 
 class InferenceFailure(BaseModel):
+    """An error, in the protocol's form."""
+
     error: str
 
 
@@ -38,12 +39,16 @@ router = APIRouter(
 
 
 class ServerMetadata(BaseModel):
+    """The server's name, version and extensions of the protocol."""
+
     name: str = "trustlora"
     version: str = __version__
     extensions: list[str] = ["binary_tensor_data"]
 
 
 class ModelMetadata(BaseModel):
+    """A tenant's input and output tensors."""
+
     name: str
     versions: list[str] = [_VERSION]
     platform: str = "trustlora"
@@ -55,14 +60,20 @@ class ModelMetadata(BaseModel):
 
 
 class Liveness(BaseModel):
+    """The reply of a server that is alive."""
+
     live: Literal[True] = True
 
 
 class Readiness(BaseModel):
+    """The reply of a server that is ready."""
+
     ready: Literal[True] = True
 
 
 class ModelReadiness(Readiness):
+    """The reply for a tenant that is ready."""
+
     name: str
 
 
@@ -109,7 +120,6 @@ async def infer(name: _Tenant, request: Request, service: TheService) -> Respons
     scope, headers, settings = request.scope, request.headers, service.settings
     if headers.get("content-encoding", "identity") != "identity":
         raise InvalidInput("The body is compressed. Send it plain: images gain nothing by it.")
-    check_room(service, scope, name)
     body = await read_body(request, settings.max_request_bytes, "--max-request-bytes")
     json_length = headers.get("inference-header-content-length")
     asked, images = await asyncio.to_thread(parse, body, json_length, settings)
@@ -117,15 +127,15 @@ async def infer(name: _Tenant, request: Request, service: TheService) -> Respons
     if parameters.timeout:
         scope["deadline"] = min(scope["deadline"], time.monotonic() + parameters.timeout / 1e6)
     wanted = _wanted(asked, parameters)
-    query = PredictQuery(alpha=parameters.alpha, top_k=1, trust="trust" in wanted)
-    async with while_wanted(scope["deadline"], request.receive):
-        predicted = await predict_for(service, name, images, query)
+    async with while_wanted(request):
+        alpha, trust = parameters.alpha, "trust" in wanted
+        prediction = await service.pipeline.predict(name, images, alpha=alpha, trust=trust)
     opening = {"model_name": name, "model_version": _VERSION}
-    return reply(opening | ({} if asked.id is None else {"id": asked.id}), predicted, wanted)
+    return reply(opening | ({} if asked.id is None else {"id": asked.id}), prediction, wanted)
 
 
 def _wanted(asked: InferRequest, parameters: Parameters) -> dict[OutputName, bool]:
-    """TRUST is dear, so it comes only when it is asked for."""
+    """Whether each wanted output goes in binary. TRUST is dear, so it comes only when asked for."""
     usual = parameters.binary_data_output
     if not asked.outputs:
         return {name: usual for name in COLUMNS if name != "trust" or parameters.trust}

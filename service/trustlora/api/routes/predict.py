@@ -1,4 +1,4 @@
-"""Predictions."""
+"""The routes that predict, and that explain a prediction."""
 
 import base64
 import io
@@ -6,19 +6,31 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from PIL import Image
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import to_json
 
 from trustlora.api.bodies import EncodedImages, read_images
 from trustlora.api.dependencies import TenantName, TheService
 from trustlora.api.middleware.limits import while_wanted
-from trustlora.api.predictions import NO_QUERY, PredictQuery, check_room, predict_for, tenant_named
-from trustlora.api.schemas import Prediction
+from trustlora.api.schemas import Failure, Prediction
+from trustlora.api.scopes import tenant_named
 from trustlora.app import Service
 from trustlora.errors import InvalidInput, describe
-from trustlora.inference.explain import IMAGES_RUN, Explanation
-from trustlora.tenants.stored_policies import DEFAULT_TENANT
+from trustlora.inference.explain import ALPHAS, Explanation, explain_image
+from trustlora.settings import DEFAULT_TENANT
 
 router = APIRouter(tags=["Predict"])
+
+
+class PredictQuery(BaseModel):
+    """The options of one prediction."""
+
+    # A misspelt `alpha` must not be answered as if it had been applied.
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    alpha: float | None = Field(None, ge=0, le=1, description="For this request only.")
+    top_k: int = Field(1, ge=1, description="How many labels to list in `top`.")
+    trust: bool = Field(False, description="Add a TRUST score, at many times the cost.")
 
 
 def _body_forms() -> dict[str, Any]:
@@ -49,11 +61,11 @@ def _parameters() -> dict[str, Any]:
     return {"parameters": [*query, tenant]}
 
 
-def _query(request: Request) -> PredictQuery:
+def _query(request: Request) -> dict[str, Any]:
     if not request.scope["query_string"]:
-        return NO_QUERY
+        return {}
     try:
-        return PredictQuery.model_validate(dict(request.query_params))
+        return dict(PredictQuery.model_validate(dict(request.query_params)))
     except ValidationError as error:
         problems = [{**problem, "loc": ("query", *problem["loc"])} for problem in error.errors()]
         raise InvalidInput(describe(problems)) from None
@@ -68,11 +80,11 @@ async def predict(request: Request) -> Response:
     One bad image alone gets a 4xx. Among several it gets an error in its place in `results`.
     """
     service: Service = request.app.state.service
-    query, name = _query(request), tenant_named(request.scope)
-    images = await read_images(request, service.settings)
-    async with while_wanted(request.scope["deadline"], request.receive):
-        predicted = await predict_for(service, name, images, query)
-    return Response(predicted.as_json(), media_type="application/json")
+    name, query = service.tenants.get(tenant_named(request.scope)).name, _query(request)
+    files = await read_images(request, service.settings)
+    async with while_wanted(request):
+        prediction = await service.pipeline.predict(name, files, **query)
+    return Response(to_json(prediction, fallback=Failure.of), media_type="application/json")
 
 
 @router.post("/v1/tenants/{name}/explain", openapi_extra=_body_forms())
@@ -81,10 +93,10 @@ async def explain(name: TenantName, request: Request, service: TheService) -> Ex
 
     It is not counted in the tenant's rates or drift, and it gets no id.
     """
-    check_room(service, request.scope, name)
-    images = await read_images(request, service.settings)
-    if len(images) > 1:
-        raise InvalidInput(f"This route explains one image, and the request has {len(images)}.")
-    service.answerer.rate_limits.check(name, IMAGES_RUN, spend=True)
-    async with while_wanted(request.scope["deadline"], request.receive):
-        return await service.explainer.explain(service.tenants.get(name), images[0])
+    service.tenants.get(name)
+    files = await read_images(request, service.settings)
+    if len(files) > 1:
+        raise InvalidInput(f"This route explains one image, and the request has {len(files)}.")
+    service.admission.rate_limiter.check(name, len(ALPHAS), spend=True)
+    async with while_wanted(request):
+        return await explain_image(service.pipeline, service.tenants, name, files[0])

@@ -13,7 +13,7 @@ router = APIRouter(tags=["Service"])
 
 @router.get("/v1/model")
 async def describe_model(service: TheService) -> ModelReply:
-    model, setup = service.model, service.predictor.setup
+    model, choice = service.runtime.model, service.runtime.executor.choice
     return ModelReply(
         labels=model.manifest.labels,
         backbone=model.manifest.backbone.name,
@@ -23,11 +23,11 @@ async def describe_model(service: TheService) -> ModelReply:
         scores=list(model.scores),
         calibrated_mixes=[table.coefficients for table in model.tables.values()],
         device=model.network.device.type,
-        backend=setup.backend,
-        precision=setup.precision,
-        decoder=service.predictor.decoder.name,
-        batch_size=setup.batch_size,
-        unmerged_from_mixes=setup.costs.crossover(setup.batch_size),
+        backend=choice.backend,
+        precision=choice.precision,
+        decoder=service.runtime.decoder,
+        batch_size=choice.batch_size,
+        unmerged_from_mixes=choice.costs.crossover(choice.batch_size),
         limits={
             k: v for k, v in service.settings if k.startswith("max_") or k.endswith("queue_size")
         },
@@ -37,7 +37,7 @@ async def describe_model(service: TheService) -> ModelReply:
 @router.get("/healthz")
 async def health(service: TheService) -> Status:
     """200 while the worker runs. Nothing is answered until the model is loaded and warm."""
-    if problem := service.predictor.worker.problem:
+    if problem := service.scheduler.problem:
         raise Unavailable(problem)
     return Status()
 

@@ -34,7 +34,7 @@ _POLICY_BODY = {
 
 
 async def _policy_fields(request: Request) -> dict[str, Any]:
-    """Without the fields that only replies have, so that a GET can be edited and PUT back."""
+    """The body's fields, less those that only replies have, so that a GET can be PUT back."""
     return {
         key: value for key, value in (await read_object(request)).items() if key not in _REPLY_ONLY
     }
@@ -115,6 +115,8 @@ def undo_negation(
 
 
 class TuneQuery(BaseModel):
+    """The options of tuning."""
+
     model_config = ConfigDict(extra="forbid")
 
     apply: bool = Field(False, description="Also set the tenant's α.")
