@@ -4,7 +4,6 @@ import json
 import re
 import signal
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -14,25 +13,24 @@ from peft import PeftModel
 from tests.support.backbones import features_of, load_plainly
 from tests.support.running import serving_process
 from trustlora.datasets.folders import read_image
+from trustlora.datasets.samples import CAT, shipped_photo
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
 from trustlora.settings import starter_folder
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = Path(sysconfig.get_path("purelib"))
 
 
 def replies_to(script):
     script = script.replace("curl ", "curl -sS --noproxy '*' -w '\\n' ")
-    output = subprocess.run(["bash", "-ec", script], capture_output=True, text=True, check=True)
-    return [json.loads(line) for line in output.stdout.splitlines()]
+    output = subprocess.check_output(["bash", "-ec", script], cwd=ROOT, text=True)
+    return [json.loads(line) for line in output.splitlines()]
 
 
 def test_the_first_minute(tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     script = next(block for block in blocks if "curl" in block)
-    script = script.replace(".venv/lib/python*/site-packages", str(PACKAGES))
     with serving_process(tmp_path) as (process, client, banner):
         assert "airplane, automobile, bird, cat, deer, dog, frog, horse, ship, truck" in banner
         assert "32 px" in banner
@@ -56,7 +54,7 @@ def test_the_first_minute(tmp_path):
 def test_peft_gives_the_starters_logits():
     model = load_model(starter_folder(), torch.device("cpu"))
     network, preprocessing = model.network, model.manifest.preprocessing
-    photos = [PACKAGES / "skimage/data" / name for name in ("chelsea.png", "coffee.png")]
+    photos = [shipped_photo(name) for name in (CAT, "coffee.png")]
     pixels = preprocessing.batch(preprocessing.view(read_image(path)) for path in photos)
     mix = Mix.of(model.digest, model.adapters, coefficients(0.25))
     ours, _ = ReferenceRunner(network).run(mix, pixels)

@@ -1,7 +1,6 @@
-"""The photos that scikit-image ships, and endless crops of them for the demo."""
+"""The sample photos that the package ships, and random crops of them for the demo."""
 
 from functools import cache
-from importlib.metadata import distribution
 from pathlib import Path
 
 from numpy.random import Generator
@@ -11,20 +10,23 @@ from trustlora.datasets.folders import read_image
 
 CAT = "chelsea.png"
 _STRANGERS = (
-    *("brick.png", "coffee.png", "coins.png", "grass.png", "gravel.png", "ihc.png"),
-    *("hubble_deep_field.jpg", "moon.png", "page.png", "retina.jpg", "text.png"),
+    *("brick.jpg", "cell.jpg", "clock.jpg", "coffee.png", "galaxies.jpg"),
+    *("grass.jpg", "gravel.jpg", "retina.jpg", "text.jpg"),
 )
 
 
 def shipped_photo(name: str) -> Path:
-    return Path(str(distribution("scikit-image").locate_file(f"skimage/data/{name}")))
+    """The path of a sample photo. `photos/CREDITS.md` lists them."""
+    return Path(__file__).resolve().with_name("photos") / name
 
 
 def a_cat(random: Generator) -> Image.Image:
+    """A random square crop of the cat, which is of one of the starter's classes."""
     return _crop(CAT, random, smallest=0.7)
 
 
 def a_stranger(random: Generator) -> Image.Image:
+    """A random square crop of a photo that shows none of the starter's classes."""
     return _crop(_STRANGERS[random.integers(len(_STRANGERS))], random, smallest=0.3)
 
 
