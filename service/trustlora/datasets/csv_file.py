@@ -2,15 +2,15 @@
 
 import csv
 import io
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 from trustlora.datasets.entries import SPLIT_NAMES, Entry, Split, fold
 from trustlora.datasets.folders import is_image_name, is_stray
@@ -24,10 +24,13 @@ _HEADINGS = {
     "split": ("split",),
 }
 _SEPARATORS = ",;\t|"
-_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf-8", "cp1252"]
 _MOST_TITLE_ROWS = 50
 
 _Columns = dict[str, int]
+
+# It warns of replaced characters even in an empty file, and `read_text` refuses any real ones.
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def read_csv(file: Path, say: Callable[[str], None]) -> list[Entry]:
@@ -39,17 +42,18 @@ def read_csv(file: Path, say: Callable[[str], None]) -> list[Entry]:
 
 
 def read_text(file: Path, say: Callable[[str], None]) -> str:
-    content = file.read_bytes()
-    # Valid UTF-8 is never anything else, but the detector can prefer its bytes as Windows-1252.
-    with suppress(UnicodeDecodeError):
-        if "\0" not in (text := content.decode("utf-8-sig")):
-            return text
-    guess = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    if guess is None or "\0" in str(guess):
+    """The text of a file in UTF-8, in Windows-1252, or in UTF-16 or UTF-32 with a byte-order mark.
+
+    Windows-1252 is only a guess, so `say` is told of it. Raises `InvalidInput` for other files.
+    """
+    decoded = UnicodeDammit(file.read_bytes(), user_encodings=_ENCODINGS)
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding
+    is_supported = encoding in (*_ENCODINGS, decoded.detector.sniffed_encoding)
+    if "\0" in text or not is_supported or (text and decoded.contains_replacement_characters):
         raise InvalidInput(f"{file} is not a text file. Save it as plain text or CSV, in UTF-8.")
-    if not guess.bom:
-        say(f"Reading {file} as {guess.encoding}. If its labels look wrong, save it as UTF-8.")
-    return str(guess)
+    if encoding == "cp1252":
+        say(f"Reading {file} as {encoding}. If its labels look wrong, save it as UTF-8.")
+    return text
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
