@@ -1,12 +1,45 @@
 PYTHON ?= python3
-# With an NVIDIA GPU, in a fresh clone: make install EXTRAS=gpu,dev. Later commands keep the choice.
-EXTRAS ?= $(shell cat .venv/.extras 2>/dev/null || echo cpu,dev)
+# Extras to add to .venv. With an NVIDIA GPU: make install EXTRAS=gpu. Later commands keep them.
+EXTRAS ?=
+# PyTorch's CPU builds, which spare a machine with no NVIDIA GPU gigabytes of CUDA. Empty takes the
+# default build.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 WORK ?= build/benchmarks
 BIN := .venv/bin
-INSTALLER := $(BIN)/python -m pip install --no-compile
-INSTALLED := .venv/.installed-$(EXTRAS)
+PIP := $(BIN)/python -m pip
+INSTALLER := $(PIP) install --no-compile
+TORCH := 'torch>=2.11' 'torchvision>=0.26'
 
-.PHONY: install serve test lint gpu
+comma := ,
+space := $() $()
+in_venv = $(wildcard .venv/lib/*/site-packages/$(1).dist-info)
+
+# Extras only add up, so `make serve` after `make test` has nothing to install. The exceptions are
+# `cpu` and `gpu`, which replace each other.
+KEPT := $(subst $(comma), ,$(shell cat .venv/.extras 2>/dev/null))
+ASKED := $(sort $(subst $(comma), ,$(EXTRAS)) $(if $(filter test lint,$(MAKECMDGOALS)),dev))
+RUNTIME := $(firstword $(filter cpu gpu,$(ASKED) $(KEPT)) cpu)
+CHOSEN := $(subst $(space),$(comma),$(sort $(RUNTIME) $(filter-out cpu gpu,$(ASKED) $(KEPT))))
+INSTALLED := .venv/.installed-$(CHOSEN)
+
+ifeq ($(filter cpu gpu,$(ASKED)),cpu gpu)
+$(error The extras cpu and gpu overwrite each other's files. Name only one in EXTRAS)
+endif
+
+# The two builds of ONNX Runtime share a folder, so removing one breaks the other too.
+ifeq ($(RUNTIME),gpu)
+UNWANTED := $(if $(call in_venv,onnxruntime-*),onnxruntime onnxruntime-gpu)
+UNWANTED += $(if $(call in_venv,torch-*+cpu),torch torchvision)
+else
+UNWANTED := $(if $(call in_venv,onnxruntime_gpu-*),onnxruntime onnxruntime-gpu)
+endif
+
+# torchvision imports only beside the torch that it was built for, so both come from one index. The
+# blank variables hide any others that pip's settings name.
+FROM_TORCH_INDEX := PIP_INDEX_URL='$(TORCH_INDEX)' PIP_EXTRA_INDEX_URL=' ' PIP_FIND_LINKS=' ' \
+  $(PIP) --disable-pip-version-check
+
+.PHONY: install install-torch serve test lint gpu
 
 install: $(INSTALLED)
 
@@ -15,9 +48,24 @@ install: $(INSTALLED)
 unexport PYTHONDONTWRITEBYTECODE
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(INSTALLER) --editable '.[$(EXTRAS)]'
-	echo $(EXTRAS) > .venv/.extras
+	rm -f .venv/.installed-*
+	$(if $(strip $(UNWANTED)),$(PIP) uninstall --quiet --yes $(UNWANTED))
+	@$(MAKE) --no-print-directory install-torch
+	$(INSTALLER) --editable '.[$(CHOSEN)]'
+	echo $(CHOSEN) > .venv/.extras
 	touch $@
+
+# This is pip's work whatever INSTALLER is, since pip's settings may name a nearer copy of torch.
+# The index is first asked once and briefly, so that a closed network costs only seconds.
+install-torch:
+	@if [ -n '$(call in_venv,torchvision-*)' ]; then exit 0; fi; \
+	if [ -n '$(TORCH_INDEX)' ] && [ $(RUNTIME) = cpu ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+	  echo "No NVIDIA GPU was found, so torch's CPU build will do."; \
+	  $(FROM_TORCH_INDEX) index versions torch --retries 0 --timeout 5 >/dev/null 2>&1 \
+	    && $(FROM_TORCH_INDEX) install --no-compile $(TORCH) && exit 0; \
+	  echo "TORCH_INDEX did not supply it. Going on with the default build."; \
+	fi; \
+	$(PIP) install --no-compile $(TORCH)
 
 # Options go in ARGS: make serve ARGS='--port 9000'
 serve: install
