@@ -37,28 +37,40 @@ class _Reply(BaseModel):
 
 
 class Problem(_Reply):
+    """An error as the service describes it: a `code` for programs and a `message` for people."""
+
     code: str
     message: str
 
 
 class Failure(_Reply):
-    """In the place of one image or label that was refused, among others that were not."""
+    """The result for one image or label that was refused, among others that were not."""
 
     error: Problem
 
 
 class Candidate(_Reply):
+    """One of an image's most probable labels."""
+
     label: str
     probability: float
 
 
 class Trust(_Reply):
+    """An image's TRUST score, which an answer has only if the request asked for it."""
+
     score: float
     percentile: float | None
     steps: int
 
 
 class Answer(_Reply):
+    """The result for one image: its label, and the decision to accept or reject that label.
+
+    `id` identifies it to `feedback`. `audit` marks the random sample of answers that should be
+    labelled.
+    """
+
     id: str
     label: str
     decision: Literal["accept", "reject"]
@@ -76,6 +88,8 @@ class Answer(_Reply):
 
 
 class Prediction(_Reply):
+    """The reply to `predict`: the policy that answered, and a result for each image, in order."""
+
     tenant: str
     revision: int
     alpha: float
@@ -86,6 +100,8 @@ class Prediction(_Reply):
 
 
 class Recorded(_Reply):
+    """The result for one label that the service took."""
+
     id: str
     tenant: str
     correct: bool
@@ -93,12 +109,16 @@ class Recorded(_Reply):
 
 
 class FeedbackReply(_Reply):
+    """The reply to `feedback`: how many labels were recorded and refused, and each one's result."""
+
     recorded: int
     refused: int
     results: list[Recorded | Failure]
 
 
 class Policy(_Reply):
+    """A tenant's policy, with the threshold and the coverage that follow from it."""
+
     name: str
     revision: int
     alpha: float
@@ -110,7 +130,7 @@ class Policy(_Reply):
 
 
 class ServiceError(Exception):
-    """The service refused. Failures of the network are httpx's own exceptions."""
+    """An error reply from the service. Failures of the network are httpx's own exceptions."""
 
     def __init__(self, status: int, code: str, message: str, request_id: str | None) -> None:
         super().__init__(status, code, message, request_id)
@@ -121,7 +141,11 @@ class ServiceError(Exception):
 
 
 class Client:
-    """`tenant` is for the admin key. A 429 is retried `retries` times, after its Retry-After."""
+    """A synchronous client of the service, which can be used as a context manager.
+
+    `tenant` names the tenant to act for with the admin key. A 429 is retried `retries` times, after
+    its Retry-After.
+    """
 
     def __init__(
         self,
@@ -139,18 +163,20 @@ class Client:
     def predict(
         self, *images: _Image, alpha: float | None = None, top_k: int = 1, trust: bool = False
     ) -> Prediction:
-        """Each image is a file's bytes, or its path."""
+        """Classifies the images in one request. Each is a file's bytes, or its path."""
         content = _prediction(images, alpha, top_k, trust)
         return Prediction(**self._call("POST", "v1/predict", **content))
 
     def feedback(self, labels: Mapping[str, str | None]) -> FeedbackReply:
-        """The true label for each answer's id, or None for none of the classes."""
+        """Sends the true label for each answer's id, or None for none of the classes."""
         return FeedbackReply(**self._call("POST", "v1/feedback", json=_items(labels)))
 
     def policy(self) -> Policy:
+        """The tenant's present policy."""
         return Policy(**self._call("GET", self._policy_path()))
 
     def update_policy(self, **changes: Any) -> Policy:
+        """Changes the named fields of the tenant's policy, and returns the new policy."""
         return Policy(**self._call("PATCH", self._policy_path(), json=changes))
 
     def close(self) -> None:
@@ -177,7 +203,7 @@ class Client:
 
 
 class AsyncClient:
-    """As `Client`, for asyncio."""
+    """An asyncio client of the service, with the arguments and methods of `Client`."""
 
     def __init__(
         self,
@@ -256,7 +282,10 @@ def _items(labels: Mapping[str, str | None]) -> dict[str, Any]:
 
 
 def _pause(response: httpx.Response, attempt: int) -> float:
-    """With a random part that grows, so that refused callers do not all come back at once."""
+    """The seconds to wait before a retry.
+
+    A random part grows with each attempt, so that refused callers do not all come back at once.
+    """
     asked = response.headers.get("retry-after", "")
     least = int(asked) if asked.isdecimal() else 1
     return min(least + random.uniform(0, 0.25 * 2 ** min(attempt, 8)), _LONGEST_WAIT)

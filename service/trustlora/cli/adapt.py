@@ -1,4 +1,4 @@
-"""`trustlora adapt`."""
+"""The `trustlora adapt` command, which trains one more adapter for a model."""
 
 from pathlib import Path
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""`trustlora backup` and `trustlora restore`."""
+"""The `trustlora backup` and `trustlora restore` commands."""
 
 from pathlib import Path
 from typing import Annotated

@@ -24,6 +24,8 @@ _SEVERITY = 5
 
 @dataclass(frozen=True)
 class Phase:
+    """A stretch of traffic: its length, and its shares of corrupted and unknown images."""
+
     description: str
     rounds: int
     corrupted: float = 0
@@ -41,6 +43,8 @@ _PHASES = (
 
 @dataclass(frozen=True)
 class DemoTenant:
+    """One of the demo's tenants: its policy, its load, and whether its traffic shifts."""
+
     name: str
     images_a_round: int
     shifts: bool
@@ -56,14 +60,14 @@ TENANTS = (
 
 @dataclass(frozen=True)
 class Pictures:
-    """Where a list is empty, shipped photos stand in."""
+    """The source of the demo's images. Where a list is empty, shipped photos stand in."""
 
     known: Sequence[tuple[Path, str]]
     unknown: Sequence[Path]
     preprocessing: Preprocessing
 
     def draw(self, phase: Phase, random: np.random.Generator) -> tuple[Pixels, str | None]:
-        """A view and its true label."""
+        """A random view (S, S, 3) and its true label, which is None for an unknown class."""
         luck = random.random()
         if luck < phase.unknown and self.unknown:
             return self._view(self.unknown[int(random.integers(len(self.unknown)))]), None
@@ -86,6 +90,8 @@ class Pictures:
 
 
 class Traffic:
+    """The demo's traffic generator, which sends requests and audit labels, and reports alarms."""
+
     def __init__(
         self, client: httpx.Client, pictures: Pictures, say: Callable[[str], None]
     ) -> None:
@@ -96,6 +102,7 @@ class Traffic:
         self._alarms: dict[tuple[str, str], bool] = {}
 
     def send(self, rounds: int | None, interval: float, stop: threading.Event) -> None:
+        """Creates the tenants, and sends a round each `interval` s until `rounds` or `stop`."""
         for tenant in TENANTS:
             policy = tenant.policy | {"allow_estimate": True}
             reply = self._client.put(f"/v1/tenants/{tenant.name}", json=policy)

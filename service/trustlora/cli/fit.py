@@ -1,4 +1,4 @@
-"""`trustlora fit`."""
+"""The `trustlora fit` command, which trains and calibrates a model."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The ways in which `trustlora predict` prints its answers."""
+"""The output formats of `trustlora predict`: a table, JSON Lines and CSV."""
 
 import csv
 import json
@@ -41,7 +41,10 @@ def _write_csv(rows: list[Row]) -> None:
 
 
 def _cell(value: object) -> object:
-    """A leading apostrophe stops a spreadsheet from running a file name or label as a formula."""
+    """A value as a CSV cell.
+
+    A leading apostrophe stops a spreadsheet from running a file name or label as a formula.
+    """
     if not isinstance(value, str):
         return value
     text = printable(value)

@@ -56,6 +56,7 @@ def _root(
 
 
 def main() -> None:
+    """Runs the command line. An expected error becomes one line on stderr and exit status 1."""
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
     try:
         app(prog_name="trustlora")

@@ -1,4 +1,4 @@
-"""Options that are also TRUSTLORA_* variables."""
+"""Command-line options that several commands share. Each is also a TRUSTLORA_* variable."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +17,7 @@ _Options = TypeVar("_Options", bound=BaseModel)
 
 
 def option(name: str, text: str, **extra: Any) -> Any:
+    """A Typer option `--name` with the help `text`, which its TRUSTLORA_* variable can also set."""
     variable = f"TRUSTLORA_{name.upper().replace('-', '_')}"
     return typer.Option(f"--{name}", help=text, envvar=variable, show_envvar=False, **extra)
 
@@ -51,6 +52,7 @@ def existing_database(state_dir: Path | None, database_url: str | None) -> "Loca
 
 
 def parse_shares(text: str) -> dict[str, float]:
+    """The traffic shares in a text such as `corrupted=0.3,unknown=0.1`."""
     try:
         pairs = [item.split("=") for item in text.split(",")]
         return {name.strip().lower(): float(share) for name, share in pairs}
@@ -59,7 +61,7 @@ def parse_shares(text: str) -> dict[str, float]:
 
 
 def build(kind: type[_Options], values: Mapping[str, Any]) -> _Options:
-    """Validate `values`, and name a bad one by its flag."""
+    """The options `kind`, validated from `values`. An error names a bad one by its flag."""
     try:
         return kind(**values)
     except ValidationError as error:

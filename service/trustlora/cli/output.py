@@ -1,4 +1,4 @@
-"""The terminal. Users' text is printed as it is, never read as markup."""
+"""Terminal output: messages, tables and progress bars. Users' text is never read as markup."""
 
 import sys
 import time
@@ -12,11 +12,12 @@ messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft
 
 
 def printable(text: str) -> str:
-    """With control characters and undecodable bytes, as file names may hold, shown as escapes."""
+    """`text` with control characters and undecodable bytes, as file names may hold, escaped."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str) -> None:
+    """Prints a message on stderr."""
     messages.print(printable(text))
 
 
@@ -30,7 +31,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 class _Bars(Progress):
-    """In a log, where Rich draws nothing until the end, it writes a line a minute."""
+    """Progress bars that write a line a minute in a log, where Rich draws nothing until the end."""
 
     _logged_at = 0.0
 

@@ -1,4 +1,4 @@
-"""How to get an adapter's folder into a running service."""
+"""The hint that tells a user how to upload an adapter's folder to a running service."""
 
 import re
 import shlex
@@ -8,11 +8,12 @@ from trustlora.settings import Settings
 
 
 def upload_name(folder: Path) -> str:
-    """The folder's own, as far as an adapter's name allows."""
+    """A name for the adapter in `folder`: the folder's own, as far as an adapter's name allows."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", folder.resolve().name).lstrip("_.-")[:64] or "adapter"
 
 
 def describe_upload(folder: Path) -> str:
+    """The curl command that uploads the adapter, with a warning if it is over the default limit."""
     from trustlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 
     config, weights = (

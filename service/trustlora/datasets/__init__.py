@@ -1,0 +1,1 @@
+"""Image datasets: folders and CSV listings, duplicates, corruptions and synthetic outliers."""

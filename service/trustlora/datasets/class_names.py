@@ -1,4 +1,4 @@
-"""A text file that names the classes, one to a line."""
+"""The reader for a text file that names the classes, one to a line."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +11,7 @@ SUFFIX = ".txt"
 
 
 def read_class_names(file: Path, say: Callable[[str], None]) -> list[str]:
-    """In the file's order. Blank lines are passed over."""
+    """The class names in the file's order. Blank lines are passed over."""
     names: dict[str, str] = {}
     for number, line in enumerate(read_text(file, say).splitlines(), 1):
         if not (name := " ".join(line.split())):

@@ -15,7 +15,7 @@ from scipy.ndimage import gaussian_filter
 from trustlora.images.preprocess import Pixels
 
 SEVERITIES = (1, 2, 3)
-"""Those that count as corrupted traffic."""
+"""The severities that count as corrupted traffic."""
 
 _Levels = NDArray[np.floating]
 """An image with values from 0 to 1."""
@@ -77,11 +77,15 @@ CORRUPTIONS: dict[str, tuple[Callable[[_Levels, float, Generator], _Levels], tup
 
 
 def corrupt(view: Pixels, name: str, severity: int, random: Generator) -> Pixels:
+    """A view (S, S, 3) with the corruption `name` applied, at a severity from 1 to 5."""
     damage, strengths = CORRUPTIONS[name]
     return _to_pixels(damage(view / 255, strengths[severity - 1], random))
 
 
 def corrupt_at_random(view: Pixels, random: Generator) -> Pixels:
-    """What "corrupted" means in a traffic mixture: any one corruption, at severity 1 to 3."""
+    """A view with any one corruption, at severity 1 to 3.
+
+    This is what "corrupted" means in a traffic mixture.
+    """
     name = list(CORRUPTIONS)[random.integers(len(CORRUPTIONS))]
     return corrupt(view, name, SEVERITIES[random.integers(len(SEVERITIES))], random)

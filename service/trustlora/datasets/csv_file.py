@@ -1,4 +1,4 @@
-"""A CSV file of paths and labels, as people and spreadsheets save one."""
+"""The reader for a CSV file of paths and labels, as people and spreadsheets save one."""
 
 import csv
 import io
@@ -34,7 +34,7 @@ logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def read_csv(file: Path, say: Callable[[str], None]) -> list[Entry]:
-    """Paths are relative to the file's own folder."""
+    """The entries that a CSV file lists. Its paths are relative to the file's own folder."""
     try:
         return list(_entries(file, read_text(file, say), say))
     except csv.Error as error:

@@ -1,4 +1,4 @@
-"""Finds pictures that were saved twice, at another size or quality or in another format."""
+"""Duplicate detection: pictures saved twice, at another size or quality or in another format."""
 
 import hashlib
 
@@ -12,25 +12,28 @@ from scipy.spatial import KDTree
 from trustlora.images.preprocess import Pixels
 
 _MOST_DIFFERENCE = 1.5
-"""Root mean square, in grey levels."""
+"""The largest root mean square difference between near-copies, in grey levels."""
 _MOST_SHARE_OF_CONTRAST = 0.12
 # More look-alikes than this are a fixed camera's pictures of different things.
 _MOST_COPIES = 8
 
 
 def fingerprint(view: Pixels) -> int:
-    """Equal for equal pixels. Model folders store these, so the definition is fixed."""
+    """A signed 64-bit hash of a view, equal for equal pixels.
+
+    Model folders store these, so the definition is fixed.
+    """
     return int.from_bytes(hashlib.sha256(view.tobytes()).digest()[:8], "little", signed=True)
 
 
 def thumbnail(view: Pixels) -> Pixels:
-    """Coarse enough to average out compression's noise."""
+    """A grey miniature, (16, 16) or (8, 8), coarse enough to average out compression's noise."""
     side = 16 if len(view) >= 64 else 8
     return np.asarray(Image.fromarray(view).convert("L").resize((side, side), Image.Resampling.BOX))
 
 
 def near_copies(thumbnails: Pixels) -> NDArray[np.int64]:
-    """Pairs of row numbers, one pair a row."""
+    """The pairs (P, 2) of row numbers in `thumbnails` (N, S, S) that show the same picture."""
     count, side, _ = thumbnails.shape
     coarse = thumbnails.reshape(count, 4, side // 4, 4, side // 4).mean(axis=(2, 4))
     points = coarse.reshape(count, 16)
@@ -51,6 +54,6 @@ def near_copies(thumbnails: Pixels) -> NDArray[np.int64]:
 
 
 def linked(count: int, pairs: NDArray[np.int64]) -> NDArray[np.int64]:
-    """A number for each row, shared by the rows that a chain of pairs connects."""
+    """A cluster number for each row, (count,), shared by rows that a chain of `pairs` connects."""
     graph = coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(count, count))
     return connected_components(graph, directed=False)[1].astype(np.int64)

@@ -1,4 +1,4 @@
-"""What a folder or a CSV file says about each labelled image."""
+"""Dataset entries: what a folder or a CSV file says about each labelled image."""
 
 import re
 import unicodedata
@@ -19,10 +19,12 @@ SPLIT_NAMES: dict[str, Split] = {
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One listed image: its path and label, and its group and split if the listing gives them."""
+
     path: Path
     label: str
     group: str | None = None
-    """Images that belong together, such as those of one patient or one part."""
+    """A name shared by images that belong together, such as those of one patient or one part."""
     split: Split | None = None
 
 

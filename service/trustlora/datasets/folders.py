@@ -1,4 +1,4 @@
-"""Image files on disk."""
+"""Functions that find and read image files on disk."""
 
 import os
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ _SUFFIXES = frozenset(
 
 
 def is_stray(name: str) -> bool:
+    """Whether a file or folder is hidden, or was left by an operating system or a file server."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 

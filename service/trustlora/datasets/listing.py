@@ -1,4 +1,4 @@
-"""Labelled images as people keep them: class folders, perhaps under splits, or a CSV file."""
+"""Listings of labelled images, from class folders, perhaps under splits, or from a CSV file."""
 
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -12,7 +12,7 @@ from trustlora.errors import InvalidInput
 
 
 def list_labelled(source: Path, say: Callable[[str], None]) -> list[Entry]:
-    """In an order that does not depend on the form of `source`."""
+    """The entries of a folder or a CSV file, in an order that does not depend on which it is."""
     if source.is_file():
         entries = _one_spelling(read_csv(source, say), say)
         _check_groups(source, entries)
@@ -31,13 +31,14 @@ def list_labelled(source: Path, say: Callable[[str], None]) -> list[Entry]:
 
 
 def list_unlabelled(folder: Path) -> list[Entry]:
+    """An entry with an empty label for each image under `folder`."""
     if not (paths := find_images(folder)):
         raise InvalidInput(f"{folder} holds no images.")
     return [Entry(path, "") for path in paths]
 
 
 def one_split(source: Path, entries: list[Entry], wanted: Split) -> list[Entry]:
-    """All the entries if they have no splits."""
+    """The entries of the `wanted` split, or all of them if they have no splits."""
     if chosen := [entry for entry in entries if entry.split in (wanted, None)]:
         return chosen
     raise InvalidInput(f"{source} has splits, but no `{wanted}`. Name the one to use.")

@@ -1,4 +1,4 @@
-"""Decodes listed files into views, once each, and finds out which of them belong together."""
+"""The dataset reader, which decodes listed files once and groups those that belong together."""
 
 import hashlib
 import statistics
@@ -20,7 +20,10 @@ _SIZE_SAMPLE = 200
 
 
 class Reader:
-    """For an empty file. Exact copies are dropped, and near-copies share a group."""
+    """A loader of listed images into a `ViewFile`, which must be empty at first.
+
+    Exact copies are dropped, and near-copies share a group.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,10 @@ class Reader:
     def read(
         self, parts: Mapping[str, Sequence[Entry]], labels: Mapping[str, int]
     ) -> dict[str, Examples]:
-        """The earlier part keeps an image that two have. Labels not in `labels` are unknown."""
+        """The examples of each named part, decoded.
+
+        The earlier part keeps an image that two have. Labels not in `labels` are unknown.
+        """
         indices = {name: self._read_part(name, entries) for name, entries in parts.items()}
         groups = self._group_of = self._groups()
         numbers = np.array([labels.get(entry.label, UNKNOWN) for entry in self._entries], np.int64)
@@ -53,11 +59,12 @@ class Reader:
         return self._entries[index].path
 
     def fingerprints(self, examples: Examples) -> NDArray[np.int64]:
-        """Of every image and every group name that these are tied to."""
+        """The fingerprints (M,) of every image and every group name that `examples` are tied to."""
         values, groups = self._all_fingerprints()
         return values[np.isin(groups, examples.groups)]
 
     def without(self, examples: Examples, fingerprints: NDArray[np.int64]) -> Examples:
+        """`examples` less each group that holds one of `fingerprints`."""
         values, groups = self._all_fingerprints()
         return examples.take(~np.isin(examples.groups, groups[np.isin(values, fingerprints)]))
 
@@ -112,6 +119,7 @@ class Reader:
 
 
 def examples_digest(*parts: Examples) -> str:
+    """The SHA-256 of the parts' labels and pixels, in order."""
     digest = hashlib.sha256()
     for examples in parts:
         digest.update(f"{len(examples)}".encode() + examples.labels.tobytes())

@@ -1,4 +1,4 @@
-"""Images of none of the classes, made from images of the classes.
+"""Synthetic outliers: images of none of the classes, made from images of the classes.
 
 They keep the task's colours and optics, so that a network cannot tell them apart by those alone.
 """
@@ -14,7 +14,7 @@ from trustlora.images.preprocess import Pixels
 
 
 def _blend(first: Pixels, second: Pixels, random: Generator) -> Pixels:
-    """Half of each of two classes."""
+    """A blend of about half of each of two classes."""
     share = random.uniform(0.4, 0.6)
     return (share * first + (1 - share) * second).round().astype(np.uint8)
 

@@ -1,4 +1,4 @@
-"""Views kept in a file, so that memory does not grow with the number of images."""
+"""File-backed storage for views, so that memory does not grow with the number of images."""
 
 import tempfile
 import threading
@@ -18,8 +18,12 @@ _Numbers = NDArray[np.int64]
 
 
 class ViewFile:
+    """An append-only, thread-safe array of views in a file, each (view_size, view_size, 3) uint8.
+
+    The views start at the position that the file has when it is passed in.
+    """
+
     def __init__(self, view_size: int, file: IO[bytes]) -> None:
-        """The views start at the file's present position."""
         self._shape = (view_size, view_size, 3)
         self._stride = view_size * view_size * 3
         self._file = file
@@ -52,13 +56,16 @@ class ViewFile:
 
 @dataclass(frozen=True)
 class Examples:
-    """Some of a file's views, with their class numbers."""
+    """A labelled subset of a `ViewFile`.
+
+    `indices`, `labels` and `groups` are each (N,). A label is a class number, or `UNKNOWN`.
+    """
 
     file: ViewFile
     indices: _Numbers
     labels: _Numbers
     groups: _Numbers
-    """Images that share a number are not independent, and must stay in one split."""
+    """Group numbers. Images that share one are not independent, and must stay in one split."""
 
     @classmethod
     def ungrouped(cls, file: ViewFile, indices: _Numbers, labels: _Numbers) -> Self:
@@ -79,6 +86,7 @@ class Examples:
         return Examples(self.file, *map(np.concatenate, pairs))
 
     def apart_from(self, other: "Examples") -> "Examples":
+        """The examples that share no group with `other`."""
         return self.take(~np.isin(self.groups, other.groups))
 
     def __iter__(self) -> Iterator[Pixels]:

@@ -1,4 +1,4 @@
-"""Bytes to an upright 8-bit RGB image, as a viewer would show it."""
+"""Image decoding: from bytes to an upright 8-bit RGB image, as a viewer would show it."""
 
 import contextlib
 import io
@@ -55,7 +55,7 @@ def decode(
 
 
 def _reduce(image: Image.Image, enough_edge: int) -> Reduction | None:
-    """Has libjpeg skip the detail that resizing would remove."""
+    """Has libjpeg skip the detail that resizing would remove, and returns the reduction if any."""
     if image.format not in ("JPEG", "MPO") or min(image.size) < 2 * enough_edge:
         return None
     width, height = image.size

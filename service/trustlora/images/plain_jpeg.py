@@ -1,4 +1,4 @@
-"""Tells from its header whether a JPEG needs nothing but decoding."""
+"""Detection of plain JPEGs: those whose header shows that they need nothing but decoding."""
 
 import hashlib
 import io
@@ -12,16 +12,21 @@ _MOST_BYTES = 8 << 20
 
 
 class PlainJpeg(bytes):
-    """A file that has been looked at, so that no other process or thread need do so again."""
+    """The bytes of a JPEG that has passed `is_plain_jpeg`, with their fingerprint.
+
+    The type records the check, so that no other process or thread need repeat it.
+    """
 
     fingerprint: int
 
 
 def file_fingerprint(data: bytes) -> int:
+    """A signed 64-bit hash of a file's bytes."""
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True)
 
 
 def as_plain_jpeg(data: bytes, max_pixels: int) -> PlainJpeg | None:
+    """`data` as a `PlainJpeg`, or None if it is not one."""
     if isinstance(data, PlainJpeg):
         return data
     if not is_plain_jpeg(data, max_pixels):
@@ -32,7 +37,10 @@ def as_plain_jpeg(data: bytes, max_pixels: int) -> PlainJpeg | None:
 
 
 def is_plain_jpeg(data: bytes, max_pixels: int) -> bool:
-    """Whole, upright, grey or in colour, and of a usual size. Anything else is left to Pillow."""
+    """Whether `data` is a whole, upright JPEG, grey or in colour, and of a usual size.
+
+    Anything else is left to Pillow.
+    """
     if not (data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")):
         return False
     try:

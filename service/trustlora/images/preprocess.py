@@ -16,11 +16,15 @@ Pixels = NDArray[np.uint8]
 """RGB, channels last: one image (H, W, 3) or a batch (N, H, W, 3)."""
 
 REDUCTION = "trustlora.reduction"
-"""The key in a picture's `info`."""
+"""The key of a picture's `Reduction` in its `info`."""
 
 
 class Reduction(NamedTuple):
-    """Where a picture that was decoded at a smaller size lies in the result."""
+    """The geometry of a picture that was decoded at a smaller size.
+
+    `full_size` is its upright (width, height) before the reduction, `scale` the factor by which it
+    shrank, and `origin` the (x, y) at which it starts in the result.
+    """
 
     full_size: tuple[int, int]
     scale: float
@@ -32,6 +36,12 @@ _Spread = Annotated[float, Field(gt=0)]
 
 
 class Preprocessing(BaseModel):
+    """A model's input transform: resize, centre crop, enlargement, and normalisation constants.
+
+    `view` gives (view_size, view_size, 3) and `batch` gives (N, input_size, input_size, 3), both
+    uint8. The network applies `mean` and `std` itself.
+    """
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     resize: _Side
@@ -56,6 +66,7 @@ class Preprocessing(BaseModel):
         return Preprocessing.model_validate(self.model_dump() | sizes)
 
     def view(self, image: Image.Image) -> Pixels:
+        """The picture resized and cropped at its centre: (view_size, view_size, 3)."""
         reduction = image.info.get(REDUCTION)
         if not isinstance(reduction, Reduction):
             reduction = Reduction(image.size, 1, (0, 0))
@@ -71,16 +82,21 @@ class Preprocessing(BaseModel):
 
     @property
     def enough_edge(self) -> int | None:
-        """A picture reduced to this gives nearly the same view, unless the filter aliases."""
+        """The shorter edge to which a picture can be reduced and still give nearly the same view.
+
+        None if the filter aliases.
+        """
         return None if self.interpolation in ("nearest", "box") else 2 * self.resize
 
     def enlarge(self, view: Pixels) -> Pixels:
+        """A view at the network's size: (input_size, input_size, 3)."""
         if self.view_size == self.input_size:
             return view
         size = (self.input_size, self.input_size)
         return np.asarray(Image.fromarray(view).resize(size, self.filter))
 
     def batch(self, views: Iterable[Pixels]) -> Pixels:
+        """Views enlarged and stacked: (N, input_size, input_size, 3)."""
         return np.stack([self.enlarge(view) for view in views])
 
     def placement(self, edge: int, shorter: int) -> tuple[int, int]:

@@ -1,0 +1,1 @@
+"""Persistence: the service's state in SQLite or PostgreSQL, with migrations and backups."""

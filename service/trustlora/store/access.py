@@ -1,4 +1,4 @@
-"""What the admin grants tenants: keys, of which only digests are kept, and rate limits."""
+"""Storage for tenants' API keys and rate limits, which the admin grants."""
 
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -15,6 +15,8 @@ Scope = Literal["tenant", "predict"]
 
 @dataclass(frozen=True)
 class Key:
+    """The record of a tenant's API key. Only the digest of its secret is kept."""
+
     id: str
     tenant: str
     scope: Scope
@@ -23,6 +25,8 @@ class Key:
 
 
 class AccessStore:
+    """The repository of API keys and rate limits. Each write is announced to other replicas."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -1,4 +1,4 @@
-"""Counts of each tenant's answers, by period."""
+"""Storage for the counts of each tenant's answers, by period."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -11,21 +11,28 @@ from trustlora.store.tables import activity
 
 @dataclass(frozen=True)
 class Period:
+    """The key of one row of counts: a tenant, a span of time, and the process that counted."""
+
     tenant: str
     step: int
-    """Its length in seconds."""
+    """The period's length in seconds."""
     start: int
     writer: str
 
 
 class ActivityStore:
+    """The repository of answer counts. Each process writes its own rows, which readers sum."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def write(
         self, counts: Mapping[Period, Mapping[str, float]], oldest: Mapping[int, int]
     ) -> None:
-        """`oldest` is, for each step, the start of the first period to keep."""
+        """Stores `counts`, and deletes old periods.
+
+        `oldest` is, for each step, the start of the first period to keep.
+        """
         rows = [vars(period) | {"counts": own} for period, own in counts.items()]
         with self._database.transaction() as connection:
             upsert(connection, activity, rows)

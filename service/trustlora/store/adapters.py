@@ -1,4 +1,4 @@
-"""Uploaded adapters, every version of each, bound to the base that it was sent to."""
+"""Storage for every version of each uploaded adapter, bound to the base that it was sent to."""
 
 from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
@@ -12,20 +12,25 @@ from trustlora.store.tables import adapter_versions as versions
 
 @dataclass(frozen=True)
 class Version:
+    """The record of one version of an adapter, without its files."""
+
     version: int
     digest: str
     previous: int | None
     """The version that it replaced, which is where a rollback goes."""
     created_at: datetime | None
-    """None for a model folder's own adapter."""
+    """When it was uploaded, or None for a model folder's own adapter."""
 
 
 class AdapterStore:
+    """The repository of one base model's uploaded adapters, and which versions are active."""
+
     def __init__(self, database: Database, base: str) -> None:
         self._database = database
         self._base = base
 
     def active(self) -> dict[str, int]:
+        """The active version of each adapter, by name."""
         query = select(versions.c.name, versions.c.version).where(
             versions.c.base == self._base, versions.c.active
         )
@@ -33,6 +38,7 @@ class AdapterStore:
             return {row.name: row.version for row in connection.execute(query)}
 
     def for_other_bases(self) -> set[str]:
+        """The names of the adapters that are active for another base."""
         query = select(versions.c.name).where(versions.c.base != self._base, versions.c.active)
         with self._database.reading() as connection:
             return set(connection.scalars(query))
@@ -47,6 +53,7 @@ class AdapterStore:
             ]
 
     def files(self, name: str, version: int) -> tuple[bytes, bytes]:
+        """The contents of a version's config and weights files."""
         query = select(versions.c.config, versions.c.weights).where(
             self._named(name), versions.c.version == version
         )

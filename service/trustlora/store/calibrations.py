@@ -1,4 +1,4 @@
-"""Calibration tables made after `fit`, and tenants' own calibration images."""
+"""Storage for calibration tables made after `fit`, and for tenants' own calibration images."""
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ from trustlora.store.tables import tenant_revisions as log
 
 
 def forget_tenant(connection: Connection, tenant: str, base: str | None = None) -> None:
-    """Deletes its own calibration for one base, or for all, and any from its labels."""
+    """Deletes a tenant's own calibration for one base, or for all, and any from its labels."""
     chosen = {"tenant": tenant} | ({"base": base} if base else {})
     for table in (tables, views, trust_references):
         sets = select(owners.c.images).filter_by(**chosen)
@@ -28,11 +28,18 @@ def forget_tenant(connection: Connection, tenant: str, base: str | None = None) 
 
 
 class CalibrationStore:
+    """The repository of one base model's calibration tables, images and TRUST references.
+
+    `images` names a set of calibration images: a model folder's digest of them, or a tenant's
+    token.
+    """
+
     def __init__(self, database: Database, base: str) -> None:
         self._database = database
         self._base = base
 
     def tenants_sets(self) -> dict[str, str]:
+        """The name of each tenant's own set of images, for the tenants that have one."""
         query = select(owners.c.tenant, owners.c.images).where(owners.c.base == self._base)
         with self._database.reading() as connection:
             return {row.tenant: row.images for row in connection.execute(query)}
@@ -54,7 +61,11 @@ class CalibrationStore:
             return connection.execute(query).scalar_one()
 
     def add_table(self, images: str, mix: str, content: bytes, *, replace: bool) -> None:
-        """The first one stays, so that replicas which each made it come to one threshold."""
+        """Stores a mix's table for a set of images.
+
+        Without `replace` the first one stays, so that replicas which each made it come to one
+        threshold.
+        """
         row = {"images": images, "mix": mix}
         with self._database.transaction() as connection:
             if replace or connection.scalar(select(tables.c.mix).filter_by(**row)) is None:
@@ -90,7 +101,7 @@ class CalibrationStore:
         fallbacks: Mapping[str, bytes],
         others: Mapping[str, bytes],
     ) -> None:
-        """Replaces its own calibration in one step. The tables are by mix."""
+        """Replaces a tenant's own calibration in one step. The tables are by mix."""
         images = secrets.token_hex(16)
         latest = select(log.c.action).where(log.c.tenant == tenant).order_by(log.c.revision.desc())
         with self._database.transaction() as connection:

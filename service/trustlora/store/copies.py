@@ -1,4 +1,4 @@
-"""Whole databases, copied while they are in use. A copy is always a SQLite file."""
+"""Backup and restore of whole databases, even while in use. A copy is always a SQLite file."""
 
 import os
 import sqlite3
@@ -18,7 +18,10 @@ from trustlora.store.tables import changes, metadata, replicas, tenant_revisions
 
 
 def back_up(source: Location, file: Path) -> None:
-    """The file appears whole or not at all, and only its owner can read it."""
+    """Copies a database to a new file, which appears whole or not at all.
+
+    Only its owner can read it.
+    """
     if file.exists():
         raise Conflict(f"{file} exists. Pass another name.")
     if not file.parent.is_dir():
@@ -30,6 +33,7 @@ def back_up(source: Location, file: Path) -> None:
 
 
 def restore(file: Path, target: Location) -> None:
+    """Copies a backup into a database that has no tenants yet."""
     if not file.is_file():
         raise NotFound(f"There is no backup at {file}.")
     with scratch_copy(file) as source, source.reading() as rows:
@@ -46,7 +50,7 @@ def restore(file: Path, target: Location) -> None:
 
 @contextmanager
 def scratch_copy(source: Location | None) -> Iterator[Database]:
-    """Of a database, or an empty one. Only the copy is migrated."""
+    """A temporary copy of a database, or an empty one for None. Only the copy is migrated."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "copy.db")
         if source is not None:
@@ -75,7 +79,7 @@ def _has_tenants(connection: Connection) -> bool:
 
 
 def _copy_rows(source: Connection, target: Connection) -> None:
-    """Both have one schema, which may be older than this release's."""
+    """Copies all rows. Both databases have one schema, which may be older than this release's."""
     present = inspect(target)
     for table in metadata.sorted_tables:
         if table in (changes, replicas) or not present.has_table(table.name):

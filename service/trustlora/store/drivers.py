@@ -28,6 +28,7 @@ _POSTGRES_SESSION = """
 
 
 def connect(location: Location) -> Engine:
+    """A SQLAlchemy engine for a SQLite file or a PostgreSQL server."""
     # Parameters are hidden, since errors would otherwise quote secrets and whole adapters.
     if isinstance(location, Path):
         engine = create_engine(URL.create("sqlite", database=str(location)), hide_parameters=True)

@@ -1,4 +1,4 @@
-"""Where a database is."""
+"""Database locations, parsed from the settings and named for messages."""
 
 from pathlib import Path
 
@@ -14,6 +14,7 @@ _POSTGRES = ("postgres", "postgresql", "postgresql+psycopg")
 
 
 def locate(state_dir: Path, url: str | None) -> Location:
+    """The database that `url` names, or without one, the SQLite file in `state_dir`."""
     if url is None:
         return (state_dir / "trustlora.db").resolve()
     try:
@@ -33,7 +34,10 @@ def locate(state_dir: Path, url: str | None) -> Location:
 
 
 def name_of(location: Location) -> str:
-    """Safe to show: a URL loses its password, and its query, which may hold one."""
+    """A location's name that is safe to show.
+
+    A URL loses its password, and its query, which may hold one.
+    """
     if isinstance(location, Path):
         return str(location)
     return location.set(drivername="postgresql", query={}).render_as_string(hide_password=True)

@@ -20,9 +20,10 @@ from trustlora.store.location import Location, name_of
 def open_database(
     location: Location, *, exclusive: bool = True, schema: str | None = "head"
 ) -> Iterator[Database]:
-    """A service is `exclusive` on SQLite, which has no turns for replicas.
+    """Opens a database, and migrates it to `schema`. With None it is left as it is.
 
-    With no `schema` to migrate to, the database is left as it is.
+    `exclusive` locks a SQLite file against other processes. A service needs that, since SQLite has
+    no turns for replicas.
     """
     name = name_of(location)
     with ExitStack() as stack:
@@ -51,7 +52,10 @@ def open_database(
 
 
 def _migrate(database: Database, schema: str) -> None:
-    """Under the write lock and in one transaction, so replicas may start together, or die."""
+    """Upgrades the database to `schema`.
+
+    It runs under the write lock and in one transaction, so replicas may start together, or die.
+    """
     with database.transaction() as connection:
         config = alembic.config.Config(attributes={"connection": connection})
         location = str(Path(__file__).with_name("migrations"))

@@ -1,4 +1,4 @@
-"""Secrets that every process on a database shares."""
+"""Storage for the secrets that every process on a database shares."""
 
 from secrets import token_bytes
 
@@ -9,7 +9,7 @@ from trustlora.store.tables import secrets
 
 
 def shared_secret(database: Database, name: str) -> bytes:
-    """Made on first use."""
+    """The 32 random bytes that are stored under `name`. They are made on first use."""
     with database.transaction() as connection:
         value = connection.scalar(select(secrets.c.value).where(secrets.c.name == name))
         if value is None:

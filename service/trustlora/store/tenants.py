@@ -1,4 +1,4 @@
-"""Tenants' policies, as a log of revisions."""
+"""Storage for tenants' policies, as a log of revisions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from trustlora.store.tables import tenant_revisions as log
 
 @dataclass(frozen=True)
 class Revision:
+    """One entry in a tenant's history: its policy, and when, how and by which key it was set."""
+
     tenant: str
     revision: int
     created_at: datetime
@@ -25,6 +27,8 @@ class Revision:
 
 
 class TenantStore:
+    """The repository of tenants' policies: an append-only log, whose last revision is in force."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -36,9 +40,10 @@ class TenantStore:
         key: str | None,
         along: Callable[[Connection], None] = lambda _: None,
     ) -> int:
-        """Numbers go on after a deletion, so no old ETag matches a new tenant of that name.
+        """Adds a revision and returns its number. A `policy` of None deletes the tenant.
 
-        `along` writes what must be stored with the revision or not at all.
+        Numbers go on after a deletion, so no old ETag matches a new tenant of that name. `along`
+        writes what must be stored with the revision or not at all.
         """
         with self._database.transaction() as connection:
             last = connection.scalar(select(func.max(log.c.revision)).where(log.c.tenant == tenant))
@@ -55,7 +60,7 @@ class TenantStore:
         return revision
 
     def current(self, tenant: str | None = None) -> list[tuple[Revision, int]]:
-        """Of one tenant or of all: the last revision, and the first since any deletion."""
+        """One or every tenant's last revision, and the number of its first since any deletion."""
         latest = select(log.c.tenant, func.max(log.c.revision)).group_by(log.c.tenant)
         latest = latest if tenant is None else latest.where(log.c.tenant == tenant)
         query = select(log).where(
@@ -66,7 +71,10 @@ class TenantStore:
             return [(_revision(r), deleted.get(r.tenant, 0) + 1) for r in connection.execute(query)]
 
     def history(self, tenant: str, most: int | None = None) -> list[Revision]:
-        """Oldest first, and none from an earlier tenant of the same name."""
+        """A tenant's last `most` revisions, oldest first.
+
+        None are from an earlier tenant of the same name.
+        """
         own = log.c.tenant == tenant
         deleted = select(func.max(log.c.revision)).where(own, log.c.policy.is_(None))
         with self._database.reading() as connection:
