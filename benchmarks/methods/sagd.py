@@ -19,7 +19,7 @@ from benchmarks.methods.trials import QUIET, parser_for, percent, run_trials
 from benchmarks.quality.reference import load_reference
 from trustlora.calibration.offline import OfflineRunner
 from trustlora.datasets.views import Examples
-from trustlora.decision.scores import Scorer, fit_scorer
+from trustlora.decision.scorer import Scorer, fit_scorer
 from trustlora.decision.traffic import Kind, Traffic
 from trustlora.evaluation import metrics
 from trustlora.evaluation.robustness import Perturber

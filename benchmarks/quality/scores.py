@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit, logsumexp
 from sklearn.covariance import LedoitWolf
 
-from trustlora.decision.scores import fit_scorer
+from trustlora.decision.scorer import fit_scorer
 from trustlora.decision.signals import msp_log_odds, unit
 from trustlora.decision.traffic import Kind, Traffic
 from trustlora.evaluation.metrics import aurc

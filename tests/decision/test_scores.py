@@ -12,7 +12,7 @@ from trustlora.decision.confidence import Confidence
 from trustlora.decision.curve import Sample
 from trustlora.decision.logistic import fit_logistic
 from trustlora.decision.rule import Rule
-from trustlora.decision.scores import fit_scorer
+from trustlora.decision.scorer import fit_scorer
 from trustlora.decision.signals import class_shapes, msp_log_odds
 from trustlora.decision.traffic import Traffic
 

@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from tests.support import pictures
 from trustlora.datasets.views import Examples, ViewFile
-from trustlora.decision.scores import fit_scorer
+from trustlora.decision.scorer import fit_scorer
 from trustlora.decision.traffic import Traffic
 from trustlora.evaluation.perturbations import OnViews, against_labels, jitter_loss
 from trustlora.evaluation.robustness import Perturber

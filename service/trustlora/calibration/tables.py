@@ -8,7 +8,7 @@ import numpy as np
 from trustlora.calibration.held_out import HeldOut, Role
 from trustlora.datasets.duplicates import fingerprint
 from trustlora.decision.arrays import Floats
-from trustlora.decision.scores import fit_scorer
+from trustlora.decision.scorer import fit_scorer
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels

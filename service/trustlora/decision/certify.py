@@ -12,7 +12,7 @@ import numpy as np
 from scipy.stats import binom
 
 from trustlora.decision.curve import Sample
-from trustlora.decision.scores import LOWEST_SCORE
+from trustlora.decision.scorer import LOWEST_SCORE
 
 FAILURE_CHANCE = 0.05
 _SEQUENCE_LENGTH = 400

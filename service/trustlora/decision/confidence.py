@@ -8,7 +8,7 @@ from scipy.special import expit, logit
 from trustlora.decision.arrays import Floats
 from trustlora.decision.curve import Sample
 from trustlora.decision.logistic import fit_logistic
-from trustlora.decision.scores import HIGHEST_SCORE, LOWEST_SCORE
+from trustlora.decision.scorer import HIGHEST_SCORE, LOWEST_SCORE
 
 _LEAST_SLOPE = 1e-3
 

@@ -7,7 +7,8 @@ import numpy as np
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
-from trustlora.decision.scores import OwnScore, Scorer
+from trustlora.decision.scorer import Scorer
+from trustlora.decision.scores import OwnScore
 from trustlora.decision.traffic import Kind
 from trustlora.decision.trust import TrustReference
 

@@ -11,7 +11,7 @@ from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.confidence import Confidence
 from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
-from trustlora.decision.scores import LOWEST_SCORE
+from trustlora.decision.scorer import LOWEST_SCORE
 from trustlora.decision.table import Table
 
 Standing = Literal["certified", "estimated", "none"]

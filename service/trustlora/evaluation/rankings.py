@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trustlora.calibration.tables import Outputs
-from trustlora.decision.scores import Scorer
+from trustlora.decision.scorer import Scorer
 from trustlora.decision.traffic import Kind
 from trustlora.evaluation.columns import COLUMNS
 from trustlora.evaluation.measures import Measures, measure

@@ -12,7 +12,8 @@ from torch import Tensor
 from trustlora.calibration.offline import OfflineRunner
 from trustlora.datasets.views import UNKNOWN, Examples
 from trustlora.decision.decider import Decider
-from trustlora.decision.scores import ScoreName, Scorer
+from trustlora.decision.scorer import Scorer
+from trustlora.decision.scores import ScoreName
 from trustlora.decision.traffic import Kind
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.evaluation.columns import COLUMNS

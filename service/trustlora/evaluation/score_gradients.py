@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trustlora.decision.scores import ScoreName, Scorer
+from trustlora.decision.scorer import Scorer
+from trustlora.decision.scores import ScoreName
+from trustlora.decision.scores.fused import SHARPNESS
 from trustlora.decision.signals import DISTANCE_COLUMN, MSP_COLUMN
-from trustlora.decision.weaker import SHARPNESS
 
 
 def differentiable_score(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load, save
 
-from trustlora.decision.scores import SCORER_ARRAYS, Scorer
+from trustlora.decision.scorer import SCORER_ARRAYS, Scorer
 from trustlora.decision.table import Table
 from trustlora.decision.trust import TrustReference, TrustSettings
 from trustlora.lora.peft_files import metadata_of

@@ -14,7 +14,8 @@ from trustlora.calibration.saving import remove_abandoned, remove_calibration, s
 from trustlora.calibration.tables import BASE_ALONE, standard_mixes
 from trustlora.datasets.reader import Reader, examples_digest
 from trustlora.datasets.views import ViewFile
-from trustlora.decision.scores import ScoreName, Scorer
+from trustlora.decision.scorer import Scorer
+from trustlora.decision.scores import ScoreName
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidModel
 from trustlora.lora.adapter import Adapter

@@ -3,12 +3,13 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.logistic import fit_logistic, log_odds
+from trustlora.decision.scores import OwnScore, ScoreName
+from trustlora.decision.scores.fused import usual_range, weaker_signal
 from trustlora.decision.signals import (
     MSP_COLUMN,
     SIGNAL_COUNT,
@@ -16,12 +17,7 @@ from trustlora.decision.signals import (
     signals,
 )
 from trustlora.decision.traffic import Kind, Traffic
-from trustlora.decision.weaker import usual_range, weaker_signal
 
-OwnScore = Literal["mcm", "gl_mcm", "knn"]
-"""Those that only some models have. Each is one of the last columns of such a model's features."""
-ScoreName = Literal["fused", "msp", OwnScore]
-COMMON_SCORES: tuple[ScoreName, ...] = ("fused", "msp")
 SCORER_ARRAYS = ("means", "directions", "right", "unknown", "usual", "weaker")
 
 # Finite, so that "accept everything" is a threshold that JSON can carry.
