@@ -12,20 +12,24 @@ from trustlora.decision.confidence import Confidence
 from trustlora.decision.curve import Sample
 from trustlora.decision.logistic import fit_logistic
 from trustlora.decision.rule import Rule
-from trustlora.decision.scorer import fit_scorer
-from trustlora.decision.signals import class_shapes, msp_log_odds
+from trustlora.decision.scorer import Scorer, fit_scorer
+from trustlora.decision.signals import class_shapes
 from trustlora.decision.traffic import Traffic
+
+
+def msp(logits):
+    return Scorer.unfitted(logits.shape[1], 2, ())("msp", logits, np.ones((len(logits), 2)))[0]
 
 
 @given(st.lists(st.floats(-10, 10), min_size=2, max_size=8))
 def test_msp_is_the_log_odds_of_the_top_softmax(logits):
-    assert expit(msp_log_odds(np.array([logits]))[0]) == pytest.approx(softmax(logits).max())
+    assert expit(msp(np.array([logits]))[0]) == pytest.approx(softmax(logits).max())
 
 
 def test_msp_still_ranks_where_float32_softmax_is_one():
     logits = np.array([[40, 0, 0], [50, 0, 0]], np.float32)
     assert (softmax(logits, axis=1).max(axis=1) == 1).all()
-    assert np.diff(msp_log_odds(logits))[0] == pytest.approx(10)
+    assert np.diff(msp(logits))[0] == pytest.approx(10)
 
 
 @pytest.mark.parametrize("count", [300, 30])

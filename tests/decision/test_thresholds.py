@@ -58,7 +58,7 @@ def test_a_refusal_offers_a_risk_that_certifies_and_a_number_of_images():
 
 
 def test_a_refusal_says_when_more_images_would_not_help():
-    useless = replace(table(), fused=np.zeros(3500))
+    useless = replace(table(), scores={"fused": np.zeros(3500)})
     rule = Rule("max_risk", 0.05, "fused", TRAFFIC)
     assert "would not help" in explain_refusal(useless, rule)
     assert threshold(useless, "max_risk", 0.05, allow_estimate=True).score is None

@@ -14,7 +14,8 @@ RULE = Rule("max_risk", 0.05, "fused", Traffic(0.3, 0.1))
 @pytest.fixture
 def tables():
     plain = simulate(np.random.default_rng(0))
-    return {0: plain, 0.5: plain, 1: replace(plain, fused=plain.fused - 2 * plain.wrong)}
+    sharper = {"fused": plain.scores["fused"] - 2 * plain.wrong}
+    return {0: plain, 0.5: plain, 1: replace(plain, scores=sharper)}
 
 
 def best(tables, rule=RULE, present=0.5):
@@ -36,8 +37,10 @@ def test_a_tie_keeps_the_present_alpha(tables):
 )
 def test_the_images_that_certify_have_no_say(tables, name, value):
     def spoiled(table):
-        fused, predicted = (np.where(table.fits, c, 7) for c in (table.fused, table.predicted))
-        return replace(table, fused=fused, predicted=predicted)
+        fused, predicted = (
+            np.where(table.fits, c, 7) for c in (table.scores["fused"], table.predicted)
+        )
+        return replace(table, scores={"fused": fused}, predicted=predicted)
 
     rule = replace(RULE, name=name, value=value)
     changed = {alpha: spoiled(table) for alpha, table in tables.items()}

@@ -1,4 +1,4 @@
-"""A model's own scores come through every fast path, on the CPU and on CUDA."""
+"""A head's scores come through every fast path, on the CPU and on CUDA."""
 
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ PATHS = [
 
 @pytest.mark.parametrize("name", ["clip", "siglip", "transformer"])
 @pytest.mark.parametrize(("device", "options", "tolerance"), PATHS)
-def test_own_scores_are_the_references(request, model, name, device, options, tolerance):
+def test_a_heads_scores_are_the_references(request, model, name, device, options, tolerance):
     backbone = Backbone(local_source(request.getfixturevalue(name)))
     torch.manual_seed(0)
     width = backbone(torch.zeros(1, 3, 28, 28)).shape[1]
@@ -44,25 +44,25 @@ def test_own_scores_are_the_references(request, model, name, device, options, to
     mixes = [Mix.of("", {"a": lora.adapter()}, {"a": c}) for c in (1, 0, -1)]
     network = Network(backbone, head, model.manifest.preprocessing).to(pick_device(device))
     pairs = zip(mixes, PIXELS, strict=True)
-    expected = np.concatenate([ReferenceRunner(network).run(mix, p[None])[1] for mix, p in pairs])
-    assert expected.shape[1] == width + len(head.own_scores)
+    expected = np.array([ReferenceRunner(network).run(mix, p[None])[2:] for mix, p in pairs])
+    assert expected.shape == (len(PIXELS), len(head.score_names), 1)
 
     engine = engine_for(replace(model, network=network, adapters={}), **options)
     for way in ("per_row", "merged"):
         engine.setup = replace(engine.setup, costs=COSTS[way])
-        found = np.stack([own[width:] for _, own in engine.launch(mixes, list(PIXELS))()])
-        np.testing.assert_allclose(found, expected[:, width:], atol=tolerance)
+        found = [outputs[2:] for outputs in engine.launch(mixes, list(PIXELS))()]
+        np.testing.assert_allclose(found, expected[..., 0], atol=tolerance)
 
 
-def test_a_path_that_moves_only_an_own_score_is_never_used(model, siglip, monkeypatch):
+def test_a_path_that_moves_only_a_heads_score_is_never_used(model, siglip, monkeypatch):
     network = Network(Backbone(local_source(siglip)), TextHead(32, 3), model.manifest.preprocessing)
-    own = dict.fromkeys(TextHead.own_scores, np.array([0.34, 0.342]))
-    tables = {mix: replace(table, own=own) for mix, table in model.tables.items()}
+    scores = dict.fromkeys(TextHead.score_names, np.array([0.34, 0.342]))
+    tables = {mix: replace(table, scores=scores) for mix, table in model.tables.items()}
     merged = EagerRunner.merged
 
     def shifted(*arguments):
-        logits, features = merged(*arguments)
-        return logits, features + 0.001 * torch.eye(34)[-1]
+        *others, gl_mcm = merged(*arguments)
+        return *others, gl_mcm + 0.001
 
     monkeypatch.setattr(EagerRunner, "merged", shifted)
     with pytest.raises(InvalidInput, match="gl_mcm scores are too far off"):

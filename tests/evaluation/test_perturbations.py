@@ -9,6 +9,7 @@ from scipy.special import softmax
 from tests.support import pictures
 from trustlora.datasets.views import Examples, ViewFile
 from trustlora.decision.scorer import fit_scorer
+from trustlora.decision.scores import SCORE_NAMES, get_score
 from trustlora.decision.traffic import Traffic
 from trustlora.evaluation.perturbations import OnViews, against_labels, jitter_loss
 from trustlora.evaluation.robustness import Perturber
@@ -61,12 +62,14 @@ def test_the_differentiable_network_sees_what_the_served_one_does(model):
     assert (ours - served).norm() < 0.01 * served.norm()
 
 
-@pytest.mark.parametrize("name", ["fused", "msp", "knn"])
+@pytest.mark.parametrize("name", [name for name in SCORE_NAMES if get_score(name).differentiable])
 def test_the_score_that_is_aimed_at_is_the_one_that_decides(name):
     random, rows = np.random.default_rng(0), np.arange(300)
-    logits, features = random.normal(size=(300, 4)), random.normal(size=(300, 13))
+    logits, features = random.normal(size=(300, 4)), random.normal(size=(300, 12))
     labels = np.where(rows % 3 == 2, -1, (logits + features[:, :4]).argmax(axis=1))
-    more = {"traffic": Traffic(0.3, 0.1), "real_unknowns": True, "own_scores": ("knn",)}
+    from_head = tuple(name for name in SCORE_NAMES if get_score(name).needs_head)
+    more = {"traffic": Traffic(0.3, 0.1), "real_unknowns": True, "head_scores": from_head}
     scorer, _ = fit_scorer(logits, features, labels, rows % 3, rows, **more)
-    found = differentiable_score(scorer, name, torch.tensor(logits), torch.tensor(features))
-    np.testing.assert_allclose(found, scorer(name, logits, features)[0], atol=1e-6)
+    outputs = logits, features, *random.normal(size=(len(from_head), 300))
+    found = differentiable_score(scorer, name)(*map(torch.tensor, outputs))
+    np.testing.assert_allclose(found, scorer(name, *outputs)[0], atol=1e-6)

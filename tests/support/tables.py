@@ -22,7 +22,7 @@ def simulate(random, known=1500, unknown=500, real_unknowns=True):
     scores = luck + SEPARATION * ~wrong
     certifies = np.concatenate([np.arange(count) % 3 > 0 for count in (known, known, unknown)])
     labels = np.where(kinds == 2, -1, wrong.astype(int))
-    columns = kinds, certifies, labels, 0 * labels, scores, scores, ~certifies
+    columns = kinds, certifies, labels, 0 * labels, {"fused": scores, "msp": scores}, ~certifies
     return Table("", {}, real_unknowns, int(random.integers(2**32)), None, *columns)
 
 

@@ -5,12 +5,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from tests.support.pictures import samples
 from tests.support.running import fit_arguments, run_cli, serving
 from trustlora.model.folder import load_model
 from trustlora.training import loop, resuming, stages
+from trustlora.training.checkpoints import Checkpoints
 
 
 def contents(folder):
@@ -38,7 +39,7 @@ def test_the_adapters_learn_their_skills(model):
 
     covariate, semantic = table(covariate=1, semantic=0), table(covariate=0, semantic=1)
     negated = table(covariate=0.5, semantic=-0.5)
-    on_unknowns = [t.msp[t.kinds == 2].mean() for t in (semantic, covariate, negated)]
+    on_unknowns = [t.scores["msp"][t.kinds == 2].mean() for t in (semantic, covariate, negated)]
     assert on_unknowns == sorted(on_unknowns)
     assert np.mean(covariate.wrong[covariate.kinds == 1]) < 0.1
     first, second = (next(iter(adapter.factors.values())).a for adapter in model.adapters.values())
@@ -80,6 +81,16 @@ def test_an_interrupted_run_resumes_to_the_same_model(fit, tmp_path, monkeypatch
     assert "Resuming" in fit("stopped").err
     assert contents(tmp_path / "stopped") == contents(tmp_path / "straight")
     assert not (tmp_path / "stopped.partial").exists()
+
+
+def test_saved_outputs_keep_their_order_and_an_earlier_releases_are_not_read(tmp_path):
+    checkpoints = Checkpoints(tmp_path / "out")
+    checkpoints.claim({})
+    earlier = {"logits": np.zeros((2, 3)), "features": np.zeros((2, 5))}
+    save_file(earlier, checkpoints.folder / "outputs-mix.safetensors")
+    outputs = np.ones((2, 3)), np.ones((2, 4)), np.arange(2.0)
+    np.testing.assert_equal(checkpoints.outputs("mix", lambda: outputs), outputs)
+    np.testing.assert_equal(checkpoints.outputs("mix", pytest.fail), outputs)
 
 
 def test_a_run_stopped_while_saving_replaces_only_its_own_files(fit, tmp_path, monkeypatch):

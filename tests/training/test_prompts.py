@@ -68,7 +68,7 @@ def test_the_regulariser_is_minus_the_entropy_of_the_background_patches(classes,
 def test_the_folded_head_gives_the_whole_models_logits_and_their_mcm(vision_language):
     source = local_source(vision_language)
     text = TextTower(source, LABELS, CPU)
-    logits, features = text.head(text.template).read(Backbone(source), IMAGES)
+    logits, _, our_mcm, our_gl_mcm = text.head(text.template).read(Backbone(source), IMAGES)
 
     whole = transformers.AutoModel.from_pretrained(vision_language).eval()
     prompts = [f"a photo of a {label.replace('_', ' ')}." for label in LABELS]
@@ -78,11 +78,11 @@ def test_the_folded_head_gives_the_whole_models_logits_and_their_mcm(vision_lang
         theirs = whole(input_ids=ids, pixel_values=IMAGES)
     torch.testing.assert_close(logits, theirs.logits_per_image, atol=1e-4, rtol=0)
     mcm = softmax(theirs.image_embeds @ theirs.text_embeds.T, axis=1).max(axis=1)
-    np.testing.assert_allclose(features[:, -2], mcm, atol=1e-6)
+    np.testing.assert_allclose(our_mcm, mcm, atol=1e-6)
     _, patches = Backbone(source).with_patches(IMAGES)
     cosines = torch.cosine_similarity(patches[:, :, None], theirs.text_embeds, dim=-1)
     local = softmax(cosines, axis=2).max(axis=(1, 2))
-    np.testing.assert_allclose(features[:, -1], mcm + local, atol=1e-6)
+    np.testing.assert_allclose(our_gl_mcm, mcm + local, atol=1e-6)
 
 
 def test_a_patch_is_what_the_last_attention_makes_of_it_alone(vision_language):

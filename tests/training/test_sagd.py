@@ -147,7 +147,7 @@ def test_a_rare_class_has_neighbours_of_its_own(model, monkeypatch):
     features = np.eye(32, dtype=np.float32)
     monkeypatch.setattr(neighbours, "features_of", lambda _, own, *__: features[own.labels])
     head = neighbours.with_neighbours(model.network, examples, 0, None)
-    scores = head.read(lambda images: images, torch.tensor(features[:4]))[1][:, -1]
+    scores = head.read(lambda images: images, torch.tensor(features[:4]))[2]
     assert scores.tolist() == pytest.approx([0, 0, 0, -(2**0.5)], abs=1e-3)
 
 

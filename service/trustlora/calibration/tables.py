@@ -8,7 +8,7 @@ import numpy as np
 from trustlora.calibration.held_out import HeldOut, Role
 from trustlora.datasets.duplicates import fingerprint
 from trustlora.decision.arrays import Floats
-from trustlora.decision.scorer import fit_scorer
+from trustlora.decision.scorer import compute_score, fit_scorer
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels
@@ -16,8 +16,8 @@ from trustlora.lora.adapter import trained_on
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix, coefficients
 from trustlora.model.folder import Model
 
-Outputs = tuple[Floats, Floats]
-"""Logits and features."""
+Outputs = tuple[Floats, ...]
+"""Arrays with a row for each image. A network's are logits, features, then the head's scores."""
 
 BASE_ALONE: dict[str, dict[str, float]] = {"base": {}}
 """The one mix of a model with no adapters."""
@@ -44,20 +44,21 @@ def dial_alphas(tables: Mapping[str, Table]) -> list[float]:
     return sorted(c[SEMANTIC] for c in chosen if c and c == coefficients(c[SEMANTIC]))
 
 
-def all_finite(logits: Floats, features: Floats) -> bool:
-    return bool(np.isfinite(logits).all() and np.isfinite(features).all())
+def all_finite(*outputs: Floats) -> bool:
+    return all(np.isfinite(output).all() for output in outputs)
 
 
 def run_in_batches(
     run: Callable[[list[Pixels]], Outputs], views: Iterable[Pixels], size: int
 ) -> Outputs:
-    waiting, outputs = iter(views), []
+    """Runs `size` views at a time and joins the outputs, which must be finite."""
+    waiting, batches = iter(views), []
     while batch := list(islice(waiting, size)):
-        outputs.append(run(batch))
-    logits, features = map(np.concatenate, zip(*outputs, strict=True))
-    if not all_finite(logits, features):
+        batches.append(run(batch))
+    outputs = tuple(map(np.concatenate, zip(*batches, strict=True)))
+    if not all_finite(*outputs):
         raise InvalidInput("The mix overflows the network: its outputs are not finite.")
-    return logits, features
+    return outputs
 
 
 def _was_trained_on(mix: Mix, held_out: HeldOut) -> bool:
@@ -68,15 +69,15 @@ def _was_trained_on(mix: Mix, held_out: HeldOut) -> bool:
 def make_table(
     model: Model, mix: Mix, chosen: dict[str, float], held_out: HeldOut, outputs: Outputs
 ) -> Table:
-    traffic, own = model.manifest.defaults.traffic.mixture(), model.network.head.own_scores
-    logits, features = outputs
+    """The table of `mix`, from the network's `outputs` on every row of `held_out`."""
+    traffic, names = model.manifest.defaults.traffic.mixture(), model.network.head.score_names
     fits = held_out.roles == Role.FITS
-    rows = (column[fits] for column in (*outputs, held_out.labels, held_out.kinds, held_out.groups))
+    rows = (c[fits] for c in (*outputs[:2], held_out.labels, held_out.kinds, held_out.groups))
     scorer, out_of_fold = fit_scorer(
-        *rows, traffic=traffic, real_unknowns=held_out.real_unknowns, own_scores=own
+        *rows, traffic=traffic, real_unknowns=held_out.real_unknowns, head_scores=names
     )
-    fused = scorer("fused", logits, features)[0]
-    fused[fits] = out_of_fold
+    batch = scorer.batch(*outputs)
+    batch.signals[fits] = out_of_fold
     return Table(
         mix=mix.id,
         coefficients=chosen,
@@ -88,8 +89,6 @@ def make_table(
         fits=fits,
         unseen=held_out.unseen and not _was_trained_on(mix, held_out),
         labels=held_out.labels,
-        predicted=logits.argmax(axis=1),
-        fused=fused.astype(np.float32),
-        msp=scorer("msp", logits, features)[0].astype(np.float32),
-        own={name: scorer(name, logits, features)[0].astype(np.float32) for name in own},
+        predicted=batch.logits.argmax(axis=1),
+        scores={name: compute_score(name, batch).astype(np.float32) for name in scorer.names},
     )

@@ -17,6 +17,7 @@ from trustlora.cli.options import (
     parse_shares,
 )
 from trustlora.cli.output import print_table, printable, progress_bars, say
+from trustlora.decision.scores import ScoreName
 from trustlora.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -49,8 +50,7 @@ def evaluate(
         option("alpha", "Repeatable; the first is the policy's. Default: 0.5, then each table's."),
     ] = None,
     score: Annotated[
-        Literal["fused", "msp", "mcm", "gl_mcm", "knn"] | None,
-        option("score", "What ranks answers. Default: the model's."),
+        ScoreName | None, option("score", "What ranks answers. Default: the model's.")
     ] = None,
     copies: Annotated[
         int, option("copies", "Corrupted copies of each image. 24 is every kind.", min=0, max=24)
@@ -89,6 +89,7 @@ def evaluate(
     from trustlora.evaluation.report import render_report
     from trustlora.evaluation.results import Method, measure_policy
     from trustlora.evaluation.robustness import Perturber, measure_robustness
+    from trustlora.evaluation.score_gradients import differentiable_score
     from trustlora.evaluation.summary import Evaluation, as_json
     from trustlora.evaluation.trial import Answers, Trial
     from trustlora.model.fingerprints import read_fingerprints
@@ -103,6 +104,11 @@ def evaluate(
     changes = {"max_risk": max_risk, "accept_labels": accept_label or None, "score": score}
     plans = _plans(loaded, changes | {"traffic": traffic and parse_shares(traffic)}, alpha)
     method, results = Method(mixture, resamples, seed), []
+    mix, decider = plans[0].mix, plans[0].decider
+    scorer, score = decider.table.scorer, decider.rule.score
+    kinds: list[Any] = [kind.value for kind in perturb or ()]
+    if "score" in kinds:
+        differentiable_score(scorer, score)  # Any refusal should come before the slow part.
 
     with closing(ViewFile.temporary(manifest.preprocessing.view_size)) as views:
         with progress_bars() as progress:
@@ -110,35 +116,25 @@ def evaluate(
             seen = read_fingerprints(loaded)
             used = np.concatenate([seen.trained, seen.calibrated])
             images = read_new_images(listed, reader, used, "trained or calibrated", say)
-            trial, runner = (
-                Trial.arrange(*images, copies, seed),
-                OfflineRunner(loaded.network, progress),
-            )
+            trial = Trial.arrange(*images, copies, seed)
+            runner = OfflineRunner(loaded.network, progress)
             for plan in plans:
-                at, decider = plan.policy.alpha, plan.decider
+                at, own = plan.policy.alpha, plan.decider
                 outputs = runner.run(f"Evaluating α = {at:g}", plan.mix, trial.views(), len(trial))
-                answers = Answers.of(trial, decider, outputs)
+                answers = Answers.of(trial, own, outputs)
                 results.append(
-                    measure_policy(at, plan.calibration, decider, answers, manifest.labels, method)
+                    measure_policy(at, plan.calibration, own, answers, manifest.labels, method)
                 )
-            rankings, mix, scorer = None, plans[0].mix, plans[0].decider.table.scorer
+            rankings = robustness = None
             if trust:
                 runs = (
                     partial(runner.run, "MSP and fused", mix),
                     partial(runner.trust, "TRUST", mix),
                 )
                 rankings = compare_rankings(results[0].answers, scorer, *runs, trust_images, method)
-            robustness, decider = None, plans[0].decider
-            kinds: list[Any] = [kind.value for kind in perturb or ()]
             if kinds:
                 perturber = Perturber(
-                    loaded.network,
-                    scorer,
-                    decider.rule.score,
-                    epsilon,
-                    perturb_steps,
-                    seed,
-                    progress,
+                    loaded.network, scorer, score, epsilon, perturb_steps, seed, progress
                 )
                 robustness = measure_robustness(
                     perturber, kinds, mix, decider, images, perturb_images, method

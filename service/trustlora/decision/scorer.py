@@ -1,4 +1,4 @@
-"""The scores that rank answers. Higher always means more reliable."""
+"""Turns a network's outputs into any of the `scores`, with what was fitted for one mix."""
 
 import hashlib
 from dataclasses import dataclass
@@ -8,14 +8,10 @@ import numpy as np
 
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.logistic import fit_logistic, log_odds
-from trustlora.decision.scores import OwnScore, ScoreName
+from trustlora.decision.scores import SCORE_NAMES, ScoreName, get_score
+from trustlora.decision.scores.base import Batch
 from trustlora.decision.scores.fused import usual_range, weaker_signal
-from trustlora.decision.signals import (
-    MSP_COLUMN,
-    SIGNAL_COUNT,
-    class_shapes,
-    signals,
-)
+from trustlora.decision.signals import MSP_COLUMN, SIGNAL_COUNT, class_shapes, signals
 from trustlora.decision.traffic import Kind, Traffic
 
 SCORER_ARRAYS = ("means", "directions", "right", "unknown", "usual", "weaker")
@@ -31,46 +27,64 @@ _FAILURES_FOR_HALF_TRUST = 300
 
 @dataclass(frozen=True)
 class Scorer:
-    """Fitted for one mix, since a mix moves both logits and features."""
+    """Computes scores, and the evidence for an unknown class, from a network's outputs.
+
+    It is fitted for one mix, since a mix moves both logits and features. Weights on the signals
+    are `(SIGNAL_COUNT + 1,)`, with the intercept last.
+    """
 
     means: Floats
+    """`(classes, width)`: each class's mean unit feature."""
     directions: Floats
+    """`(k, width)`: the main directions in which features vary around those means."""
     right: Floats
     """Weights on the signals for the log-odds that the label is right."""
     unknown: Floats
     """Weights for the log-likelihood ratio of an unknown class against a mix-up of known ones."""
     usual: Floats
+    """`(2, 2)`: the fused score's `usual_range`."""
     weaker: Floats
-    """The weight, in the fused score, of the weaker signal by the `usual` range."""
-    own_scores: tuple[OwnScore, ...] = ()
+    """`(1,)`: the weight, in the fused score, of the weaker signal by the `usual` range."""
+    head_scores: tuple[ScoreName, ...] = ()
+    """The names of the outputs that follow the logits and features."""
 
     @classmethod
-    def unfitted(cls, classes: int, width: int, own_scores: tuple[OwnScore, ...]) -> "Scorer":
-        """With no images to learn from, the fused score is MSP."""
+    def unfitted(cls, classes: int, width: int, head_scores: tuple[ScoreName, ...]) -> "Scorer":
+        """The scorer of a model with no images to learn from. Its fused score is MSP."""
         shapes = np.zeros((classes, width), np.float32), np.zeros((0, width), np.float32)
         right, unknown = np.eye(SIGNAL_COUNT + 1)[MSP_COLUMN], np.zeros(SIGNAL_COUNT + 1)
-        return cls(*shapes, right, unknown, np.ones((2, 2)), np.zeros(1), own_scores)
+        return cls(*shapes, right, unknown, np.ones((2, 2)), np.zeros(1), head_scores)
 
     @cached_property
     def digest(self) -> str:
-        """Stored labels are matched by this, so its definition is fixed."""
+        """A hash of the fit. Stored labels are matched by it, so its definition is fixed."""
         content = b"".join(getattr(self, name).tobytes() for name in SCORER_ARRAYS)
         return hashlib.sha256(content).hexdigest()
 
-    def __call__(self, name: ScoreName, logits: Floats, features: Floats) -> tuple[Floats, Floats]:
-        """Each answer's score, and its evidence for an unknown class."""
-        width = self.means.shape[1]
-        measured = signals(logits, features[:, :width], self.means, self.directions)
-        if name == "fused":
-            scores = self.fuse(measured)
-        elif name == "msp":
-            scores = measured[:, MSP_COLUMN]
-        else:
-            scores = features[:, width + self.own_scores.index(name)].astype(np.float64)
-        return scores.clip(LOWEST_SCORE, HIGHEST_SCORE), log_odds(measured, self.unknown)
+    @property
+    def names(self) -> list[ScoreName]:
+        """The scores that it can compute."""
+        return [n for n in SCORE_NAMES if n in self.head_scores or not get_score(n).needs_head]
 
-    def fuse(self, measured: Floats) -> Floats:
-        return log_odds(measured, self.right) + self.weaker * weaker_signal(measured, self.usual)
+    def __call__(self, name: ScoreName, *outputs: Floats) -> tuple[Floats, Floats]:
+        """Each answer's score, and its evidence for an unknown class, both `(n,)`.
+
+        `outputs` are the network's: logits, features, then the head's scores.
+        """
+        batch = self.batch(*outputs)
+        return compute_score(name, batch), log_odds(batch.signals, self.unknown)
+
+    def batch(self, *outputs: Floats) -> Batch[Floats]:
+        """What a score reads, from the network's outputs."""
+        logits, features, *others = (np.asarray(output, np.float64) for output in outputs)
+        by_name = dict(zip(self.head_scores, others, strict=True))
+        measured = signals(logits, features, self.means, self.directions)
+        return Batch(logits, features, by_name, measured, self)
+
+
+def compute_score(name: ScoreName, batch: Batch[Floats]) -> Floats:
+    """`(n,)` values of one score, kept within the range that a threshold can have."""
+    return get_score(name).compute(batch).clip(LOWEST_SCORE, HIGHEST_SCORE)
 
 
 def fit_scorer(
@@ -82,11 +96,13 @@ def fit_scorer(
     *,
     traffic: Traffic,
     real_unknowns: bool,
-    own_scores: tuple[OwnScore, ...] = (),
+    head_scores: tuple[ScoreName, ...] = (),
 ) -> tuple[Scorer, Floats]:
-    """The scorer, and these rows' fused scores. An image and its copy share a group."""
+    """Fits a scorer, and returns it with these rows' out-of-fold signals, `(n, SIGNAL_COUNT)`.
+
+    An image and its corrupted copy share a group, and so a fold.
+    """
     known = kinds != Kind.UNKNOWN
-    features = features[:, : features.shape[1] - len(own_scores)]
 
     def shapes(rows: Flags) -> tuple[Floats, Floats]:
         return class_shapes(features[rows], labels[rows], logits.shape[1])
@@ -114,5 +130,4 @@ def fit_scorer(
         # Equal weight on both causes leaves the prior to each tenant's traffic.
         balance = np.where(is_unknown, 1 / is_unknown.sum(), 1 / (~is_unknown).sum())
         unknown = fit_logistic(measured[~right], is_unknown, balance)
-    scorer = Scorer(*shapes(known), fused, unknown, usual, weaker, own_scores)
-    return scorer, scorer.fuse(measured)
+    return Scorer(*shapes(known), fused, unknown, usual, weaker, head_scores), measured

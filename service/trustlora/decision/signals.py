@@ -10,18 +10,21 @@ DISTANCE_COLUMN = 6
 _MOST_DIRECTIONS = 32
 
 
-def msp_log_odds(logits: Floats) -> Floats:
-    """log(p / (1 − p)) of the top softmax p. It ranks like p, but does not saturate at 1."""
-    ranked = np.sort(logits.astype(np.float64), axis=1)
+def msp_of_sorted(ranked: Floats) -> Floats:
+    """log(p / (1 − p)) of the top softmax p, for logits that are sorted along each row.
+
+    It ranks like p, but does not saturate at 1.
+    """
     return ranked[:, -1] - _log_sum(ranked[:, :-1])
 
 
 def _log_sum(ranked: Floats) -> Floats:
-    """Of rows in rising order. SciPy's logsumexp takes longer than all the rest of a decision."""
+    """Log-sum-exp of rows in rising order. SciPy's takes longer than the rest of a decision."""
     return ranked[:, -1] + np.log(np.exp(ranked - ranked[:, -1:]).sum(axis=1))
 
 
 def unit(vectors: Floats) -> Floats:
+    """Each row, scaled to length 1."""
     return vectors / (np.sqrt((vectors * vectors).sum(axis=1, keepdims=True)) + 1e-12)
 
 
@@ -44,23 +47,29 @@ def class_shapes(features: Floats, labels: Integers, classes: int) -> tuple[Floa
 
 
 def signals(logits: Floats, features: Floats, means: Floats, directions: Floats) -> Floats:
-    """One row per image. A stored table's weights depend on this order."""
-    logits, features = logits.astype(np.float64), features.astype(np.float64)
+    """`(n, SIGNAL_COUNT)`, from logits `(n, classes)`, features `(n, width)` and `class_shapes`.
+
+    The columns are MSP, the margin, the top logit, the top logit once centred and normalised,
+    negative entropy, the cosine with the predicted class's mean, the log squared distance from
+    that class's subspace, and the features' length. A stored table's weights depend on this order.
+    """
+    logits, features = np.asarray(logits, np.float64), np.asarray(features, np.float64)
     ranked = np.sort(logits, axis=1)
     centred = ranked - ranked.mean(axis=1, keepdims=True)
     log_p = ranked - _log_sum(ranked)[:, None]
-    points, centres = unit(features), means[logits.argmax(axis=1)]
+    lengths = np.linalg.norm(features, axis=1)
+    points, centres = features / (lengths[:, None] + 1e-12), means[logits.argmax(axis=1)]
     offsets = points - centres
     unexplained = offsets - offsets @ directions.T @ directions
     return np.column_stack(
         [
-            msp_log_odds(logits),
+            msp_of_sorted(ranked),
             ranked[:, -1] - ranked[:, -2],
             ranked[:, -1],
             unit(centred)[:, -1],
             (np.exp(log_p) * log_p).sum(axis=1),
             (points * unit(centres)).sum(axis=1),
             np.log((unexplained**2).sum(axis=1) + 1e-12),
-            np.linalg.norm(features, axis=1),
+            lengths,
         ]
     )

@@ -1,6 +1,7 @@
 """One mix's scores on held-out images: all that it takes to turn a rule into a threshold."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,14 +9,18 @@ from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
 from trustlora.decision.scorer import Scorer
-from trustlora.decision.scores import OwnScore
+from trustlora.decision.scores import SCORE_NAMES, ScoreName
 from trustlora.decision.traffic import Kind
 from trustlora.decision.trust import TrustReference
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Each array has a row per image. The n-th corrupted row is a copy of the n-th clean one."""
+    """A calibration table: the labels, answers and scores of the held-out images under one mix.
+
+    Each array is `(n,)`, with a row per image. The k-th corrupted row is a copy of the k-th clean
+    one.
+    """
 
     mix: str
     coefficients: dict[str, float]
@@ -30,24 +35,21 @@ class Table:
     labels: Integers
     """-1 for an unknown class."""
     predicted: Integers
-    fused: Floats
-    msp: Floats
+    scores: Mapping[ScoreName, Floats]
+    """A column for each score that the model had when the table was made."""
     fits: Flags
     """The images that fitted the scorer. Those that do neither share a group with one that
     certifies, so they are no new evidence and must not be looked at beforehand."""
     unseen: bool = True
     """False if the network may have been trained on these images."""
     trust: TrustReference | None = None
-    own: dict[OwnScore, Floats] = field(default_factory=dict)
 
     @classmethod
     def empty(cls, mix: str, scorer: Scorer) -> "Table":
-        """For a model that was made from its classes' names alone."""
-        numbers, flags, scores = (np.zeros(0, kind) for kind in (np.int64, bool, np.float32))
-        columns = numbers, flags, numbers, numbers, scores, scores, flags
-        return cls(
-            mix, {}, False, 0, scorer, *columns, own=dict.fromkeys(scorer.own_scores, scores)
-        )
+        """A table with no rows, for a model that was made from its classes' names alone."""
+        numbers, flags = np.zeros(0, np.int64), np.zeros(0, bool)
+        scores = dict.fromkeys(scorer.names, np.zeros(0, np.float32))
+        return cls(mix, {}, False, 0, scorer, numbers, flags, numbers, numbers, scores, flags)
 
     @property
     def is_empty(self) -> bool:
@@ -76,6 +78,10 @@ class Table:
         return Sample(self._scores(rule, rows), self.wrong[rows], weights)
 
     def _scores(self, rule: Rule, rows: Integers) -> Floats:
-        columns = dict([("fused", self.fused), ("msp", self.msp), *self.own.items()])
-        scores = columns[rule.score][rows].astype(np.float64)
+        scores = self.scores[rule.score][rows].astype(np.float64)
         return np.where(rule.allows(self.predicted[rows]), scores, -np.inf)
+
+
+def shared_scores(tables: Collection[Table]) -> list[ScoreName]:
+    """The scores that all of these tables have a column for."""
+    return [name for name in SCORE_NAMES if all(name in table.scores for table in tables)]

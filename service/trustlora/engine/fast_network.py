@@ -14,10 +14,8 @@ from trustlora.engine.packed import PackedTensors
 from trustlora.engine.shortcuts import fold_batch_norms, skip_unread_tokens
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
+from trustlora.model.heads import Outputs as Outputs
 from trustlora.model.network import Network
-
-Outputs = tuple[Tensor, Tensor]
-"""Logits and features, in float32."""
 
 
 class Branch(NamedTuple):

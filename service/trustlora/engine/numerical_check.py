@@ -1,6 +1,5 @@
 """Checks a fast path against the reference, on real photos under two made-up adapters."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +11,11 @@ from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.adapter import Adapter, Factors
 from trustlora.lora.mix import Mix
 from trustlora.model.folder import Model
+from trustlora.model.heads import Outputs
 
 # Relative to the features' length. On the starter, bfloat16 is off by about 4%.
 _MOST_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
-# A model's own score is too small a part of the features to show there. This is in its deviations.
+# For each of the head's scores, in its standard deviations on the calibration images.
 _MOST_SCORE_ERROR = 0.15
 _STRENGTH = 0.1
 
@@ -29,40 +29,44 @@ class NumericalCheck:
         # On every layer, so that a path which passes one over is found before an upload needs it.
         adapters = {name: _made_up(model, seed) for seed, name in enumerate("ab")}
         self.mixes = [Mix.of("", adapters, {"a": c, "b": 1 - c}) for c in (1.0, -0.5)]
-        features = [
-            reference.run(mix, image[None])[1]
-            for mix, image in zip(self.mixes, pixels, strict=True)
-        ]
-        self._expected = torch.tensor(np.concatenate(features))
+        pairs = zip(self.mixes, pixels, strict=True)
+        passes = [reference.run(mix, image[None]) for mix, image in pairs]
+        self._expected = _joined([tuple(map(torch.from_numpy, outputs)) for outputs in passes])
+        self._score_names = model.network.head.score_names
         table = next(iter(model.tables.values()))
-        self._spreads = {} if table.is_empty else {n: own.std() for n, own in table.own.items()}
+        self._spreads = {} if table.is_empty else {n: s.std() for n, s in table.scores.items()}
 
     def batch(self, size: int) -> Tensor:
         return self.pixels[torch.arange(size) % len(self.pixels)]
 
     def check_merged(self, runner: Runner) -> None:
-        network, features = runner.network, []
+        network, passes = runner.network, []
         for mix, image in zip(self.mixes, self.pixels, strict=True):
             merged = network.blank(network.base.views)
             list(network.merge_into(merged, mix))
-            features.append(runner.merged(image[None], merged)[1])
-        self._compare(torch.cat(features), network.dtype)
+            passes.append(runner.merged(image[None], merged))
+        self._compare(passes, network.dtype)
 
     def check_per_row(self, runner: Runner, count: int) -> None:
         mixes = self.mixes[:count]
         bank = AdapterBankCache(runner.network).covering(mixes)
         rows = torch.from_numpy(bank.coefficients(mixes)).to(self.pixels.device)
-        self._compare(runner.per_row(self.pixels[:count], bank, rows)[1], runner.network.dtype)
+        self._compare([runner.per_row(self.pixels[:count], bank, rows)], runner.network.dtype)
 
-    def _compare(self, features: Tensor, dtype: torch.dtype) -> None:
-        expected = self._expected[: len(features)]
-        error = float((features.cpu() - expected).norm() / (expected.norm() + 1e-12))
+    def _compare(self, passes: list[Outputs], dtype: torch.dtype) -> None:
+        _, features, *scores = _joined(passes)
+        _, exact_features, *exact_scores = (output[: len(features)] for output in self._expected)
+        error = float((features - exact_features).norm() / (exact_features.norm() + 1e-12))
         if not error <= _MOST_ERROR[dtype]:
             raise ValueError(f"its features are {error:.1%} off those of float32.")
-        gaps = (features.cpu() - expected).abs().mean(0)
-        for column, (name, spread) in enumerate(self._spreads.items(), -len(self._spreads)):
-            if gaps[column] > max(_MOST_SCORE_ERROR * spread, 1e-5):
+        for name, found, exact in zip(self._score_names, scores, exact_scores, strict=True):
+            most = max(_MOST_SCORE_ERROR * self._spreads.get(name, torch.inf), 1e-5)
+            if not (found - exact).abs().mean() <= most:
                 raise ValueError(f"its {name} scores are too far off those of float32.")
+
+
+def _joined(passes: list[Outputs]) -> Outputs:
+    return tuple(torch.cat(parts).cpu() for parts in zip(*passes, strict=True))
 
 
 def _made_up(model: Model, seed: int) -> Adapter:

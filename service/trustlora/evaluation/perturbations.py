@@ -13,10 +13,10 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from trustlora.model.heads import Outputs
 from trustlora.model.network import Network
 
 LabelPerturbation = Literal["fgsm", "pgd", "jitter"]
-Outputs = tuple[Tensor, Tensor]
 Harm = Callable[[Tensor], Tensor]
 """Of each changed view. Higher is worse for the model."""
 

@@ -55,9 +55,10 @@ class Perturber:
             if kind != "score":
                 return against_labels(kind, run, views, labels, self.epsilon, self.steps, generator)
             signs = torch.where(labels == UNKNOWN, 1, -1)
+            score = differentiable_score(self.scorer, self.score)
 
             def harm(views: Tensor) -> Tensor:
-                return signs * differentiable_score(self.scorer, self.score, *run(views))
+                return signs * score(*run(views))
 
             return ascend(harm, views, self.epsilon, self.steps, generator)
 

@@ -1,34 +1,38 @@
-"""A table's scores again, in torch, since those in NumPy have no gradients."""
+"""Scores as differentiable functions of a network's outputs, for `evaluate --perturb score`."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from trustlora.decision.scorer import Scorer
-from trustlora.decision.scores import ScoreName
-from trustlora.decision.scores.fused import SHARPNESS
-from trustlora.decision.signals import DISTANCE_COLUMN, MSP_COLUMN
+from trustlora.decision.scores import ScoreName, get_score
+from trustlora.decision.scores.base import Batch
+from trustlora.errors import InvalidInput
 
 
-def differentiable_score(
-    scorer: Scorer, name: ScoreName, logits: Tensor, features: Tensor
-) -> Tensor:
-    width = scorer.means.shape[1]
-    if name != "fused" and name != "msp":
-        return features[:, width + scorer.own_scores.index(name)]
-    means, directions, right, usual, weaker = (
-        torch.tensor(array, dtype=torch.float64, device=logits.device)
-        for array in (scorer.means, scorer.directions, scorer.right, scorer.usual, scorer.weaker)
-    )
-    measured = _signals(logits.double(), features[:, :width].double(), means, directions)
-    if name == "msp":
-        return measured[:, MSP_COLUMN]
-    pair = torch.stack([measured[:, MSP_COLUMN], -measured[:, DISTANCE_COLUMN]], dim=1)
-    soft_minimum = -(-SHARPNESS * (pair - usual[0]) / usual[1]).logsumexp(1) / SHARPNESS
-    return measured @ right[:-1] + right[-1] + weaker * soft_minimum
+def differentiable_score(scorer: Scorer, name: ScoreName) -> Callable[..., Tensor]:
+    """A function from the network's outputs, as tensors, to `(n,)` scores with gradients."""
+    if (in_torch := get_score(name).differentiable) is None:
+        raise InvalidInput(
+            f"--perturb score follows the score's gradient, and {name} has none. "
+            "Use another --score, or --perturb pgd."
+        )
+
+    def score(*outputs: Tensor) -> Tensor:
+        logits, features, *others = (output.double() for output in outputs)
+        by_name = dict(zip(scorer.head_scores, others, strict=True))
+        shapes = map(logits.new_tensor, (scorer.means, scorer.directions))
+        return in_torch(
+            Batch(logits, features, by_name, _signals(logits, features, *shapes), scorer)
+        )
+
+    return score
 
 
 def _signals(logits: Tensor, features: Tensor, means: Tensor, directions: Tensor) -> Tensor:
+    """`decision.signals.signals` again, in torch."""
     ranked, log_p = logits.sort(1).values, logits.log_softmax(1)
     points, centres = functional.normalize(features), means[logits.argmax(1)]
     offsets = points - centres

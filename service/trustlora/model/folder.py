@@ -5,13 +5,14 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import safetensors.torch
 import torch
 
-from trustlora.decision.scores import COMMON_SCORES, ScoreName
-from trustlora.decision.table import Table
+from trustlora.decision.scores import ScoreName, get_score
+from trustlora.decision.table import Table, shared_scores
 from trustlora.errors import InvalidModel
 from trustlora.images.preprocess import Preprocessing
 from trustlora.lora.adapter import Adapter, Layer, tensors_digest
@@ -40,11 +41,15 @@ class Model:
     def layers(self) -> Mapping[str, Layer]:
         return self.network.backbone.layers
 
-    @property
-    def scores(self) -> tuple[ScoreName, ...]:
-        """With no images, nothing says what a value of one of its own scores means."""
-        has_images = not all(table.is_empty for table in self.tables.values())
-        return *COMMON_SCORES, *(self.network.head.own_scores if has_images else ())
+    @cached_property
+    def scores(self) -> list[ScoreName]:
+        """The scores that a policy may use: those in its tables.
+
+        With no images, nothing says what a value means, unless it is a log-odds.
+        """
+        tables = self.tables.values()
+        has_images = not all(table.is_empty for table in tables)
+        return [name for name in shared_scores(tables) if has_images or get_score(name).is_log_odds]
 
 
 def base_digest(

@@ -1,23 +1,25 @@
-"""From a backbone's features to logits, and to any scores that a training method brings.
-
-Such scores travel as extra columns at the end of the features, so the engine knows nothing of them.
-"""
+"""Classification heads: from a backbone's features to logits, and to any scores of their own."""
 
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trustlora.decision.scores import OwnScore
+from trustlora.decision.scores import ScoreName
 from trustlora.model.backbone import Backbone
 from trustlora.model.manifest import HeadKind
 
+Outputs = tuple[Tensor, ...]
+"""A network's outputs in float32, each with a row for each image: logits `(n, classes)`, features
+`(n, width)`, then an `(n,)` tensor for each of the head's `score_names`."""
+
 
 class Head(nn.Linear):
+    """A linear classifier on the backbone's features, and the base class of the other heads."""
+
     kind: ClassVar[HeadKind] = "linear"
-    own_scores: ClassVar[tuple[OwnScore, ...]] = ()
+    score_names: ClassVar[tuple[ScoreName, ...]] = ()
     reads_patches: ClassVar[bool] = False
 
     @classmethod
@@ -26,42 +28,41 @@ class Head(nn.Linear):
         head.load_state_dict(tensors)
         return head
 
-    def read(self, backbone: Backbone, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits, and features with a last column for each of `own_scores`, in float32."""
+    def read(self, backbone: Backbone, images: Tensor) -> Outputs:
+        """Runs the backbone and this head on normalised images, `(n, 3, size, size)`."""
         features = backbone(images).float()
         return self(features), features
 
 
 class TextHead(Head):
-    """Each row is a class's text embedding, times the vision-language model's scale."""
+    """A vision-language model's head: each row is a class's text embedding, times the scale."""
 
     kind = "text"
-    own_scores = ("mcm", "gl_mcm")
+    score_names = ("mcm", "gl_mcm")
     reads_patches = True
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(functional.normalize(input, dim=-1))
 
-    def read(self, backbone: Backbone, images: Tensor) -> tuple[Tensor, Tensor]:
+    def read(self, backbone: Backbone, images: Tensor) -> Outputs:
         features, patches = (part.float() for part in backbone.with_patches(images))
-        return self(features), torch.cat([features, self.scores(features, patches)], dim=1)
+        return self(features), features, *self.scores(features, patches)
 
-    def scores(self, features: Tensor, patches: Tensor) -> Tensor:
-        """MCM is the top softmax of the cosines (arXiv 2211.13445). GL-MCM adds the top one among
-        the patches (arXiv 2304.04521)."""
+    def scores(self, features: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
+        """MCM and GL-MCM, from features `(n, width)` and patches `(n, patches, width)`."""
         classes = functional.normalize(self.weight, dim=1).T
         whole, local = (
             (functional.normalize(vectors, dim=-1) @ classes).softmax(-1).flatten(1).amax(1)
             for vectors in (features, patches)
         )
-        return torch.stack([whole, whole + local], dim=1)
+        return whole, whole + local
 
 
 class NeighbourHead(Head):
-    """Scores by the distance to the k-th nearest training image, on the unit sphere."""
+    """A linear head that computes `knn` from a `(images, width)` bank of unit training features."""
 
     kind = "neighbours"
-    own_scores = ("knn",)
+    score_names = ("knn",)
     bank: Tensor
     _k: int
 
@@ -75,11 +76,11 @@ class NeighbourHead(Head):
             raise ValueError("its neighbours do not fit its features")
         return head
 
-    def read(self, backbone: Backbone, images: Tensor) -> tuple[Tensor, Tensor]:
+    def read(self, backbone: Backbone, images: Tensor) -> Outputs:
         logits, features = super().read(backbone, images)
         cosines = functional.normalize(features, dim=1) @ self.bank.T
-        kth = cosines.topk(self._k, dim=1).values[:, -1:]
-        return logits, torch.cat([features, -(2 - 2 * kth).clamp_min(1e-12).sqrt()], dim=1)
+        kth = cosines.topk(self._k, dim=1).values[:, -1]
+        return logits, features, -(2 - 2 * kth).clamp_min(1e-12).sqrt()
 
 
 HEADS = {head.kind: head for head in (Head, TextHead, NeighbourHead)}

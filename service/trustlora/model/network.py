@@ -10,7 +10,7 @@ from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels, Preprocessing
 from trustlora.lora.adapter import Adapter
 from trustlora.model.backbone import Backbone
-from trustlora.model.heads import Head
+from trustlora.model.heads import Head, Outputs
 
 
 class Network(nn.Module):
@@ -39,7 +39,7 @@ class Network(nn.Module):
         images = torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2)
         return (images.float() - self.mean) / self.std
 
-    def forward(self, pixels: Pixels) -> tuple[Tensor, Tensor]:
+    def forward(self, pixels: Pixels) -> Outputs:
         return self.head.read(self.backbone, self.normalise(pixels))
 
     def absorb(self, adapter: Adapter) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from trustlora.decision.scorer import SCORER_ARRAYS, Scorer
+from trustlora.decision.scores import SCORE_NAMES, ScoreName
 from trustlora.decision.table import Table
 from trustlora.decision.trust import TrustReference, TrustSettings
 from trustlora.lora.peft_files import metadata_of
@@ -18,8 +19,6 @@ _COLUMNS = {
     "fits": np.bool_,
     "labels": np.int16,
     "predicted": np.int16,
-    "fused": np.float32,
-    "msp": np.float32,
 }
 _FACTS = ("mix", "coefficients", "real_unknowns", "draw_seed", "unseen")
 
@@ -28,26 +27,33 @@ def serialise_table(table: Table) -> bytes:
     arrays = {name: getattr(table, name).astype(dtype) for name, dtype in _COLUMNS.items()}
     for name in SCORER_ARRAYS:
         arrays[f"scorer.{name}"] = np.ascontiguousarray(getattr(table.scorer, name))
+    for score, column in table.scores.items():
+        arrays[_array_name(score, table.scorer)] = column.astype(np.float32)
     facts = {name: getattr(table, name) for name in _FACTS}
-    if table.own:
-        arrays |= {f"own.{name}": scores.astype(np.float32) for name, scores in table.own.items()}
-        facts["own_scores"] = table.scorer.own_scores
+    if table.scorer.head_scores:
+        facts["own_scores"] = table.scorer.head_scores
     if table.trust is not None:
         arrays |= _reference_arrays(table.trust)
     return save(arrays, {"table": json.dumps(facts)})
 
 
 def parse_table(content: bytes) -> Table:
+    """Reads a table of any format. It has those of today's scores that the file has."""
     arrays = load(content)
     if "fits" not in arrays:  # Format 1 has no groups, and its score no weaker signal.
         arrays["fits"] = ~arrays["certifies"]
         arrays |= {"scorer.usual": np.ones((2, 2)), "scorer.weaker": np.zeros(1)}
     facts = json.loads(metadata_of(content)["table"])
-    own = {name: arrays[f"own.{name}"] for name in facts.pop("own_scores", ())}
-    scorer = Scorer(own_scores=tuple(own), **{n: arrays[f"scorer.{n}"] for n in SCORER_ARRAYS})
+    fitted = {name: arrays[f"scorer.{name}"] for name in SCORER_ARRAYS}
+    scorer = Scorer(head_scores=tuple(facts.pop("own_scores", ())), **fitted)
+    scores = {n: arrays[key] for n in SCORE_NAMES if (key := _array_name(n, scorer)) in arrays}
     columns: dict[str, Any] = {name: arrays[name] for name in _COLUMNS}
     trust = parse_reference(content) if "trust.scores" in arrays else None
-    return Table(scorer=scorer, trust=trust, own=own, **columns, **facts)
+    return Table(scorer=scorer, trust=trust, scores=scores, **columns, **facts)
+
+
+def _array_name(score: ScoreName, scorer: Scorer) -> str:
+    return f"own.{score}" if score in scorer.head_scores else score
 
 
 def serialise_reference(reference: TrustReference) -> bytes:

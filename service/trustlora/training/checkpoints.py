@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
-from trustlora.decision.arrays import Floats
+from trustlora.calibration.tables import Outputs
 from trustlora.errors import Conflict
 
 
@@ -36,17 +36,17 @@ class Checkpoints:
             )
         return True
 
-    def outputs(
-        self, name: str, compute: Callable[[], tuple[Floats, Floats]]
-    ) -> tuple[Floats, Floats]:
-        """A mix's logits and features on the held-out images, computed once."""
-        path = self.folder / f"outputs-{name}.safetensors"
+    def outputs(self, name: str, compute: Callable[[], Outputs]) -> Outputs:
+        """The arrays that `compute` returns, saved under `name` so that it runs only once."""
+        # Earlier releases wrote `outputs-*`, with the head's scores as columns of the features.
+        path = self.folder / f"arrays-{name}.safetensors"
         if not path.exists():
-            logits, features = compute()
-            save_file({"logits": logits, "features": features}, path.with_suffix(".tmp"))
+            save_file(
+                {str(i): array for i, array in enumerate(compute())}, path.with_suffix(".tmp")
+            )
             path.with_suffix(".tmp").replace(path)
         saved = load_file(path)
-        return saved["logits"], saved["features"]
+        return tuple(saved[str(i)] for i in range(len(saved)))
 
     def begin_saving(self, *destinations: Path) -> None:
         for destination in destinations:

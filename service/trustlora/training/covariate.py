@@ -31,7 +31,7 @@ def covariate_loss(network: Network, batch: Batch, augmix: AugMix = _AUGMIX) -> 
     with torch.random.fork_rng(devices=[]):  # AugMix draws from torch's global generator.
         torch.default_generator.manual_seed(int(batch.random.integers(2**31)))
         augmented = [np.asarray(augmix(Image.fromarray(view))) for view in batch.views * 2]
-    logits, _ = network(network.preprocessing.batch(batch.views + augmented))
+    logits = network(network.preprocessing.batch(batch.views + augmented))[0]
     by_view = logits.unflatten(0, (3, -1))
     clean_loss = functional.cross_entropy(by_view[0], batch.labels)
     return clean_loss + _CONSISTENCY_WEIGHT * jensen_shannon(by_view)

@@ -92,7 +92,7 @@ def _from_names(options: FitOptions, inputs: Inputs, start: Start) -> Model:
     # Of the scores, only MSP means something with no images: it is a probability's log-odds.
     model = _model(options, inputs, start, Learnt(), "msp", {"method": options.method})
     head = model.network.head
-    scorer = Scorer.unfitted(head.out_features, head.in_features, head.own_scores)
+    scorer = Scorer.unfitted(head.out_features, head.in_features, head.score_names)
     tables = dict.fromkeys(BASE_ALONE, Table.empty(Mix.of(model.digest, {}, {}).id, scorer))
     return _save(model, Learnt(), tables, None, Fingerprints())
 

@@ -33,6 +33,6 @@ def exposure_loss(logits: Tensor) -> Tensor:
 
 def semantic_loss(network: Network, outliers: Examples, seed: int, batch: Batch) -> Tensor:
     views = outlier_views(outliers, seed, batch)
-    logits, _ = network(network.preprocessing.batch(batch.views + views))
+    logits = network(network.preprocessing.batch(batch.views + views))[0]
     known, unknown = logits.split([len(batch.views), len(views)])
     return functional.cross_entropy(known, batch.labels) + exposure_loss(unknown)

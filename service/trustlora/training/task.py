@@ -19,7 +19,7 @@ PROBE_IMAGES = 1500
 
 
 def task_loss(network: Network, batch: Batch) -> Tensor:
-    logits, _ = network(network.preprocessing.batch(batch.views))
+    logits = network(network.preprocessing.batch(batch.views))[0]
     return functional.cross_entropy(logits, batch.labels)
 
 

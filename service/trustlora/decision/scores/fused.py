@@ -1,28 +1,50 @@
-"""The weaker of MSP and the feature distance. Each sees unknown classes that the other misses.
+"""The default score: a logistic regression on all the signals, plus the weaker of two of them.
 
-A sum would let a very sure softmax outvote features that are far from every class.
+The two are MSP and the feature distance. Each sees unknown classes that the other misses, and a
+sum would let a very sure softmax outvote features that are far from every class. `fit_scorer`
+finds the weights.
 """
+
+from typing import Any
 
 import numpy as np
 
 from trustlora.decision.arrays import Floats
+from trustlora.decision.logistic import log_odds
+from trustlora.decision.scores.base import Batch, Score
 from trustlora.decision.signals import DISTANCE_COLUMN, MSP_COLUMN
 
 # 0 would be their mean. A hard minimum did worse on held-out classes that both signals see faintly.
-SHARPNESS = 0.5
+_SHARPNESS = 0.5
 
 
-def _pair(measured: Floats) -> Floats:
-    return np.column_stack([measured[:, MSP_COLUMN], -measured[:, DISTANCE_COLUMN]])
+def _pair(signals: Floats) -> Floats:
+    return np.column_stack([signals[:, MSP_COLUMN], -signals[:, DISTANCE_COLUMN]])
 
 
-def usual_range(measured: Floats) -> Floats:
-    """The two signals' means, then their deviations."""
-    pair = _pair(measured)
+def usual_range(signals: Floats) -> Floats:
+    """`(2, 2)`: the two signals' means, then their standard deviations."""
+    pair = _pair(signals)
     return np.stack([pair.mean(axis=0), pair.std(axis=0) + 1e-6])
 
 
-def weaker_signal(measured: Floats, usual: Floats) -> Floats:
-    """A soft minimum of the two, each in deviations from its usual value."""
-    standard = (_pair(measured) - usual[0]) / usual[1]
-    return -np.logaddexp(*(-SHARPNESS * standard).T) / SHARPNESS
+def weaker_signal(signals: Floats, usual: Floats) -> Floats:
+    """`(n,)`: a soft minimum of the two, each in standard deviations from its usual value."""
+    standard = (_pair(signals) - usual[0]) / usual[1]
+    return -np.logaddexp(*(-_SHARPNESS * standard).T) / _SHARPNESS
+
+
+def fused(batch: Batch[Floats]) -> Floats:
+    signals, fit = batch.signals, batch.scorer
+    return log_odds(signals, fit.right) + fit.weaker * weaker_signal(signals, fit.usual)
+
+
+def fused_in_torch(batch: Batch[Any]) -> Any:
+    signals, fit = batch.signals, batch.scorer
+    right, usual, weaker = map(signals.new_tensor, (fit.right, fit.usual, fit.weaker))
+    pair = signals[:, [MSP_COLUMN, DISTANCE_COLUMN]] * signals.new_tensor([1, -1])
+    soft_minimum = -(-_SHARPNESS * (pair - usual[0]) / usual[1]).logsumexp(1) / _SHARPNESS
+    return log_odds(signals, right) + weaker * soft_minimum
+
+
+SCORE = Score(fused, fused_in_torch, is_log_odds=True, fitted_id=lambda scorer: scorer.digest)

@@ -110,5 +110,4 @@ class GraphRunner:
         size = next(size for size in self._sizes if size >= count)
         if size not in slot.graphs:
             slot.graphs[size] = self._record(lambda: slot.run(size))
-        logits, features = slot.graphs[size]()
-        return logits[:count].clone(), features[:count].clone()
+        return tuple(output[:count].clone() for output in slot.graphs[size]())

@@ -22,25 +22,25 @@ class _Session:
         self._session = open_session(graph, network.device, threads)
         # The exporter drops the weights of a layer that the network never calls.
         self._inputs = [given.name for given in self._session.get_inputs()]
-        head = network.head
-        self._widths = head.out_features, head.in_features + len(head.own_scores)
+        self._shapes = onnx_export.output_shapes(network)
         self._place = network.device.type, network.device.index or 0
 
-    def run(self, pixels: Tensor, weights: Mapping[str, Tensor]) -> Outputs:
+    def run(self, pixels: Tensor, weights: Mapping[str, Tensor], count: int) -> Outputs:
+        """The outputs for the first `count` images. Any others are padding."""
         given = {onnx_export.PIXELS: pixels, **weights}
         inputs = {name: given[name].contiguous() for name in self._inputs}
-        logits, features = (torch.empty(len(pixels), w, device=pixels.device) for w in self._widths)
-        binding = self._session.io_binding()
+        binding, outputs = self._session.io_binding(), []
         for name, tensor in inputs.items():
             binding.bind_input(name, *self._describe(tensor))
-        binding.bind_output(onnx_export.LOGITS, *self._describe(logits))
-        binding.bind_output(onnx_export.FEATURES, *self._describe(features))
+        for name, shape in self._shapes.items():
+            outputs.append(torch.empty(len(pixels), *shape, device=pixels.device))
+            binding.bind_output(name, *self._describe(outputs[-1]))
         if pixels.is_cuda:
             # ONNX Runtime has a stream of its own, and would read what a merge is still writing.
             torch.cuda.current_stream().synchronize()
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
-        return logits, features
+        return tuple(output[:count] for output in outputs)
 
     def _describe(self, tensor: Tensor) -> tuple[Any, ...]:
         return *self._place, _TYPES[tensor.dtype], tuple(tensor.shape), tensor.data_ptr()
@@ -55,18 +55,15 @@ class OnnxRunner:
         self._merged = _Session(onnx_export.export_merged(network), network, threads)
 
     def merged(self, pixels: Tensor, weights: PackedTensors) -> Outputs:
-        logits, features = self._merged.run(self._padded(pixels), weights.views)
-        return logits[: len(pixels)], features[: len(pixels)]
+        return self._merged.run(self._padded(pixels), weights.views, len(pixels))
 
     def per_row(self, pixels: Tensor, bank: AdapterBank, coefficients: Tensor) -> Outputs:
         rows = self._padded(coefficients)
         branches = bank.branches(rows)
         for name in self.network.base.views.keys() - branches.keys():
             branches[name] = onnx_export.idle_branch(self.network.base.views[name], len(rows))
-        logits, features = self._per_row.run(
-            self._padded(pixels), onnx_export.branch_inputs(branches)
-        )
-        return logits[: len(pixels)], features[: len(pixels)]
+        inputs = onnx_export.branch_inputs(branches)
+        return self._per_row.run(self._padded(pixels), inputs, len(pixels))
 
     def for_another_thread(self) -> "OnnxRunner":
         return self

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from trustlora.engine.fast_network import Branch, FastNetwork, Outputs
 
-PIXELS, LOGITS, FEATURES = "pixels", "logits", "features"
+PIXELS = "pixels"
 
 
 class _Merged(nn.Module):
@@ -41,6 +41,13 @@ def branch_inputs(branches: dict[str, Branch]) -> dict[str, Tensor]:
     return {f"{name}.{part}": t for name, b in branches.items() for part, t in b._asdict().items()}
 
 
+def output_shapes(network: FastNetwork) -> dict[str, tuple[int, ...]]:
+    """The shape of one image's row in each output, by the output's name in the graph."""
+    head = network.head
+    scores = {f"scores.{name}": () for name in head.score_names}
+    return {"logits": (head.out_features,), "features": (head.in_features,), **scores}
+
+
 def export_merged(network: FastNetwork) -> bytes:
     return _export(_Merged(network), network.base.views, {})
 
@@ -55,7 +62,7 @@ def export_per_row(network: FastNetwork) -> bytes:
 
 
 def _export(module: _Merged, inputs: dict[str, Tensor], axes: dict[str, dict[int, str]]) -> bytes:
-    size, file = module.network.size, io.BytesIO()
+    size, file, outputs = module.network.size, io.BytesIO(), list(output_shapes(module.network))
     pixels = torch.zeros(2, size, size, 3, dtype=torch.uint8, device=module.network.device)
     # The tracing exporter takes two seconds, where the newer one would slow every start far more.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -64,8 +71,8 @@ def _export(module: _Merged, inputs: dict[str, Tensor], axes: dict[str, dict[int
             (pixels, *inputs.values()),
             file,  # type: ignore[arg-type]
             input_names=[PIXELS, *inputs],
-            output_names=[LOGITS, FEATURES],
-            dynamic_axes=axes | {name: {0: "n"} for name in (PIXELS, LOGITS, FEATURES)},
+            output_names=outputs,
+            dynamic_axes=axes | {name: {0: "n"} for name in (PIXELS, *outputs)},
             dynamo=False,
         )
     return file.getvalue()

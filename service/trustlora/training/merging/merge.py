@@ -122,5 +122,5 @@ class Merger:
 
     def _logits(self, adapter: Adapter, source: str) -> torch.Tensor:
         mix, views = Mix.of("", {"": adapter}, {"": 1}), self._views[source]
-        logits, _ = self._runner.run("Running a source's images", mix, views, len(views))
+        logits = self._runner.run("Running a source's images", mix, views, len(views))[0]
         return torch.from_numpy(logits).to(self._network.device)

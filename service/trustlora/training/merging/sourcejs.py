@@ -86,7 +86,7 @@ def _loss(
     network: Network, experts: Sequence[Expert], objective: Objective, step: int, seed: int
 ) -> Tensor:
     rows = [rows_at(step * IMAGES_A_STEP, IMAGES_A_STEP, len(e.pixels), seed) for e in experts]
-    logits, _ = network(np.concatenate([e.pixels[r] for e, r in zip(experts, rows, strict=True)]))
+    logits = network(np.concatenate([e.pixels[r] for e, r in zip(experts, rows, strict=True)]))[0]
     parts = zip(logits.split(IMAGES_A_STEP), experts, rows, strict=True)
     return torch.stack([source_loss(objective, own, e.logits[r]) for own, e, r in parts]).sum()
 

@@ -71,7 +71,7 @@ class Objective(nn.Module):
 
     def _backward(self, views: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         with self._attached():
-            logits, features = self._run(views)
+            logits, features, *_ = self._run(views)
             loss, prototypes = functional.cross_entropy(logits, labels), self.prototypes
             if self._recipe.geometry:
                 points = functional.normalize(features)
