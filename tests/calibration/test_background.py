@@ -37,7 +37,7 @@ def test_it_makes_the_table_that_fit_would_have(model_with_images, model, tmp_pa
         assert client.policy(alpha=0.25)["calibrating"]
         made = model.tables[client.settled()["mix"]]
         table = client.service.tenants.get("default").plan.decider.table
-    np.testing.assert_allclose(table.fused, made.fused, atol=0.01)
+    np.testing.assert_allclose(table.scores["fused"], made.scores["fused"], atol=0.01)
     assert (table.certifies == made.certifies).all()
     assert table.draw_seed == made.draw_seed
 

@@ -56,4 +56,4 @@ def engine_for(model, way="either", *, room=2, lanes=1, metrics=None, record=Non
 
 
 def logits_of(engine, mixes, images):
-    return np.stack([logits for logits, _ in engine.launch(mixes, list(images))()])
+    return np.stack([outputs[0] for outputs in engine.launch(mixes, list(images))()])

@@ -130,8 +130,7 @@ class Calibrator:
                 raise _Abandoned
             pixels = list(map(self._model.manifest.preprocessing.enlarge, views))
             futures = self._worker.submit(None, plan.mix, pixels)
-            logits, features = zip(*(future.result() for future in futures), strict=True)
-            return np.stack(logits), np.stack(features)
+            return tuple(map(np.stack, zip(*(future.result() for future in futures), strict=True)))
 
         assert plan.source.images is not None
         with plan.source.images.open() as held_out:

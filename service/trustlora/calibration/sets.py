@@ -15,7 +15,7 @@ from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.held_out_file import open_held_out, parse_index
 from trustlora.datasets.views import ViewFile
 from trustlora.decision.audited import AuditedLabels
-from trustlora.decision.table import Table
+from trustlora.decision.table import Table, shared_scores
 from trustlora.errors import InvalidModel, Unavailable
 from trustlora.feedback.recalibration_store import RecalibrationStore
 from trustlora.model.folder import Model
@@ -48,6 +48,8 @@ class CalibrationSet:
         self.owner = owner
         self.fallbacks = fallbacks
         """By mix. A mix with no table of its own borrows the nearest of these."""
+        self.scores = shared_scores(fallbacks.values())
+        """Every table that this set hands out has these."""
         self.images = images
         self.failed: set[str] = set()
         """Mixes whose table could not be made."""
@@ -63,8 +65,10 @@ class CalibrationSet:
         is_readable = mix in self._stored and time.monotonic() >= self._next_read
         if table is None and self.images and is_readable:
             try:
-                table = parse_table(self.images.store.table(self.images.name, mix))
-                self._loaded[mix] = table
+                stored = parse_table(self.images.store.table(self.images.name, mix))
+                if missing := set(self.scores) - stored.scores.keys():
+                    raise ValueError(f"it was made before the {min(missing)} score was added")
+                table = self._loaded[mix] = stored
             except Unavailable:
                 self._next_read = time.monotonic() + _SECONDS_AFTER_OUTAGE
             except Exception as error:  # It can be made again, so a request need not fail.

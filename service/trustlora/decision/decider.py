@@ -60,9 +60,9 @@ class Decider:
         odds = max(rule.traffic.unknown, _LEAST_SHARE) / max(mix_ups, _LEAST_SHARE)
         self._unknown_prior = math.log(odds)
 
-    def decide(self, logits: Floats, features: Floats) -> list[Verdict]:
-        scores, evidence = self.table.scorer(self.rule.score, logits, features)
-        labels = logits.argmax(axis=1)
+    def decide(self, *outputs: Floats) -> list[Verdict]:
+        scores, evidence = self.table.scorer(self.rule.score, *outputs)
+        labels = outputs[0].argmax(axis=1)
         columns = labels, scores, self._confidence.of(scores), evidence, self.rule.allows(labels)
         return [
             Verdict(int(label), float(score), float(confidence), self._reason(score, unknown, ok))

@@ -25,8 +25,8 @@ from trustlora.images.preprocess import Preprocessing
 from trustlora.lora.mix import Mix
 from trustlora.monitoring.metrics import Metrics
 
-Result = tuple[Floats, Floats] | Exception
-"""One image's logits and features."""
+Result = tuple[Floats, ...] | Exception
+"""One image's row of each of the network's outputs."""
 
 # Every image in an unmerged pass pays for all of its adapters.
 _MOST_ADAPTERS_A_PASS = 4

@@ -25,11 +25,10 @@ class ReferenceRunner:
         self._last_merged: dict[str, dict[str, Tensor]] = {}
 
     @torch.no_grad()
-    def run(self, mix: Mix, pixels: Pixels) -> tuple[Floats, Floats]:
-        """Logits and features."""
+    def run(self, mix: Mix, pixels: Pixels) -> tuple[Floats, ...]:
+        """The network's outputs: logits, features, then the head's scores."""
         with self.under(mix) as network:
-            logits, features = network(pixels)
-            return logits.cpu().numpy(), features.cpu().contiguous().numpy()
+            return tuple(output.cpu().contiguous().numpy() for output in network(pixels))
 
     def trust(
         self, mix: Mix, pixels: Pixels, pause: Callable[[], None] = lambda: None

@@ -74,7 +74,7 @@ class Scheduler:
 
     def submit(
         self, tenant: str | None, mix: Mix, images: Sequence[Image]
-    ) -> list[Future[tuple[Floats, Floats]]]:
+    ) -> list[Future[tuple[Floats, ...]]]:
         """Each image's logits and features, to come. A cancelled one never reaches the device.
 
         Work for no tenant yields to theirs.

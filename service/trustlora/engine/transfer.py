@@ -35,16 +35,16 @@ class Transfer:
         made.record_stream(main)
         return made
 
-    def download(self, outputs: Sequence[Outputs]) -> Callable[[], tuple[Floats, Floats]]:
+    def download(self, outputs: Sequence[Outputs]) -> Callable[[], tuple[Floats, ...]]:
         """Starts the copy, and returns a function that waits for it."""
-        logits, features = (
+        copies = [
             torch.cat(column).to("cpu", non_blocking=True) for column in zip(*outputs, strict=True)
-        )
+        ]
         done = torch.cuda.current_stream(self.device).record_event() if self._side else None
 
-        def wait() -> tuple[Floats, Floats]:
+        def wait() -> tuple[Floats, ...]:
             if done is not None:
                 done.synchronize()
-            return logits.numpy(), features.numpy()
+            return tuple(copy.numpy() for copy in copies)
 
         return wait

@@ -18,7 +18,7 @@ class Candidate:
 
 Decided = tuple[Verdict, list[Candidate]] | None
 """None for an image whose outputs are not finite."""
-_Rows = Sequence[tuple[Floats, Floats]]
+_Rows = Sequence[tuple[Floats, ...]]
 
 
 class Decisions:
@@ -54,9 +54,11 @@ class Decisions:
     def _decide(self, decider: Decider, outputs: _Rows, top_k: int) -> list[Decided]:
         if not outputs:
             return []
-        logits, features = (np.array(column, np.float64) for column in zip(*outputs, strict=True))
-        is_finite = np.isfinite(logits).all(axis=1) & np.isfinite(features).all(axis=1)
-        logits[~is_finite], features[~is_finite] = 0, 0
+        arrays = [np.array(column, np.float64) for column in zip(*outputs, strict=True)]
+        is_finite = np.isfinite(np.column_stack(arrays)).all(axis=1)
+        for array in arrays:
+            array[~is_finite] = 0
+        logits = arrays[0]
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         likeliest = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
         chances = np.take_along_axis(odds, likeliest, 1) / odds.sum(axis=1, keepdims=True)
@@ -64,5 +66,5 @@ class Decisions:
             [Candidate(self._labels[label], chance) for label, chance in zip(*row, strict=True)]
             for row in zip(likeliest.tolist(), chances.tolist(), strict=True)
         )
-        rows = zip(decider.decide(logits, features), tops, np.ravel(is_finite), strict=True)
+        rows = zip(decider.decide(*arrays), tops, np.ravel(is_finite), strict=True)
         return [(verdict, top) if is_sound else None for verdict, top, is_sound in rows]

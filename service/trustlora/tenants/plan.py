@@ -12,7 +12,7 @@ from trustlora.calibration.sets import CalibrationSet
 from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
-from trustlora.decision.scores import COMMON_SCORES
+from trustlora.decision.scores import get_score
 from trustlora.decision.table import Table
 from trustlora.decision.thresholds import Standing, explain_refusal
 from trustlora.errors import InvalidPolicy, Uncertifiable, some
@@ -28,7 +28,8 @@ def short_digest(*parts: object) -> str:
 
 
 def _scale(mix: Mix, table: Table, rule: Rule) -> str:
-    return short_digest(mix.id, table.scorer.digest if rule.score == "fused" else rule.score)
+    fitted_id = get_score(rule.score).fitted_id
+    return short_digest(mix.id, fitted_id(table.scorer) if fitted_id else rule.score)
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Plan:
     @cached_property
     def promise(self) -> str:
         """Which answers are accepted, and under what budget. An audit is of one promise."""
-        digits = 4 if self.decider.rule.score in COMMON_SCORES else 7  # MCM's range is narrow.
+        digits = get_score(self.decider.rule.score).digits
         threshold = self.threshold and round(self.threshold, digits)
         labels = self.decider.rule.accept_labels
         return short_digest(self.scale, threshold, labels, self.policy.max_risk)
@@ -103,11 +104,14 @@ class Planner:
         `audited` labels set the threshold if they were gathered under this mix and score.
         """
         source, labels = source or self._own_tables, self._model.manifest.labels
+        score_error = _missing_score(policy, self._model, source)
         policy_error = _missing_adapter(policy, adapters) or policy.label_error(labels)
-        policy_error = policy_error or _missing_score(policy, self._model)
+        policy_error = policy_error or score_error
         rule = (policy.without_labels() if policy_error else policy).rule(labels)
-        if rule.score not in self._model.scores:
-            rule = replace(rule, score=self.defaults.score)
+        if score_error:
+            # Nothing is accepted, but answers still get a score. Every table has the fused one.
+            default = self.defaults.score
+            rule = replace(rule, score=default if default in source.scores else "fused")
         chosen = {name: c for name, c in policy.coefficients.items() if name in adapters}
         mix = Mix.of(self._model.digest, adapters, chosen)
         exact = source.table(mix.id)
@@ -172,10 +176,16 @@ class Planner:
         return names <= {COVARIATE, SEMANTIC} and math.isclose(sum(shares), 1) and min(shares) > 0
 
 
-def _missing_score(policy: Policy, model: Model) -> str | None:
-    if policy.score in model.scores:
+def _missing_score(policy: Policy, model: Model, source: CalibrationSet) -> str | None:
+    name, usable = policy.score, [name for name in model.scores if name in source.scores]
+    if name in usable:
         return None
-    return f"This model has no {policy.score} score. Use one of: {', '.join(model.scores)}."
+    holder, command = "This model", "trustlora calibrate"
+    if name in model.scores:
+        holder, command = "This tenant's own calibration", "trustlora calibrate --tenant"
+    can_be_added = name in model.network.head.score_names or not get_score(name).needs_head
+    cure = f" `{command}` adds it." if can_be_added else ""
+    return f"{holder} has no {name} score. Use one of: {', '.join(usable)}.{cure}"
 
 
 def _missing_adapter(policy: Policy, adapters: Mapping[str, Adapter]) -> str | None:
