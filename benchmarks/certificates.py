@@ -57,7 +57,7 @@ def simulated(alphas: int = 1, known: int = 100_000) -> Population:
         predicted = np.where(wrong, np.where(labels == 0, 1, 0), labels)
         predicted[kinds == Kind.UNKNOWN] = random.choice(3, known, p=[0.5, 0.3, 0.2])
         scores, none = luck + SEPARATION * ~wrong, np.zeros(len(kinds), bool)
-        columns = kinds, none, labels, predicted, scores, scores, none
+        columns = kinds, none, labels, predicted, {"fused": scores}, none
         population[float(alpha)] = Table("", {}, True, 0, None, *columns)
     return population
 
@@ -81,9 +81,9 @@ def subset(table: Table, known: np.ndarray, unknown: np.ndarray, seed: int = 0) 
     rows = np.concatenate([known, total + known, 2 * total + unknown])
     turns = np.arange(len(known)) % 3
     fits = np.concatenate([turns, turns, np.arange(len(unknown)) % 2]) == 0
-    names = ("kinds", "labels", "predicted", "fused", "msp")
-    columns = {name: getattr(table, name)[rows] for name in names}
-    return replace(table, **columns, fits=fits, certifies=~fits, draw_seed=seed)
+    columns = {name: getattr(table, name)[rows] for name in ("kinds", "labels", "predicted")}
+    scores = {name: column[rows] for name, column in table.scores.items()}
+    return replace(table, **columns, scores=scores, fits=fits, certifies=~fits, draw_seed=seed)
 
 
 def run_trials(

@@ -83,11 +83,12 @@ shared_task = lru_cache(maxsize=1)(Task)
 @torch.no_grad()
 def measured(head: TextHead, test: Embedded) -> dict[str, float]:
     pieces = zip(test.features.split(256), test.patches.split(256), strict=True)
-    scores = torch.cat([head.scores(whole, local.float()) for whole, local in pieces]).cpu().numpy()
+    by_piece = [head.scores(whole, local.float()) for whole, local in pieces]
+    scores = [torch.cat(parts).cpu().numpy() for parts in zip(*by_piece, strict=True)]
     known = (test.labels != UNKNOWN).cpu().numpy()
     right, ones = (head(test.features).argmax(1) == test.labels).cpu().numpy(), np.ones(len(known))
     figures = {"accuracy": float(right[known].mean())}
-    for name, own in zip(head.own_scores, scores.T, strict=True):
+    for name, own in zip(head.score_names, scores, strict=True):
         figures[f"{name} auroc"] = float(metrics.auroc(own, known, ones))
         figures[f"{name} fpr95"] = float(metrics.fpr95(own, known, ones))
     return figures

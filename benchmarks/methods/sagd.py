@@ -47,7 +47,7 @@ VARIANTS = {
 }
 
 
-def outputs(network: Network, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+def outputs(network: Network, examples: Examples) -> tuple[np.ndarray, ...]:
     return OfflineRunner(network, QUIET).run("", Mix.of("", {}, {}), examples, len(examples))
 
 
@@ -55,8 +55,8 @@ def fitted_scorer(network: Network, sets: dict[str, Examples]) -> Scorer:
     parts = [sets[f"calibration_{kind.name.lower()}"] for kind in Kind]
     images, kinds = parts[0] + parts[1] + parts[2], np.repeat([*Kind], [*map(len, parts)])
     groups = (parts[0] + parts[0] + parts[2]).groups
-    more = {"traffic": Traffic(0.3, 0.1), "real_unknowns": True, "own_scores": ("knn",)}
-    return fit_scorer(*outputs(network, images), images.labels, kinds, groups, **more)[0]
+    more = {"traffic": Traffic(0.3, 0.1), "real_unknowns": True, "head_scores": ("knn",)}
+    return fit_scorer(*outputs(network, images)[:2], images.labels, kinds, groups, **more)[0]
 
 
 def sharpness(network: Network, examples: Examples) -> float:

@@ -77,7 +77,7 @@ def trial(options: argparse.Namespace, work: Path, seed: int) -> dict:
     def measured(adapter: Adapter, g: torch.Tensor | None = None) -> dict:
         mix, accuracies = Mix.of("", {"": adapter}, {"": 1}), {}
         for domain, (_, test) in images.items():
-            logits, _ = runner.run("", mix, test, len(test))
+            logits = runner.run("", mix, test, len(test))[0]
             accuracies[domain] = float(np.mean(logits.argmax(axis=1) == test.labels))
         return {"accuracies": accuracies, "coefficients": None if g is None else g.tolist()}
 

@@ -141,6 +141,6 @@ class Run:
     def _joint_loss(self, batch: Batch) -> torch.Tensor:
         network = self.network
         views = outlier_views(self._reference.outliers, self._trainer.seed + 3, batch)
-        logits, _ = network(network.preprocessing.batch(views))
+        logits = network(network.preprocessing.batch(views))[0]
         consistency = covariate_loss(network, batch, AugMix(3, all_ops=False))
         return consistency + exposure_loss(logits)

@@ -1,14 +1,15 @@
 """One model's saved outputs, and the scores that are compared on them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from scipy.special import expit, logsumexp
 from sklearn.covariance import LedoitWolf
 
-from trustlora.decision.scorer import fit_scorer
-from trustlora.decision.signals import msp_log_odds, unit
+from trustlora.decision.scorer import compute_score, fit_scorer
+from trustlora.decision.signals import msp_of_sorted, unit
 from trustlora.decision.traffic import Kind, Traffic
 from trustlora.evaluation.metrics import aurc
 
@@ -34,18 +35,20 @@ class Outputs:
         """The product's score, and its cross-fitted values on the calibration images."""
         sizes = [len(self.of(name)[0]) for name in CALIBRATION]
         groups = np.concatenate([np.arange(sizes[0]), np.arange(sizes[1] + sizes[2])])
-        scorer, own = fit_scorer(
+        scorer, out_of_fold = fit_scorer(
             *self.of(*CALIBRATION),
             np.repeat(list(Kind), sizes),
             groups,
             traffic=Traffic(0.3, 0.1),
             real_unknowns=True,
         )
+        batch = replace(scorer.batch(*self.of(*CALIBRATION)[:2]), signals=out_of_fold)
+        own = compute_score("fused", batch)
         return lambda logits, features: scorer("fused", logits, features)[0], own
 
 
 def msp(logits: np.ndarray, _: np.ndarray) -> np.ndarray:
-    return msp_log_odds(logits)
+    return msp_of_sorted(np.sort(logits.astype(np.float64), axis=1))
 
 
 def baselines(outputs: Outputs) -> dict[str, Score]:
@@ -94,6 +97,6 @@ def _sirc(bank: np.ndarray) -> Score:
 
     def score(logits: np.ndarray, features: np.ndarray) -> np.ndarray:
         usualness = (np.abs(features).sum(axis=1) - norms.mean()) / norms.std() + 3
-        return -expit(-msp_log_odds(logits)) * (1 + np.exp(-usualness))
+        return -expit(-msp(logits, features)) * (1 + np.exp(-usualness))
 
     return score

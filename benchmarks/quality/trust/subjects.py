@@ -10,12 +10,11 @@ import numpy as np
 from benchmarks.held_out import starters_held_out
 from benchmarks.quality.reference import load_reference
 from benchmarks.quality.runs import Run
-from benchmarks.quality.scores import Outputs
+from benchmarks.quality.scores import Outputs, msp
 from benchmarks.saved import saved
 from trustlora.calibration.tables import run_in_batches
 from trustlora.datasets.corruptions import corrupt_at_random
 from trustlora.datasets.folders import find_classes, find_images, read_image
-from trustlora.decision.signals import msp_log_odds
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.evaluation.protocols import mixture_weights
 from trustlora.lora.mix import Mix, coefficients
@@ -50,7 +49,7 @@ class Subject:
     """Views and labels, under `calibration` and `test`."""
     work: Path
 
-    def run(self, views: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    def run(self, views: list[np.ndarray]) -> tuple[np.ndarray, ...]:
         return self.backend.run(self.mix, self.backend.network.preprocessing.batch(views))
 
     def sample(self, pool: str, size: int) -> Sample:
@@ -67,7 +66,7 @@ class Subject:
             wrong[rows],
             (shares / np.bincount(strata[rows]))[strata[rows]],
             strata[rows],
-            msp_log_odds(logits[rows]),
+            msp(logits[rows], features[rows]),
             self.fused(logits[rows], features[rows]),
         )
 
