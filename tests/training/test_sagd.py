@@ -18,7 +18,7 @@ from trustlora.model.folder import load_model
 from trustlora.training import resuming
 from trustlora.training.sagd import geometry, neighbours
 from trustlora.training.sagd.objective import Objective
-from trustlora.training.sagd.sharpness import sharpness_aware
+from trustlora.training.sagd.sharpness import uphill
 
 LABELS = torch.tensor([0, 1, 2, 0, 1, 0])
 
@@ -86,7 +86,8 @@ def test_a_sharpness_aware_step_takes_the_gradient_uphill_and_puts_the_weights_b
         (curvature * torch.cat(parts) ** 2 / 2).sum().backward()
 
     backward()
-    sharpness_aware(parts, backward, 0.05)
+    with uphill(parts, 0.05):
+        backward()
     slope = curvature * start
     expected = curvature * (start + 0.05 * slope / slope.norm())
     torch.testing.assert_close(torch.cat([part.grad for part in parts]), expected)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-import numpy as np
 from rich.progress import Progress
 
 from trustlora.calibration.held_out import HeldOut
@@ -37,25 +37,17 @@ class OfflineRunner:
             self._size, self._trust_size = map(network.images_at_once, (128, 32))
 
     def run(self, description: str, mix: Mix, views: Iterable[Pixels], count: int) -> Outputs:
-        bar = self._progress.add_task(description, total=count)
-
-        def run_batch(batch: list[Pixels]) -> Outputs:
-            outputs = self._backend.run(mix, self._preprocessing.batch(batch))
-            self._progress.advance(bar, len(batch))
-            return outputs
-
-        return run_in_batches(run_batch, views, self._size)
+        """The network's outputs under `mix`, for `count` views."""
+        tracked = self._progress.track(views, count, description=description)
+        return self._in_batches(partial(self._backend.run, mix), tracked, self._size)
 
     def trust(self, description: str, mix: Mix, views: Iterable[Pixels], count: int) -> Outputs:
-        """Scores, and the steps that each took."""
-        bar = self._progress.add_task(description, total=count)
+        """The views' TRUST scores, and the steps that each took."""
+        tracked = self._progress.track(views, count, description=description)
+        return self._in_batches(partial(self._backend.trust, mix), tracked, self._trust_size)
 
-        def run_batch(batch: list[Pixels]) -> Outputs:
-            scores, steps = self._backend.trust(mix, self._preprocessing.batch(batch))
-            self._progress.advance(bar, len(batch))
-            return scores, steps.astype(np.float64)
-
-        return run_in_batches(run_batch, views, self._trust_size)
+    def _in_batches(self, run: Callable[..., Any], views: Iterable[Pixels], size: int) -> Outputs:
+        return run_in_batches(lambda some: run(self._preprocessing.batch(some)), views, size)
 
     def tables(
         self,

@@ -83,9 +83,7 @@ class AdapterBankCache:
         key = tuple(sorted(adapters))
         with self._lock:
             if key not in self._banks:
-                self._banks[key] = AdapterBank.of(
-                    [adapters[digest] for digest in key], self._network
-                )
+                self._banks[key] = AdapterBank.of([adapters[d] for d in key], self._network)
                 while len(self._banks) > 1 and self._is_overfull():
                     self._banks.popitem(last=False)
             self._banks.move_to_end(key)

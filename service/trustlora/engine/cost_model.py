@@ -43,11 +43,7 @@ class CostModel:
 
     def crossover(self, images: int) -> int | None:
         """From how many mixes on one unmerged pass is quicker, in a batch of `images`."""
-        for mixes in range(2, images + 1) if self.per_row else ():
-            if (
-                self.per_row
-                and self.per_row.of(images)
-                < self.merged.of(images) + (mixes - 1) * self.merged.fixed
-            ):
-                return mixes
-        return None
+        if self.per_row is None:
+            return None
+        extra = self.per_row.of(images) - self.merged.of(images)
+        return next((n for n in range(2, images + 1) if extra < (n - 1) * self.merged.fixed), None)

@@ -61,10 +61,8 @@ def use_huge_pages(tensor: Tensor) -> None:
     """Filling fresh weights otherwise takes ten thousand page faults, which is most of a merge."""
     if tensor.is_cpu and tensor.nbytes >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = (
-            ctypes.c_void_p(tensor.data_ptr() + skip),
-            ctypes.c_size_t(tensor.nbytes - skip),
-        )
+        start = ctypes.c_void_p(tensor.data_ptr() + skip)
+        size = ctypes.c_size_t(tensor.nbytes - skip)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
@@ -74,11 +72,9 @@ class CpuKernels(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if (quicker := _QUICKER.get(func)) and (
-            result := quicker(*args, **kwargs or {})
-        ) is not None:
-            return result
-        return func(*args, **kwargs or {})
+        kwargs, quicker = kwargs or {}, _QUICKER.get(func)
+        result = quicker(*args, **kwargs) if quicker else None
+        return func(*args, **kwargs) if result is None else result
 
 
 def kernels_for(device: torch.device) -> AbstractContextManager[object]:

@@ -30,20 +30,14 @@ class Result:
     calibration: Standing
     threshold: float | None
     answers: Answers
+    traffic_weights: Floats
+    """`(n,)`: the rows' weights under the policy's traffic."""
     traffic: Measures
     clean: Measures
     overall: Measures
     corruptions: dict[str, Measures]
     severities: dict[str, Measures]
     classes: dict[str, Measures]
-
-    @property
-    def traffic_weights(self) -> Floats:
-        return _traffic_weights(self.answers, self.rule)
-
-
-def _traffic_weights(answers: Answers, rule: Rule) -> Floats:
-    return rule.traffic.weights(answers.trial.kinds, answers.trial.rows.labels)
 
 
 def measure_policy(
@@ -66,7 +60,7 @@ def measure_policy(
     def slices(weights: dict[str, Floats]) -> dict[str, Measures]:
         return {name: measured(own) for name, own in weights.items() if own[~unknown].any()}
 
-    traffic = measured(weights := _traffic_weights(answers, rule))
+    traffic = measured(weights := rule.traffic.weights(trial.kinds, trial.rows.labels))
     if isinstance(risk := traffic["risk"], Estimate):
         traffic["risk"] = with_exact_bounds(risk, answers, weights)
     overall = mixed(corrupted if corrupted.any() else clean)
@@ -81,6 +75,7 @@ def measure_policy(
         calibration,
         decider.threshold.score,
         answers,
+        weights,
         traffic,
         measured(mixed(clean)),
         measured(overall),

@@ -96,10 +96,8 @@ def measure_robustness(
     sets = {"none": (known, unknown)}
     with ReferenceRunner(perturb.network).under(mix):
         for kind in dict.fromkeys(kinds):
-            sets[kind] = (
-                perturb(kind, known),
-                perturb(kind, unknown) if kind == "score" else unknown,
-            )
+            attacked = perturb(kind, known)
+            sets[kind] = attacked, perturb(kind, unknown) if kind == "score" else unknown
     runner, results = OfflineRunner(perturb.network, perturb.progress), {}
     for name, pair in sets.items():
         trial = Trial.arrange(*pair, 0, method.seed)

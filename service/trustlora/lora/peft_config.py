@@ -47,30 +47,23 @@ class PeftConfig(BaseModel):
     # fan_in_fan_out is left unread, as PEFT overrides it on every layer type that we adapt.
 
     def rank(self, layer: Layer) -> int:
-        return self._look_up(self.rank_pattern or {}, self._rank_patterns, layer, self.r)
+        return self._look_up("rank_pattern", layer, self.r)
 
     def scale(self, layer: Layer) -> float:
-        rank = self.rank(layer)
-        patterns = self.alpha_pattern or {}
-        alpha = self._look_up(patterns, self._alpha_patterns, layer, self.lora_alpha)
+        rank, alpha = self.rank(layer), self._look_up("alpha_pattern", layer, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     @cached_property
-    def _rank_patterns(self) -> Any:
-        return _compile("rank_pattern", self.rank_pattern or {})
+    def _compiled(self) -> dict[str, Any]:
+        fields = ("rank_pattern", "alpha_pattern")
+        return {field: _compile(field, getattr(self, field) or {}) for field in fields}
 
-    @cached_property
-    def _alpha_patterns(self) -> Any:
-        return _compile("alpha_pattern", self.alpha_pattern or {})
-
-    @staticmethod
-    def _look_up(
-        values: Mapping[str, _Value], patterns: Any, layer: Layer, default: _Value
-    ) -> _Value:
-        """As in PEFT, the first pattern that matches the end of the module's path wins."""
-        if not values:
+    def _look_up(self, field: str, layer: Layer, default: _Value) -> _Value:
+        """A layer's value in `field`. As in PEFT, the first pattern that ends its path wins."""
+        if not (values := getattr(self, field)):
             return default
-        hits = [hit for path in (layer.name, *layer.aliases) for hit in patterns.Match(path) or ()]
+        match = self._compiled[field].Match
+        hits = [hit for path in (layer.name, *layer.aliases) for hit in match(path) or ()]
         return list(values.values())[min(hits)] if hits else default
 
 
@@ -82,10 +75,8 @@ def _compile(field: str, patterns: Mapping[str, object]) -> Any:
     compiled = re2.Set.FullMatchSet(options)
     for pattern in patterns:
         try:
-            if (
-                len(pattern) > _MAX_PATTERN_LENGTH
-                or re2.compile(pattern, options).programsize > 1000
-            ):
+            is_long = len(pattern) > _MAX_PATTERN_LENGTH
+            if is_long or re2.compile(pattern, options).programsize > 1000:
                 raise re2.error("too large")
             compiled.Add(rf"(?:.*\.)?(?:{pattern})")
         except re2.error:

@@ -35,8 +35,9 @@ def parse_adapter(config: bytes, weights: bytes, layers: Mapping[str, Layer]) ->
     options = parse_config(config)
     try:
         tensors = safetensors.torch.load(weights)
-        lasting_names = _lasting_names(weights)
-        packed = base64.b64decode(metadata_of(weights).get(_TRAINED_ON, ""))
+        metadata = metadata_of(weights)
+        lasting_names = {k: str(v) for k, v in json.loads(metadata.get(_LAYER_NAMES, "{}")).items()}
+        packed = base64.b64decode(metadata.get(_TRAINED_ON, ""))
         trained_on = frozenset(value for (value,) in struct.iter_unpack("<q", packed))
     except Exception as error:  # Its own error for the header, torch's for the contents.
         raise InvalidAdapter(
@@ -72,11 +73,6 @@ def metadata_of(content: bytes) -> dict[str, str]:
     # safetensors offers metadata only from a path. The header is JSON after its 8-byte length.
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     return header.get("__metadata__") or {}
-
-
-def _lasting_names(weights: bytes) -> dict[str, str]:
-    names = metadata_of(weights).get(_LAYER_NAMES, "{}")
-    return {path: str(name) for path, name in json.loads(names).items()}
 
 
 def _factors(layer: Layer, pair: dict[str, Tensor], options: PeftConfig) -> Factors:

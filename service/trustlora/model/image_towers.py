@@ -25,9 +25,8 @@ def _clip(module: Any, images: Tensor) -> tuple[Tensor, Tensor]:
     patches = output.hidden_states[-2][:, 1:]
     patches = patches + last.self_attn.out_proj(last.self_attn.v_proj(last.layer_norm1(patches)))
     patches = patches + last.mlp(last.layer_norm2(patches))
-    return output.image_embeds, module.visual_projection(
-        module.vision_model.post_layernorm(patches)
-    )
+    patches = module.visual_projection(module.vision_model.post_layernorm(patches))
+    return output.image_embeds, patches
 
 
 def _siglip(module: Any, images: Tensor) -> tuple[Tensor, Tensor]:

@@ -78,9 +78,8 @@ def hub_source(name: str, revision: str | None = None) -> Source:
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:
     try:
-        return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
-        )
+        folder = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+        return Path(folder)
     except Exception as error:  # The hub's client raises its own, httpx's and the OS's errors.
         cause = str(error).strip().partition("\n")[0]
         raise InvalidModel(

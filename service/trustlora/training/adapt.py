@@ -87,13 +87,10 @@ def adapt(options: AdaptOptions, progress: Progress, say: Callable[[str], None])
         adapter = trainer.adapter(
             options.objective, 0, loss, options.epochs, rank, rate, train_a=is_task
         )
-        used = frozenset(
-            map(fingerprint, known + outliers if options.objective == "semantic" else known)
-        )
+        used = known + outliers if options.objective == "semantic" else known
+        adapter = replace(adapter, trained_on=frozenset(map(fingerprint, used)))
     checkpoints.begin_saving(options.out)
-    write_adapter(
-        options.out, replace(adapter, trained_on=used), model.layers, manifest.backbone.name
-    )
+    write_adapter(options.out, adapter, model.layers, manifest.backbone.name)
     checkpoints.discard()
 
 

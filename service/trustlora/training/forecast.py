@@ -69,9 +69,8 @@ def _class_table(labels: list[str], splits: Splits) -> list[str]:
     rarest = np.sort(np.argsort(training + known, kind="stable")[:_MOST_ROWS])
     lines = ["  training  calibration  class"]
     lines += [f"  {training[i]:>8,}  {known[i]:>11,}  {labels[i]}" for i in rarest]
-    return lines + [f"  and {len(labels) - _MOST_ROWS:,} larger classes"] * (
-        len(labels) > _MOST_ROWS
-    )
+    hidden = len(labels) - _MOST_ROWS
+    return [*lines, f"  and {hidden:,} larger classes"] if hidden > 0 else lines
 
 
 def describe_time(network: Network, work: Work, calibration_images: float) -> str:
@@ -92,10 +91,8 @@ def _seconds_per_image(network: Network, *, train: bool) -> float:
     lora = TrainableLora(network.backbone, ADAPTER_RANK, train_a=False, seed=0).to(network.device)
     with lora.attached(network.backbone):
         # Copying a gradient back waits for the device.
-        return (
-            seconds_of(lambda: torch.autograd.grad(network(pixels)[0].sum(), lora.b[0])[0].cpu())
-            / count
-        )
+        both = seconds_of(lambda: torch.autograd.grad(network(pixels)[0].sum(), lora.b[0])[0].cpu())
+    return both / count
 
 
 def seconds_of(work: Callable[[], object]) -> float:

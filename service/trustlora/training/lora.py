@@ -64,12 +64,9 @@ class TrainableLora(nn.Module):
                 layer.weight.data = weight
 
     def adapter(self) -> Adapter:
-        return Adapter(
-            {
-                name: Factors(a.detach().cpu().clone(), b.detach().cpu().clone())
-                for name, a, b in zip(self._names, self.a, self.b, strict=True)
-            }
-        )
+        """A copy of the factors as they are now, on the CPU."""
+        a, b = ([factor.detach().cpu().clone() for factor in side] for side in (self.a, self.b))
+        return Adapter(dict(zip(self._names, map(Factors, a, b), strict=True)))
 
 
 def _merged(layer: nn.Linear | nn.Conv2d, a: Tensor, b: Tensor) -> Tensor:

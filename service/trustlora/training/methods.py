@@ -128,15 +128,8 @@ class Prompted:
         if not len(splits.training):
             return Learnt()
         shots, path = embed(self._network, splits.training, progress), work / "prompt.safetensors"
-        prompt = tune(
-            self._text,
-            shots,
-            DIRECTIONS[options.method],
-            options.epochs,
-            options.seed,
-            path,
-            progress,
-        )
+        direction = DIRECTIONS[options.method]
+        prompt = tune(self._text, shots, direction, options.epochs, options.seed, path, progress)
         self._network.head = self._text.head(prompt.context)
         steps, conflicts = int(prompt.steps), int(prompt.conflicts)
         say(f"The two gradients conflicted in {conflicts:,} of {steps:,} steps.")

@@ -39,8 +39,8 @@ class Trainer:
             start_head(network, self.examples, self.seed, self.progress)
         lora = TrainableLora(network.backbone, TASK_RANK, train_a=True, seed=self.seed)
         trained = nn.ModuleDict({"lora": lora, "head": network.head.requires_grad_(True)})
-        loss = partial(task_loss, network)
-        self._train("task", lora, trained, loss, TASK_LEARNING_RATE, epochs, self.seed)
+        backward = self._backward(lora, partial(task_loss, network))
+        self._train(Stage("task", trained, backward, TASK_LEARNING_RATE, epochs, self.seed))
         network.head.requires_grad_(False)
         delta = lora.adapter()
         network.absorb(delta)
@@ -68,19 +68,11 @@ class Trainer:
         """Adapters with different numbers project onto different random directions."""
         seed = self.seed + number
         lora = TrainableLora(self.network.backbone, rank, train_a=train_a, seed=seed)
-        self._train(name, lora, lora, loss, learning_rate, epochs, seed)
+        self._train(Stage(name, lora, self._backward(lora, loss), learning_rate, epochs, seed))
         return lora.adapter()
 
-    def _train(
-        self,
-        name: str,
-        lora: TrainableLora,
-        trained: nn.Module,
-        loss: Loss,
-        learning_rate: float,
-        epochs: float,
-        seed: int,
-    ) -> None:
-        backward = partial(backward_in_pieces, self.network, lora.to(self.network.device), loss)
-        stage = Stage(name, trained, backward, learning_rate, epochs, seed)
-        train(stage, self.examples, self.work / f"{name}.safetensors", self.progress)
+    def _backward(self, lora: TrainableLora, loss: Loss) -> partial[float]:
+        return partial(backward_in_pieces, self.network, lora.to(self.network.device), loss)
+
+    def _train(self, stage: Stage) -> None:
+        train(stage, self.examples, self.work / f"{stage.name}.safetensors", self.progress)

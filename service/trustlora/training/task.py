@@ -32,10 +32,9 @@ def some_of_each_class(examples: Examples, most: int, seed: int) -> Examples:
 
 @torch.no_grad()
 def features_of(network: Network, examples: Examples, title: str, progress: Progress) -> Floats:
-    chunks = []
-    for views in progress.track(examples.batches(BATCH_SIZE), description=title):
-        chunks.append(network(network.preprocessing.batch(views))[1].cpu().numpy())
-    return np.concatenate(chunks)
+    batches = progress.track(examples.batches(BATCH_SIZE), description=title)
+    pixels = map(network.preprocessing.batch, batches)
+    return np.concatenate([network(batch)[1].cpu().numpy() for batch in pixels])
 
 
 @torch.no_grad()

@@ -115,9 +115,8 @@ class Merger:
         for name, expert in self._experts.items():
             logits = self._logits(merged, name)
             same = (logits.argmax(1) == expert.logits.argmax(1)).float().mean()
-            found[name] = Closeness(
-                float(same), float(source_loss("sourcejs", logits, expert.logits))
-            )
+            divergence = source_loss("sourcejs", logits, expert.logits)
+            found[name] = Closeness(float(same), float(divergence))
         return found
 
     def _logits(self, adapter: Adapter, source: str) -> torch.Tensor:

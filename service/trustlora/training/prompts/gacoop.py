@@ -27,9 +27,8 @@ def aligned(inside: Tensor, outside: Tensor) -> Tensor:
     # In float32 a small G_o's squared length would round to nothing.
     exact, other = inside.double(), outside.double()
     overlap = (exact * other).sum()
-    return torch.where(overlap < 0, exact - overlap / other.square().sum() * other, exact).to(
-        inside
-    )
+    projected = exact - overlap / other.square().sum() * other
+    return torch.where(overlap < 0, projected, exact).to(inside)
 
 
 DIRECTIONS: dict[str, Direction] = {

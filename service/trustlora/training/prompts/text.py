@@ -1,6 +1,7 @@
 """The text side of CLIP or SigLIP: a context and each class's name in, a head out."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,16 +49,13 @@ class TextTower:
         # SigLIP reads the last position of a text that is padded in full. CLIP reads the end mark.
         length = max(map(len, rows)) if self.is_clip else self._length
         pad = self._tokenizer.pad_token_id
-        ids = torch.tensor(
-            [row + [pad] * (length - len(row)) for row in rows], device=context.device
-        )
+        padded = [row + [pad] * (length - len(row)) for row in rows]
+        ids = torch.tensor(padded, device=context.device)
         ids[:, self._span(context)] = self._tokens(_TEMPLATE)[0]
         if len(ids) <= _PROMPTS_AT_ONCE:
             return self._encode(ids, context)
-        pieces = ids.split(_PROMPTS_AT_ONCE)
-        return torch.cat(
-            [checkpoint(self._encode, p, context, use_reentrant=False) for p in pieces]
-        )
+        encode = partial(checkpoint, self._encode, use_reentrant=False)
+        return torch.cat([encode(piece, context) for piece in ids.split(_PROMPTS_AT_ONCE)])
 
     def for_gradients(self, context: Tensor) -> Tensor:
         """Roughly the same vectors. A CPU with bfloat16 tunes nearly three times as fast in it."""
@@ -84,9 +82,8 @@ class TextTower:
         return functional.normalize(projection(pooled) if projection else pooled, dim=1)
 
     def _tokens(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=True)[
-            "input_ids"
-        ]
+        encoded = self._tokenizer(text, add_special_tokens=False, split_special_tokens=True)
+        return encoded["input_ids"]
 
     def _tokenise(self, labels: Sequence[str], backbone: str) -> list[list[int]]:
         room = self._length - len(self._opening) - CONTEXT_TOKENS - 1

@@ -15,9 +15,8 @@ def moved_prototypes(prototypes: Tensor, points: Tensor, labels: Tensor) -> Tens
     members = functional.one_hot(labels, len(prototypes)).to(points.dtype).T
     counts = members.sum(1, keepdim=True)
     kept = _MOMENTUM**counts
-    return functional.normalize(
-        kept * prototypes + (1 - kept) * (members @ points) / counts.clamp_min(1)
-    )
+    moved = kept * prototypes + (1 - kept) * (members @ points) / counts.clamp_min(1)
+    return functional.normalize(moved)
 
 
 def sphere_loss(prototypes: Tensor, points: Tensor, labels: Tensor) -> Tensor:

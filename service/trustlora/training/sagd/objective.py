@@ -22,7 +22,7 @@ from trustlora.model.network import Network, tensor_cores
 from trustlora.training.loop import Batch, Stage, train
 from trustlora.training.lora import TrainableLora
 from trustlora.training.sagd.geometry import hyperbolic_loss, moved_prototypes, sphere_loss
-from trustlora.training.sagd.sharpness import sharpness_aware
+from trustlora.training.sagd.sharpness import uphill
 from trustlora.training.task import start_head
 
 PERTURBATION_STEPS = 10
@@ -61,11 +61,13 @@ class Objective(nn.Module):
     def backward(self, batch: Batch) -> float:
         views = torch.tensor(np.stack(batch.views), device=batch.labels.device).float()
         labels = batch.labels
-        if self._recipe.perturbation:
-            views, labels = torch.cat([views, self._perturbed(views, batch)]), labels.repeat(2)
+        if kind := self._recipe.perturbation:
+            views = torch.cat([views, self._perturbed(kind, views, batch)])
+            labels = labels.repeat(2)
         loss, prototypes = self._backward(views, labels)
         if radius := self._recipe.sharpness_radius:
-            sharpness_aware(list(self.parameters()), partial(self._backward, views, labels), radius)
+            with uphill(list(self.parameters()), radius):
+                self._backward(views, labels)
         self.prototypes = prototypes.detach()
         return loss.item()
 
@@ -80,21 +82,14 @@ class Objective(nn.Module):
             loss.backward()
         return loss, prototypes
 
-    def _perturbed(self, views: Tensor, batch: Batch) -> Tensor:
-        assert self._recipe.perturbation
+    def _perturbed(self, kind: LabelPerturbation, views: Tensor, batch: Batch) -> Tensor:
         epsilon = math.ceil(self._recipe.epsilon * min((batch.position + 1) / self._warm_up, 1))
         generator = torch.Generator().manual_seed(int(batch.random.integers(2**31)))
         # Only the gradients' signs are used, so half precision does.
         is_quick = views.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         with self._frozen(), torch.autocast(views.device.type, torch.bfloat16, enabled=is_quick):
             return against_labels(
-                self._recipe.perturbation,
-                self._run,
-                views,
-                batch.labels,
-                epsilon,
-                PERTURBATION_STEPS,
-                generator,
+                kind, self._run, views, batch.labels, epsilon, PERTURBATION_STEPS, generator
             )
 
 
@@ -111,14 +106,9 @@ def train_sagd(
         start_head(network, examples, seed, progress)
     objective = Objective(network, recipe, len(examples), seed)
     network.head.requires_grad_(True)
+    size = max(network.images_at_once(64), _FEWEST_IMAGES_A_STEP)
     stage = Stage(
-        "SaGD",
-        objective,
-        objective.backward,
-        recipe.learning_rate,
-        recipe.epochs,
-        seed,
-        max(network.images_at_once(64), _FEWEST_IMAGES_A_STEP),
+        "SaGD", objective, objective.backward, recipe.learning_rate, recipe.epochs, seed, size
     )
     with tensor_cores():
         train(stage, examples, checkpoint, progress)

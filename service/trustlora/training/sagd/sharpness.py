@@ -4,7 +4,7 @@ Only the features lie on curved spaces. The trained weights lie in a flat one, w
 form of this step is the plain one.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -13,7 +13,10 @@ from torch import Tensor, nn
 
 @contextmanager
 def uphill(parameters: Sequence[Tensor], radius: float) -> Iterator[None]:
-    """The parameters, moved `radius` along their gradients, which this uses up."""
+    """Moves the parameters `radius` along their gradients, which it clears, and back on exit.
+
+    A backward pass inside it leaves the sharpness-aware gradients.
+    """
     moved = [(p, p.data, p.grad) for p in parameters if p.grad is not None]
     scale = radius / nn.utils.get_total_norm([gradient for *_, gradient in moved]).clamp_min(1e-12)
     try:
@@ -23,11 +26,3 @@ def uphill(parameters: Sequence[Tensor], radius: float) -> Iterator[None]:
     finally:
         for parameter, own, _ in moved:
             parameter.data = own
-
-
-def sharpness_aware(
-    parameters: Sequence[Tensor], backward: Callable[[], object], radius: float
-) -> None:
-    """Replaces the gradients that `backward` has just left with those that it gives uphill."""
-    with uphill(parameters, radius):
-        backward()
