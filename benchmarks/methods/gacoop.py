@@ -25,7 +25,7 @@ from trustlora.model.network import Network, pick_device
 from trustlora.model.source import find_source
 from trustlora.training.prompts.gacoop import DIRECTIONS
 from trustlora.training.prompts.text import TextTower
-from trustlora.training.prompts.tuning import Embedded, embed, tune
+from trustlora.training.prompts.tuning import Embeddings, embed, tune
 
 PACS_KNOWN = ("dog", "elephant", "giraffe", "guitar")
 PACS_POOL = 48
@@ -70,7 +70,7 @@ class Task:
         rows = np.random.default_rng(0).permutation(len(test))[:most_test_images]
         self.test = self.embedded([test[row] for row in rows])
 
-    def embedded(self, chosen: Labelled) -> Embedded:
+    def embedded(self, chosen: Labelled) -> Embeddings:
         steps = self._network.preprocessing
         file, labels = ViewFile.temporary(steps.view_size), np.array([c for _, c in chosen])
         indices = np.array([file.append(steps.view(read_image(path))) for path, _ in chosen])
@@ -81,7 +81,7 @@ shared_task = lru_cache(maxsize=1)(Task)
 
 
 @torch.no_grad()
-def measured(head: TextHead, test: Embedded) -> dict[str, float]:
+def measured(head: TextHead, test: Embeddings) -> dict[str, float]:
     pieces = zip(test.features.split(256), test.patches.split(256), strict=True)
     by_piece = [head.scores(whole, local.float()) for whole, local in pieces]
     scores = [torch.cat(parts).cpu().numpy() for parts in zip(*by_piece, strict=True)]
@@ -102,7 +102,7 @@ def trial(options: argparse.Namespace, work: Path, name: str, seed: int) -> dict
     results = {"0 Zero-shot": measured(text.head(text.template), task.test)}
     results["0 The untuned prompt"] = measured(text.head(text.start), task.test)
     for count, title in product(options.shots, options.methods):
-        own = Embedded(*(part[: count * len(drawn)] for part in vars(shots).values()))
+        own = Embeddings(*(part[: count * len(drawn)] for part in vars(shots).values()))
         checkpoint = work / f"{count}-{title}.safetensors"
         prompt = tune(
             text,

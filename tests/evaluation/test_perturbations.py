@@ -11,7 +11,7 @@ from trustlora.datasets.views import Examples, ViewFile
 from trustlora.decision.scorer import fit_scorer
 from trustlora.decision.scores import SCORE_NAMES, get_score
 from trustlora.decision.traffic import Traffic
-from trustlora.evaluation.perturbations import OnViews, against_labels, jitter_loss
+from trustlora.evaluation.perturbations import ViewNetwork, against_labels, jitter_loss
 from trustlora.evaluation.robustness import Perturber
 from trustlora.evaluation.score_gradients import differentiable_score
 
@@ -58,7 +58,7 @@ def test_jitters_loss_is_divided_by_the_change_only_once_the_label_is_wrong():
 def test_the_differentiable_network_sees_what_the_served_one_does(model):
     views = np.stack([np.asarray(pictures.noise(16, 16, seed)) for seed in range(4)])
     served = model.network(model.manifest.preprocessing.batch(views))[1]
-    ours = OnViews(model.network)(torch.tensor(views).float())[1]
+    ours = ViewNetwork(model.network)(torch.tensor(views).float())[1]
     assert (ours - served).norm() < 0.01 * served.norm()
 
 

@@ -101,7 +101,7 @@ def test_a_patch_is_what_the_last_attention_makes_of_it_alone(vision_language):
 def _shots(width):
     generator = torch.Generator().manual_seed(0)
     vectors = torch.nn.functional.normalize(torch.randn(40, 5, width, generator=generator), dim=-1)
-    return tuning.Embedded(vectors[:, 0], vectors[:, 1:].half(), torch.arange(40) % 3)
+    return tuning.Embeddings(vectors[:, 0], vectors[:, 1:].half(), torch.arange(40) % 3)
 
 
 @pytest.mark.parametrize("at_once", [2, 32])

@@ -16,7 +16,7 @@ from trustlora.model.manifest import Manifest
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedImages:
     """Found before the model is loaded, so that a wrong path or label fails at once."""
 
     data: list[Entry]
@@ -31,7 +31,7 @@ def list_new_images(
     unknown_classes: Sequence[str],
     split: Split,
     say: Callable[[str], None],
-) -> Listed:
+) -> ListedImages:
     entries = one_split(data, list_labelled(data, say), split)
     names = sorted({entry.label for entry in entries})
     labels = match_labels(names, manifest.labels)
@@ -45,11 +45,15 @@ def list_new_images(
             f"{data} has the class {some(strangers)}, but the model's labels are "
             f"{some(manifest.labels)}. Rename it, or pass it as --unknown-class."
         )
-    return Listed(entries, list_unlabelled(unknown) if unknown else [], labels)
+    return ListedImages(entries, list_unlabelled(unknown) if unknown else [], labels)
 
 
 def read_new_images(
-    listed: Listed, reader: Reader, seen: NDArray[np.int64], use: str, say: Callable[[str], None]
+    listed: ListedImages,
+    reader: Reader,
+    seen: NDArray[np.int64],
+    use: str,
+    say: Callable[[str], None],
 ) -> tuple[Examples, Examples]:
     """(known, unknown), without those whose fingerprints are in `seen`, nor their groups."""
     parts = {"images": listed.data, "unknown-class images": listed.unknown}

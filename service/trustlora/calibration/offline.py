@@ -18,15 +18,18 @@ from trustlora.lora.mix import Mix
 from trustlora.model.folder import Model
 from trustlora.model.network import Network
 
-Memory = Callable[[str, Callable[[], Outputs]], Outputs]
+OutputCache = Callable[[str, Callable[[], Outputs]], Outputs]
 """Given a name and a way to compute outputs, it may return those that it kept earlier."""
 
 
 class OfflineRunner:
     def __init__(
-        self, network: Network, progress: Progress, remember: Memory = lambda _, compute: compute()
+        self,
+        network: Network,
+        progress: Progress,
+        cached: OutputCache = lambda _, compute: compute(),
     ) -> None:
-        self._remember = remember
+        self._cached = cached
         self._backend = ReferenceRunner(network)
         self._preprocessing = network.preprocessing
         self._progress = progress
@@ -70,11 +73,11 @@ class OfflineRunner:
             images = held_out.first(later_share) if tables else held_out
             mix = Mix.of(model.digest, adapters, chosen)
             run = partial(self.run, f"Calibrating {name}", mix, images.views(), len(images))
-            outputs = self._remember(f"{mix.id}-{len(images)}", run)
+            outputs = self._cached(f"{mix.id}-{len(images)}", run)
             tables[name] = make_table(model, mix, chosen, images, outputs)
             if (len(tables) == 1 and wants_trust) or not keeps_images:
                 few = held_out.for_trust()
                 run = partial(self.trust, f"TRUST at {name}", mix, few.views(), len(few))
-                scores, _ = self._remember(f"{mix.id}-trust", run)
+                scores, _ = self._cached(f"{mix.id}-trust", run)
                 tables[name] = replace(tables[name], trust=TrustReference(TRUST, scores, few.kinds))
         return tables

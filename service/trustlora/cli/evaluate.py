@@ -87,7 +87,7 @@ def evaluate(
     from trustlora.datasets.views import ViewFile
     from trustlora.evaluation.rankings import compare_rankings
     from trustlora.evaluation.report import render_report
-    from trustlora.evaluation.results import Method, measure_policy
+    from trustlora.evaluation.results import MetricOptions, measure_policy
     from trustlora.evaluation.robustness import Perturber, measure_robustness
     from trustlora.evaluation.score_gradients import differentiable_score
     from trustlora.evaluation.summary import Evaluation, as_json
@@ -103,7 +103,7 @@ def evaluate(
     loaded = load_model(model, pick_device(device))
     changes = {"max_risk": max_risk, "accept_labels": accept_label or None, "score": score}
     plans = _plans(loaded, changes | {"traffic": traffic and parse_shares(traffic)}, alpha)
-    method, results = Method(mixture, resamples, seed), []
+    method, results = MetricOptions(mixture, resamples, seed), []
     mix, decider = plans[0].mix, plans[0].decider
     scorer, score = decider.table.scorer, decider.rule.score
     kinds: list[Any] = [kind.value for kind in perturb or ()]

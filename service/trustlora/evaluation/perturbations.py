@@ -17,14 +17,14 @@ from trustlora.model.heads import Outputs
 from trustlora.model.network import Network
 
 LabelPerturbation = Literal["fgsm", "pgd", "jitter"]
-Harm = Callable[[Tensor], Tensor]
+AttackLoss = Callable[[Tensor], Tensor]
 """Of each changed view. Higher is worse for the model."""
 
 _JITTER_SCALE = 10
 _JITTER_NOISE = 0.1
 
 
-class OnViews:
+class ViewNetwork:
     """The network as a differentiable function of views, as floats with channels last."""
 
     def __init__(self, network: Network) -> None:
@@ -44,7 +44,7 @@ class OnViews:
 
 
 def ascend(
-    harm: Harm, views: Tensor, epsilon: int, steps: int, generator: torch.Generator | None
+    harm: AttackLoss, views: Tensor, epsilon: int, steps: int, generator: torch.Generator | None
 ) -> Tensor:
     """Sign steps that keep every level within `epsilon` of its own. With a `generator` they start
     at random."""

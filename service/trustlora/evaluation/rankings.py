@@ -12,7 +12,7 @@ from trustlora.decision.traffic import Kind
 from trustlora.evaluation.columns import COLUMNS
 from trustlora.evaluation.measures import Measures, measure
 from trustlora.evaluation.protocols import mixture_weights
-from trustlora.evaluation.results import Method
+from trustlora.evaluation.results import MetricOptions
 from trustlora.evaluation.trial import Answers
 from trustlora.images.preprocess import Pixels
 
@@ -36,7 +36,7 @@ class Rankings:
 
 
 def compare_rankings(
-    answers: Answers, scorer: Scorer, run: Run, run_trust: Run, most: int, method: Method
+    answers: Answers, scorer: Scorer, run: Run, run_trust: Run, most: int, method: MetricOptions
 ) -> Rankings:
     """On a random `most` images of the `overall` slice, since TRUST costs many passes each."""
     trial = answers.trial

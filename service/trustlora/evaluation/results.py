@@ -17,7 +17,7 @@ from trustlora.evaluation.trial import Answers
 
 
 @dataclass(frozen=True)
-class Method:
+class MetricOptions:
     mixture: Mixture
     resamples: int
     seed: int
@@ -46,7 +46,7 @@ def measure_policy(
     decider: Decider,
     answers: Answers,
     labels: Sequence[str],
-    method: Method,
+    method: MetricOptions,
 ) -> Result:
     trial, rule = answers.trial, decider.rule
     clean, corrupted, unknown = (trial.kinds == kind for kind in Kind)

@@ -18,9 +18,14 @@ from trustlora.decision.traffic import Kind
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.evaluation.columns import COLUMNS
 from trustlora.evaluation.measures import Measures, measure
-from trustlora.evaluation.perturbations import LabelPerturbation, OnViews, against_labels, ascend
+from trustlora.evaluation.perturbations import (
+    LabelPerturbation,
+    ViewNetwork,
+    against_labels,
+    ascend,
+)
 from trustlora.evaluation.protocols import mixture_weights
-from trustlora.evaluation.results import Method
+from trustlora.evaluation.results import MetricOptions
 from trustlora.evaluation.score_gradients import differentiable_score
 from trustlora.evaluation.trial import Answers, Trial
 from trustlora.lora.mix import Mix
@@ -46,7 +51,7 @@ class Perturber:
     @tensor_cores()
     def __call__(self, kind: Perturbation, examples: Examples) -> Examples:
         """In the same file. `score` lowers a known image's score, and raises an unknown one's."""
-        run, device = OnViews(self.network), self.network.device
+        run, device = ViewNetwork(self.network), self.network.device
         generator = torch.Generator().manual_seed(self.seed)
         indices: list[int] = []
         size = self.network.images_at_once(16 if device.type == "cpu" else 128)
@@ -88,7 +93,7 @@ def measure_robustness(
     decider: Decider,
     images: tuple[Examples, Examples],
     most: int,
-    method: Method,
+    method: MetricOptions,
 ) -> Robustness:
     """On at most `most` known images, and as many unknown ones, which only `score` changes."""
     random = np.random.default_rng([method.seed, 9])

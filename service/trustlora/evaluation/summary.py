@@ -10,7 +10,7 @@ import numpy as np
 from trustlora.decision.traffic import Kind
 from trustlora.evaluation.measures import Estimate, Measures
 from trustlora.evaluation.rankings import Rankings
-from trustlora.evaluation.results import Method, Result
+from trustlora.evaluation.results import MetricOptions, Result
 from trustlora.evaluation.robustness import Robustness
 
 
@@ -19,7 +19,7 @@ class Evaluation:
     model: str
     digest: str
     labels: Sequence[str]
-    method: Method
+    method: MetricOptions
     results: Sequence[Result]
     """The policy's own α first."""
     rankings: Rankings | None = None

@@ -16,7 +16,7 @@ _PRETRAINING_CLASSES = 1000
 
 
 @dataclass(frozen=True)
-class OwnLabels:
+class CheckpointLabels:
     names: list[str]
     are_named: bool
     """False where the checkpoint only numbers its classes."""
@@ -37,7 +37,7 @@ def is_timm(config: dict[str, Any]) -> bool:
     return "architecture" in config
 
 
-def own_labels(source: Source) -> OwnLabels | None:
+def checkpoint_labels(source: Source) -> CheckpointLabels | None:
     """None for a checkpoint with no classification head."""
     config = read_config(source)
     try:
@@ -49,9 +49,11 @@ def own_labels(source: Source) -> OwnLabels | None:
     if not names:
         return None
     if all(name in (f"LABEL_{i}", str(i)) for i, name in enumerate(names)):
-        return OwnLabels([str(i) for i in range(len(names))], are_named=False)
+        return CheckpointLabels([str(i) for i in range(len(names))], are_named=False)
     counts = Counter(names)  # ImageNet has two cranes.
-    return OwnLabels([n if counts[n] == 1 else f"{n} ({i})" for i, n in enumerate(names)], True)
+    return CheckpointLabels(
+        [n if counts[n] == 1 else f"{n} ({i})" for i, n in enumerate(names)], True
+    )
 
 
 def _transformers_labels(config: dict[str, Any]) -> list[str]:

@@ -33,7 +33,7 @@ from trustlora.training.checkpoints import Checkpoints
 from trustlora.training.destination import check_free
 from trustlora.training.forecast import NAMES_ALONE, describe_splits, describe_time
 from trustlora.training.inputs import Inputs, list_inputs
-from trustlora.training.methods import Learnt, method_for
+from trustlora.training.methods import TrainingResult, method_for
 from trustlora.training.options import FitOptions
 from trustlora.training.splits import Splits, make_splits
 from trustlora.training.start import Start, start_network
@@ -90,11 +90,11 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
 
 def _from_names(options: FitOptions, inputs: Inputs, start: Start) -> Model:
     # Of the scores, only MSP means something with no images: it is a probability's log-odds.
-    model = _model(options, inputs, start, Learnt(), "msp", {"method": options.method})
+    model = _model(options, inputs, start, TrainingResult(), "msp", {"method": options.method})
     head = model.network.head
     scorer = Scorer.unfitted(head.out_features, head.in_features, head.score_names)
     tables = dict.fromkeys(BASE_ALONE, Table.empty(Mix.of(model.digest, {}, {}).id, scorer))
-    return _save(model, Learnt(), tables, None, Fingerprints())
+    return _save(model, TrainingResult(), tables, None, Fingerprints())
 
 
 def _destinations(options: FitOptions) -> list[Path]:
@@ -111,7 +111,7 @@ def _check_destination(options: FitOptions) -> None:
 
 def _save(
     model: Model,
-    learnt: Learnt,
+    learnt: TrainingResult,
     tables: Mapping[str, Table],
     images: HeldOut | None,
     fingerprints: Fingerprints,
@@ -140,7 +140,7 @@ def _model(
     options: FitOptions,
     inputs: Inputs,
     start: Start,
-    learnt: Learnt,
+    learnt: TrainingResult,
     score: ScoreName,
     record: _Record,
 ) -> Model:

@@ -29,7 +29,7 @@ NAMES_ALONE = (
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     forward: float
     """Images through the network."""
     trained: float
@@ -73,7 +73,7 @@ def _class_table(labels: list[str], splits: Splits) -> list[str]:
     return [*lines, f"  and {hidden:,} larger classes"] if hidden > 0 else lines
 
 
-def describe_time(network: Network, work: Work, calibration_images: float) -> str:
+def describe_time(network: Network, work: Workload, calibration_images: float) -> str:
     """From the speed of a few images on this machine."""
     forward = work.forward + calibration_images
     seconds = work.other_seconds + forward * _seconds_per_image(network, train=False)

@@ -17,7 +17,7 @@ from trustlora.images.preprocess import Pixels
 from trustlora.model.network import Network
 from trustlora.training.augment import shift_and_flip
 from trustlora.training.lora import TrainableLora
-from trustlora.training.resuming import Resumable
+from trustlora.training.resuming import StageCheckpoint
 
 BATCH_SIZE = 32
 _WARM_UP_SHARE = 0.1
@@ -78,7 +78,7 @@ def train(stage: Stage, examples: Examples, checkpoint: Path, progress: Progress
     examples = favour_rare_classes(examples)
     parameters = [p for p in stage.trained.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(parameters, weight_decay=0.01)
-    run = Resumable(checkpoint, stage.trained, optimizer)
+    run = StageCheckpoint(checkpoint, stage.trained, optimizer)
     bar = progress.add_task(f"Training {stage.name}", total=steps, completed=run.first_step)
     mean_loss = None
 
@@ -94,7 +94,7 @@ def train(stage: Stage, examples: Examples, checkpoint: Path, progress: Progress
         mean_loss = loss if mean_loss is None else 0.95 * mean_loss + 0.05 * loss
         progress.update(bar, description=f"Training {stage.name}, loss {mean_loss:.3f}")
         progress.advance(bar)
-        run.passed(step + 1, is_last=step + 1 == steps)
+        run.save_if_due(step + 1, is_last=step + 1 == steps)
 
 
 def _batch(stage: Stage, examples: Examples, step: int, device: torch.device) -> Batch:

@@ -11,7 +11,7 @@ from rich.progress import Progress
 from trustlora.decision.scores import ScoreName
 from trustlora.errors import InvalidInput, some
 from trustlora.lora.adapter import Adapter
-from trustlora.training.forecast import Work, seconds_of
+from trustlora.training.forecast import Workload, seconds_of
 from trustlora.training.loop import BATCH_SIZE
 from trustlora.training.options import FitOptions
 from trustlora.training.prompts.gacoop import DIRECTIONS
@@ -29,7 +29,7 @@ _AUGMIX_VIEWS = 3
 
 
 @dataclass(frozen=True)
-class Learnt:
+class TrainingResult:
     """Besides the network's head, which is changed in place."""
 
     task_delta: Adapter | None = None
@@ -41,14 +41,14 @@ class Method(Protocol):
     score: ScoreName
     """New tenants'."""
 
-    def plan(self, splits: Splits) -> Work: ...
+    def plan(self, splits: Splits) -> Workload: ...
 
-    def train(self, splits: Splits, work: Path, progress: Progress, say: Say) -> Learnt: ...
+    def train(self, splits: Splits, work: Path, progress: Progress, say: Say) -> TrainingResult: ...
 
 
 def method_for(options: FitOptions, start: Start) -> Method:
     if options.uses_prompt:
-        return Prompted(options, start)
+        return PromptTuning(options, start)
     return Sagd(options, start) if options.method == "sagd" else TrustLora(options, start)
 
 
@@ -58,7 +58,7 @@ class TrustLora:
     start: Start
     score: ScoreName = "fused"
 
-    def plan(self, splits: Splits) -> Work:
+    def plan(self, splits: Splits) -> Workload:
         options, images = self.options, len(splits.training)
         forward, trained = 0, 0.0
         if not self.start.reference.is_classifier:
@@ -66,15 +66,15 @@ class TrustLora:
         if not options.no_adapters:
             views = _AUGMIX_VIEWS + 1 + OUTLIERS_PER_KNOWN
             trained += max(options.adapter_epochs * images, BATCH_SIZE) * views
-        return Work(forward, trained)
+        return Workload(forward, trained)
 
-    def train(self, splits: Splits, work: Path, progress: Progress, say: Say) -> Learnt:
+    def train(self, splits: Splits, work: Path, progress: Progress, say: Say) -> TrainingResult:
         options = self.options
         trainer = Trainer(self.start.network, splits.training, options.seed, work, progress)
         task_delta = None if self.start.reference.is_classifier else trainer.base(options.epochs)
         if options.no_adapters:
-            return Learnt(task_delta)
-        return Learnt(task_delta, trainer.adapters(splits.outliers, options.adapter_epochs))
+            return TrainingResult(task_delta)
+        return TrainingResult(task_delta, trainer.adapters(splits.outliers, options.adapter_epochs))
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Sagd:
     start: Start
     score: ScoreName = "knn"
 
-    def plan(self, splits: Splits) -> Work:
+    def plan(self, splits: Splits) -> Workload:
         labels, images = self.start.labels, len(splits.training)
         counts = np.bincount(splits.training.labels, minlength=len(labels))
         if scarce := [labels[i] for i in np.flatnonzero(counts < FEWEST_A_CLASS)]:
@@ -93,19 +93,19 @@ class Sagd:
                 "or use --method gacoop."
             )
         forward = min(images, PROBE_IMAGES) + min(images, BANK_SIZE)
-        return Work(forward, PASSES_AN_IMAGE * self.options.epochs * images)
+        return Workload(forward, PASSES_AN_IMAGE * self.options.epochs * images)
 
-    def train(self, splits: Splits, work: Path, progress: Progress, say: Say) -> Learnt:
+    def train(self, splits: Splits, work: Path, progress: Progress, say: Say) -> TrainingResult:
         network, seed = self.start.network, self.options.seed
         recipe = Recipe(self.options.epsilon, self.options.epochs)
         delta = train_sagd(
             network, splits.training, recipe, seed, work / "sagd.safetensors", progress
         )
         network.head = with_neighbours(network, splits.training, seed, progress)
-        return Learnt(delta)
+        return TrainingResult(delta)
 
 
-class Prompted:
+class PromptTuning:
     score: ScoreName = "gl_mcm"
 
     def __init__(self, options: FitOptions, start: Start) -> None:
@@ -113,24 +113,24 @@ class Prompted:
         self._text = TextTower(start.network.backbone.source, start.labels, start.network.device)
         self._network.head = self._text.head(self._text.template)
 
-    def plan(self, splits: Splits) -> Work:
+    def plan(self, splits: Splits) -> Workload:
         if not (images := len(splits.training)):
-            return Work(0, 0)
+            return Workload(0, 0)
         context = self._text.start.requires_grad_()
         one_way = seconds_of(
             lambda: torch.autograd.grad(self._text.for_gradients(context).sum(), context)[0].cpu()
         )
         # A step has a second backward pass, for G_o.
-        return Work(images, 0, 1.5 * one_way * step_count(images, self._options.epochs))
+        return Workload(images, 0, 1.5 * one_way * step_count(images, self._options.epochs))
 
-    def train(self, splits: Splits, work: Path, progress: Progress, say: Say) -> Learnt:
+    def train(self, splits: Splits, work: Path, progress: Progress, say: Say) -> TrainingResult:
         options = self._options
         if not len(splits.training):
-            return Learnt()
+            return TrainingResult()
         shots, path = embed(self._network, splits.training, progress), work / "prompt.safetensors"
         direction = DIRECTIONS[options.method]
         prompt = tune(self._text, shots, direction, options.epochs, options.seed, path, progress)
         self._network.head = self._text.head(prompt.context)
         steps, conflicts = int(prompt.steps), int(prompt.conflicts)
         say(f"The two gradients conflicted in {conflicts:,} of {steps:,} steps.")
-        return Learnt(record={"steps": steps, "conflicting_steps": conflicts})
+        return TrainingResult(record={"steps": steps, "conflicting_steps": conflicts})

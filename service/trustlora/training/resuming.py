@@ -11,14 +11,14 @@ from torch import nn
 _SECONDS_BETWEEN = 30
 
 
-class Resumable:
+class StageCheckpoint:
     def __init__(self, path: Path, trained: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Restores both from `path`, if it exists."""
         self._path, self._trained, self._optimizer = path, trained, optimizer
         self.first_step = self._restore() if path.exists() else 0
         self._saved_at = time.monotonic()
 
-    def passed(self, steps: int, *, is_last: bool) -> None:
+    def save_if_due(self, steps: int, *, is_last: bool) -> None:
         if not is_last and time.monotonic() - self._saved_at < _SECONDS_BETWEEN:
             return
         tensors = {f"weights/{name}": value for name, value in self._trained.state_dict().items()}

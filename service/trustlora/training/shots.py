@@ -30,7 +30,7 @@ def no_more_than_ample(examples: Examples, options: FitOptions) -> Examples:
     return hold_out(examples, wanted / len(examples), options.seed)[1]
 
 
-def with_variations(examples: Examples, seed: int) -> Examples:
+def with_augmented_copies(examples: Examples, seed: int) -> Examples:
     """Shifted copies, each in its original's group, until there are enough for an estimate."""
     random = np.random.default_rng([seed, 10])
     rounds = math.ceil(FEWEST_TO_CALIBRATE / len(examples)) - 1

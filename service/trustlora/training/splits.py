@@ -18,7 +18,7 @@ from trustlora.training.shots import (
     FEWEST_TO_CALIBRATE,
     no_more_than_ample,
     take_shots,
-    with_variations,
+    with_augmented_copies,
 )
 from trustlora.training.start import Start
 
@@ -83,7 +83,7 @@ def make_splits(
     unseen = not is_classifier or options.calibration is not None
     is_scarce = len(known) < FEWEST_TO_CALIBRATE and not options.calibration
     if options.uses_prompt and trains and is_scarce:
-        known, unseen = with_variations(training + known, options.seed), False
+        known, unseen = with_augmented_copies(training + known, options.seed), False
     tainted = training + outliers if unseen else training + outliers + known
     is_real = bool(len(unknown))
     if not is_real and len(outliers):

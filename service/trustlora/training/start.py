@@ -12,7 +12,7 @@ from trustlora.datasets.reader import native_size
 from trustlora.errors import InvalidInput, some
 from trustlora.images.preprocess import Preprocessing
 from trustlora.model.backbone import Backbone, image_tower
-from trustlora.model.classifier import OwnLabels, own_labels
+from trustlora.model.classifier import CheckpointLabels, checkpoint_labels
 from trustlora.model.heads import Head
 from trustlora.model.manifest import BackboneReference
 from trustlora.model.network import Network, pick_device
@@ -40,7 +40,7 @@ def start_network(options: FitOptions, inputs: Inputs, say: Callable[[str], None
             f"--method {options.method} needs a CLIP or SigLIP backbone with its text side, and "
             f"{source.name} is not one. Leave out --backbone, or use --method trustlora."
         )
-    own = None if options.head == "new" else own_labels(source)
+    own = None if options.head == "new" else checkpoint_labels(source)
     kept = _labels_to_keep(own, options, inputs, say)
     if kept is None and len(inputs.classes) < 2:
         raise InvalidInput(
@@ -75,7 +75,7 @@ def start_network(options: FitOptions, inputs: Inputs, say: Callable[[str], None
 
 
 def _labels_to_keep(
-    own: OwnLabels | None, options: FitOptions, inputs: Inputs, say: Callable[[str], None]
+    own: CheckpointLabels | None, options: FitOptions, inputs: Inputs, say: Callable[[str], None]
 ) -> list[str] | None:
     """The checkpoint's labels if its head stays, or None if a new one is to be trained."""
     name, classes = options.backbone, inputs.classes

@@ -17,14 +17,14 @@ from trustlora.model.network import Network, tensor_cores
 from trustlora.training.loop import BATCH_SIZE, cosine_decay, piece_size
 from trustlora.training.prompts.gacoop import Direction, background_loss
 from trustlora.training.prompts.text import TextTower
-from trustlora.training.resuming import Resumable
+from trustlora.training.resuming import StageCheckpoint
 
 # The papers' rate is for CLIP. It hardly moves SigLIP's prompt, whose token vectors are far longer.
 _CLIP_RATE, _SIGLIP_RATE = 0.002, 0.2
 
 
 @dataclass(frozen=True)
-class Embedded:
+class Embeddings:
     """Unit vectors. The patches' are in float16, as they are hundreds to an image."""
 
     features: Tensor
@@ -33,7 +33,7 @@ class Embedded:
 
 
 @torch.no_grad()
-def embed(network: Network, examples: Examples, progress: Progress) -> Embedded:
+def embed(network: Network, examples: Examples, progress: Progress) -> Embeddings:
     size, features, patches = piece_size(network), [], []
     for views in progress.track(examples.batches(size), description="Embedding images"):
         images = network.normalise(network.preprocessing.batch(views))
@@ -42,7 +42,7 @@ def embed(network: Network, examples: Examples, progress: Progress) -> Embedded:
         features.append(functional.normalize(whole, dim=-1))
         patches.append(functional.normalize(local, dim=-1).half())
     labels = torch.from_numpy(examples.labels).to(network.device)
-    return Embedded(torch.cat(features), torch.cat(patches), labels)
+    return Embeddings(torch.cat(features), torch.cat(patches), labels)
 
 
 class Prompt(nn.Module):
@@ -57,7 +57,7 @@ class Prompt(nn.Module):
             self.register_buffer(name, torch.tensor(0, device=self.context.device))
 
 
-def gradients(text: TextTower, context: Tensor, shots: Embedded, rows: Tensor) -> list[Tensor]:
+def gradients(text: TextTower, context: Tensor, shots: Embeddings, rows: Tensor) -> list[Tensor]:
     """G_i and G_o."""
     classes, labels = text.scale * text.for_gradients(context).T, shots.labels[rows]
     losses = (
@@ -74,7 +74,7 @@ def step_count(images: int, epochs: float) -> int:
 @tensor_cores()
 def tune(
     text: TextTower,
-    shots: Embedded,
+    shots: Embeddings,
     direction: Direction,
     epochs: float,
     seed: int,
@@ -86,7 +86,7 @@ def tune(
         learning_rate = _CLIP_RATE if text.is_clip else _SIGLIP_RATE
     prompt, count = Prompt(text), len(shots.labels)
     optimizer = torch.optim.SGD(prompt.parameters(), learning_rate, momentum=0.9, weight_decay=5e-4)
-    run, steps = Resumable(checkpoint, prompt, optimizer), step_count(count, epochs)
+    run, steps = StageCheckpoint(checkpoint, prompt, optimizer), step_count(count, epochs)
     bar = progress.add_task("Tuning the prompt", total=steps, completed=run.first_step)
     for step in range(run.first_step, steps):
         epoch, turn = divmod(step, step_count(count, 1))
@@ -101,5 +101,5 @@ def tune(
         if not prompt.context.isfinite().all():
             raise InvalidInput("Tuning the prompt diverged. Try another --seed.")
         progress.advance(bar)
-        run.passed(step + 1, is_last=step + 1 == steps)
+        run.save_if_due(step + 1, is_last=step + 1 == steps)
     return prompt

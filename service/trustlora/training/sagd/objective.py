@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trustlora.datasets.views import Examples
-from trustlora.evaluation.perturbations import LabelPerturbation, OnViews, against_labels
+from trustlora.evaluation.perturbations import LabelPerturbation, ViewNetwork, against_labels
 from trustlora.lora.adapter import Adapter
 from trustlora.model.network import Network, tensor_cores
 from trustlora.training.loop import Batch, Stage, train
@@ -54,7 +54,7 @@ class Objective(nn.Module):
         self.register_buffer("prototypes", torch.zeros_like(network.head.weight))
         self._attached = partial(self.lora.attached, network.backbone)
         self._frozen = partial(self.lora.frozen, network.backbone)
-        self._run, self._recipe = OnViews(network), recipe
+        self._run, self._recipe = ViewNetwork(network), recipe
         self._warm_up = _WARM_UP_SHARE * recipe.epochs * images
         self.to(network.device)
 
