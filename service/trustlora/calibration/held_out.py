@@ -25,6 +25,8 @@ _FEWEST_SYNTHETIC = 8
 
 
 class Role(IntEnum):
+    """What a calibration image is used for: fitting the scorer, certifying, or neither."""
+
     FITS = 0
     CERTIFIES = 1
     SPARE = 2
@@ -39,7 +41,10 @@ CERTIFYING_SHARE = _KNOWN_TURNS.count(Role.CERTIFIES) / len(_KNOWN_TURNS)
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Rows are the known images, then a corrupted copy of each, then the unknown ones."""
+    """A calibration set. Its rows are the known images, a corrupted copy of each, then unknowns.
+
+    `kinds`, `labels`, `groups` and `roles` are `(n,)`, in that order of rows.
+    """
 
     known: Examples
     unknown: Examples
@@ -53,7 +58,7 @@ class HeldOut:
     def arrange(
         cls, known: Examples, unknown: Examples, seed: int, *, real: bool, unseen: bool = True
     ) -> Self:
-        """With no unknown images it makes some."""
+        """Shuffles the images and deals their roles. With no unknown images it makes some."""
         if len(known) < FEWEST_IMAGES:
             raise InvalidInput(
                 f"Only {len(known)} images are left to calibrate on, and it takes {FEWEST_IMAGES}. "
@@ -71,11 +76,14 @@ class HeldOut:
         return cls(known, unknown, known_roles, unknown_roles, real, unseen, seed)
 
     def first(self, share: float) -> Self:
-        """Fewer images, each with the role and the corrupted copy that it has here."""
+        """The first `share` of the images, each with the same role and corrupted copy."""
         return self._at_most(*(math.ceil(share * len(part)) for part in (self.known, self.unknown)))
 
     def for_trust(self) -> Self:
-        """Few, since each costs many passes. They place a score to about five points in 100."""
+        """A few images for a TRUST reference, since each costs many passes.
+
+        They place a score to about five points in 100.
+        """
         return self._at_most(64, 32)
 
     def _at_most(self, known_count: int, unknown_count: int) -> Self:
@@ -106,12 +114,12 @@ class HeldOut:
 
     @property
     def roles(self) -> Integers:
-        """An image and its copy are on one side, so the scorer never sees what certifies it."""
+        """Each row's `Role`. A copy has its image's, so the scorer never sees what certifies it."""
         return np.concatenate([self.known_roles, self.known_roles, self.unknown_roles])
 
     @property
     def certifying_counts(self) -> tuple[int, int]:
-        """Of known and of unknown images."""
+        """How many known, and how many unknown, images certify."""
         known, unknown = (r == Role.CERTIFIES for r in (self.known_roles, self.unknown_roles))
         return int(known.sum()), int(unknown.sum())
 
@@ -120,7 +128,7 @@ class HeldOut:
         return zlib.crc32(next(iter(self.known)).tobytes())
 
     def digest(self) -> str:
-        """Reads every image."""
+        """A hash of the images and their roles. It reads every image."""
         facts = f"{self.roles.tolist()} {self.real_unknowns} {self.unseen} {self.seed}"
         content = examples_digest(self.known, self.unknown) + facts
         return hashlib.sha256(content.encode()).hexdigest()[:16]
@@ -135,7 +143,10 @@ class HeldOut:
 def _roles(
     known: Examples, unknown: Examples, random: np.random.Generator
 ) -> tuple[Integers, Integers]:
-    """A group goes to one side whole, and there one image of it, at random, certifies."""
+    """The known and the unknown images' roles.
+
+    A group goes to one side whole, and there one image of it, at random, certifies.
+    """
     both = known + unknown
     _, groups = np.unique(both.groups, return_inverse=True)
     order = np.arange(len(both))

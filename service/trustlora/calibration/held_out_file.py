@@ -55,7 +55,7 @@ def write_held_out(folder: Path, held_out: HeldOut) -> None:
 
 
 def open_held_out(folder: Path, view_size: int, digest: str) -> HeldOut:
-    """The caller closes its file."""
+    """Opens a stored calibration set and checks its digest. The caller closes its file."""
     with reading(folder):
         file = (folder / VIEWS_FILE).open("rb")
         try:

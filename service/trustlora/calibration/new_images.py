@@ -17,7 +17,10 @@ from trustlora.model.manifest import Manifest
 
 @dataclass(frozen=True)
 class ListedImages:
-    """Found before the model is loaded, so that a wrong path or label fails at once."""
+    """Image files that are listed but not yet read, with each class name's number.
+
+    They are found before the model is loaded, so that a wrong path or label fails at once.
+    """
 
     data: list[Entry]
     unknown: list[Entry]
@@ -55,7 +58,7 @@ def read_new_images(
     use: str,
     say: Callable[[str], None],
 ) -> tuple[Examples, Examples]:
-    """(known, unknown), without those whose fingerprints are in `seen`, nor their groups."""
+    """Reads the images as (known, unknown), without those in `seen`, nor their groups."""
     parts = {"images": listed.data, "unknown-class images": listed.unknown}
     data, unknown = reader.read(parts, listed.labels).values()
     if listed.unknown and not len(unknown):

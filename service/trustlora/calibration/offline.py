@@ -23,6 +23,8 @@ OutputCache = Callable[[str, Callable[[], Outputs]], Outputs]
 
 
 class OfflineRunner:
+    """Runs images through the float32 network for a command, and makes tables from them."""
+
     def __init__(
         self,
         network: Network,
@@ -62,9 +64,11 @@ class OfflineRunner:
         *,
         keeps_images: bool = True,
     ) -> dict[str, Table]:
-        """The first mix, which most tenants stay on, always gets all the images.
+        """A table for each of `mixes`, by name.
 
-        It also gets a TRUST reference. So do the others, where no images are kept to make one from.
+        The first mix, which most tenants stay on, gets all the images, and the others `later_share`
+        of them. The first also gets a TRUST reference. So do the others, where no images are kept
+        to make one from.
         """
         # On a vision-language model it would take longer than all the rest, so it waits for a use.
         wants_trust = not model.network.head.reads_patches

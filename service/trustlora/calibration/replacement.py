@@ -30,7 +30,10 @@ from trustlora.store.calibrations import CalibrationStore
 def replace_in_folder(
     model: Model, tables: Mapping[str, Table], images: HeldOut | None, fingerprints: Fingerprints
 ) -> Model:
-    """The folder is a whole model at every moment, and keeps the calibration before this one."""
+    """Gives a model folder a new calibration, and returns the model with it.
+
+    The folder is a whole model at every moment, and keeps the calibration before this one.
+    """
     folder, under = model.folder, new_subfolder()
     try:
         manifest = save_calibration(folder, model.manifest, tables, images, fingerprints, under)
@@ -52,6 +55,8 @@ def give_to_tenant(
     fallbacks: Mapping[str, Table],
     others: Mapping[str, Table],
 ) -> None:
+    """Stores images and their tables in the database, as one tenant's own calibration."""
+
     def by_mix(tables: Mapping[str, Table]) -> dict[str, bytes]:
         return {table.mix: serialise_table(table) for table in tables.values()}
 

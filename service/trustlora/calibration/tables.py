@@ -1,4 +1,4 @@
-"""Held-out images and a mix in; a table of scores out."""
+"""Which mixes get a calibration table, and how one is made from held-out images."""
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
@@ -24,7 +24,10 @@ BASE_ALONE: dict[str, dict[str, float]] = {"base": {}}
 
 
 def dial_mixes(alpha_step: float) -> dict[str, dict[str, float]]:
-    """By file name. The default α is first: it is the table that all else falls back on."""
+    """The coefficients at each step of α, by their table's file name.
+
+    The default α is first: it is the table that all else falls back on.
+    """
     alphas = {0.5, 1.0, *(round(float(a), 2) for a in np.arange(0, 1, alpha_step))}
     ordered = sorted(alphas, key=lambda alpha: (alpha != 0.5, alpha))
     return {f"alpha-{alpha:.2f}": coefficients(alpha) for alpha in ordered}

@@ -1,4 +1,4 @@
-"""A tenant's own audited labels, in the place of a table's images."""
+"""A tenant's audited labels, which set its threshold in place of a table's images."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,10 @@ _ONE_GUIDE_IN = 5
 
 
 def failure_chance(earlier_tries: int) -> float:
-    """Each try on the same labels gets less, so that all of them together spend at most 5%."""
+    """The significance level for one more attempt to certify on the same labels.
+
+    Each attempt gets less, so that all of them together spend at most 5%.
+    """
     if not earlier_tries:
         return certify.FAILURE_CHANCE * _FIRST_TRY_SHARE
     return certify.FAILURE_CHANCE * (1 - _FIRST_TRY_SHARE) / (earlier_tries * (earlier_tries + 1))
@@ -24,6 +27,8 @@ def failure_chance(earlier_tries: int) -> float:
 
 @dataclass(frozen=True, eq=False)
 class AuditedLabels:
+    """A random sample of a tenant's answers, judged by people. Each array is `(n,)`."""
+
     scale: str
     """Identifies the mix and score that the labels were gathered under."""
     scores: Floats
@@ -36,7 +41,7 @@ class AuditedLabels:
 
     @property
     def can_fit_confidence(self) -> bool:
-        """With hardly any errors, or hardly anything else, the fit would be flat."""
+        """Whether it has enough errors, and enough right answers, for a fit that is not flat."""
         return min(self.wrong.sum(), (~self.wrong).sum()) >= FEWEST_FOR_CONFIDENCE
 
     def sample(self, rule: Rule) -> Sample:
@@ -44,7 +49,11 @@ class AuditedLabels:
         return Sample.unweighted(scores, self.wrong)
 
     def guide_and_rest(self, rule: Rule) -> tuple[Sample, Sample]:
-        """Where no table says which thresholds to test, some labels do, and so cannot certify."""
+        """Splits the labels into those that choose the thresholds to test, and those that test
+        them.
+
+        This is for a model with no table to choose by. A label that guides cannot also certify.
+        """
         whole, guides = self.sample(rule), np.arange(len(self)) % _ONE_GUIDE_IN == 0
         guide, rest = (
             Sample.unweighted(whole.scores[rows], whole.wrong[rows]) for rows in (guides, ~guides)

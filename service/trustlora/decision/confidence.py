@@ -15,12 +15,14 @@ _LEAST_SLOPE = 1e-3
 
 @dataclass(frozen=True)
 class Confidence:
+    """A rising logistic map from a score to the probability that the label is right."""
+
     slope: float
     intercept: float
 
     @classmethod
     def fit(cls, sample: Sample) -> "Confidence":
-        """With no sample, the score is taken for the log-odds."""
+        """Fits the map to a sample. With an empty one, the score is taken for the log-odds."""
         if not len(sample):
             return cls(1.0, 0.0)
         slope, intercept = fit_logistic(sample.scores[:, None], ~sample.wrong, sample.weights)
@@ -33,5 +35,6 @@ class Confidence:
         return expit(self.slope * scores + self.intercept)
 
     def score_at(self, confidence: float) -> float:
+        """The score that has this confidence: the inverse of `of`."""
         score = (logit(confidence) - self.intercept) / self.slope
         return float(np.clip(score, LOWEST_SCORE, HIGHEST_SCORE))

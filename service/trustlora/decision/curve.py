@@ -1,4 +1,4 @@
-"""How many answers a threshold accepts, and how many of those are wrong."""
+"""Risk-coverage curves: how many answers a threshold accepts, and how many of those are wrong."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from trustlora.decision.arrays import Flags, Floats
 
 @dataclass(frozen=True)
 class Sample:
+    """Weighted answers, each with its score and whether it is wrong. Each array is `(n,)`."""
+
     scores: Floats
     """Minus infinity for an answer that no threshold accepts."""
     wrong: Flags
@@ -30,6 +32,7 @@ class Sample:
         return accepted[counts], errors[counts]
 
     def coverage_and_risk(self, thresholds: Floats) -> tuple[Floats, Floats]:
+        """The share that is accepted, and the wrong share of that, for each threshold."""
         accepted, errors = self.tally(thresholds)
         return accepted / max(self.weights.sum(), 1e-300), errors / np.maximum(accepted, 1e-300)
 

@@ -8,7 +8,10 @@ from trustlora.decision.arrays import Flags, Floats
 
 
 def fit_logistic(inputs: Floats, outcome: Flags, weights: Floats, ridge: float = 1.0) -> Floats:
-    """Coefficients for `inputs`' columns, then the intercept. Weights are relative."""
+    """Fits `(n, k)` inputs and returns `(k + 1,)`: the coefficients, then the intercept.
+
+    Only the ratios of the weights matter.
+    """
     weights = weights / weights.sum()
     mean = weights @ inputs
     spread = np.sqrt(weights @ (inputs - mean) ** 2) + 1e-9
@@ -30,4 +33,5 @@ def fit_logistic(inputs: Floats, outcome: Flags, weights: Floats, ridge: float =
 
 
 def log_odds(inputs: Floats, fitted: Floats) -> Floats:
+    """`(n,)` predictions for `(n, k)` inputs, from what `fit_logistic` returned."""
     return inputs @ fitted[:-1] + fitted[-1]

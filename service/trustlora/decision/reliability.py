@@ -1,4 +1,4 @@
-"""How far stated confidence is from real accuracy."""
+"""Expected calibration error: how far stated confidence is from real accuracy."""
 
 from typing import Any
 

@@ -47,7 +47,9 @@ def class_shapes(features: Floats, labels: Integers, classes: int) -> tuple[Floa
 
 
 def signals(logits: Floats, features: Floats, means: Floats, directions: Floats) -> Floats:
-    """`(n, SIGNAL_COUNT)`, from logits `(n, classes)`, features `(n, width)` and `class_shapes`.
+    """The reliability signals, `(n, SIGNAL_COUNT)`, of `(n, classes)` logits and their features.
+
+    `means` and `directions` are those of `class_shapes`.
 
     The columns are MSP, the margin, the top logit, the top logit once centred and normalised,
     negative entropy, the cosine with the predicted class's mean, the log squared distance from

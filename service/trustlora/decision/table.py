@@ -25,15 +25,17 @@ class Table:
     mix: str
     coefficients: dict[str, float]
     real_unknowns: bool
-    """False if its unknowns are like those trained on, which are too easy to certify anything."""
+    """Whether its unknowns are real. Those like the ones trained on are too easy to certify."""
     draw_seed: int
-    """Kept, since drawing until a certificate appears would void it. It differs between sets of
-    images: one seed for all would give every model the same lucky or unlucky share of unknowns."""
+    """The seed of the certifying sample. It is stored, since drawing until a certificate appears
+    would void it. It differs between sets of images: one seed for all would give every model the
+    same lucky or unlucky share of unknowns.
+    """
     scorer: Scorer
     kinds: Integers
     certifies: Flags
     labels: Integers
-    """-1 for an unknown class."""
+    """The true classes, with -1 for an unknown one."""
     predicted: Integers
     scores: Mapping[ScoreName, Floats]
     """A column for each score that the model had when the table was made."""
@@ -60,13 +62,15 @@ class Table:
         return self.predicted != self.labels
 
     def everything(self, rule: Rule) -> Sample:
+        """All the rows, weighted to the rule's traffic. For estimates, never for certificates."""
         return self._weighted(rule, np.arange(len(self.kinds)))
 
     def guide(self, rule: Rule) -> Sample:
-        """The images that may be looked at before testing."""
+        """The rows that may be looked at before testing, weighted to the rule's traffic."""
         return self._weighted(rule, np.flatnonzero(self.fits))
 
     def certifying(self, rule: Rule) -> Sample:
+        """An independent sample of the rule's traffic, from the rows that are kept to certify."""
         clean, corrupted, unknown = (
             np.flatnonzero(self.certifies & (self.kinds == kind)) for kind in Kind
         )

@@ -19,6 +19,8 @@ Standing = Literal["certified", "estimated", "none"]
 
 @dataclass(frozen=True)
 class Threshold:
+    """The lowest score to accept, and whether that is certified, estimated or neither."""
+
     score: float | None
     """None where the rule cannot be kept, so that everything is rejected."""
     standing: Standing
@@ -31,7 +33,10 @@ def find_threshold(
     confidence: Confidence,
     audited: AuditedLabels | None,
 ) -> Threshold:
-    """`everything` is the `audited` labels where there are some, and otherwise the table."""
+    """The threshold that keeps `rule`, certified where the evidence allows.
+
+    `everything` is the `audited` labels where there are some, and otherwise the table.
+    """
     if rule.name == "threshold":
         return Threshold(confidence.score_at(rule.value), "none")
     if table.is_empty and not audited:
@@ -126,12 +131,14 @@ def _labels_needed(audited: AuditedLabels, rule: Rule) -> str:
 
 
 def estimate_coverage(sample: Sample, coverage: float) -> float | None:
+    """The strictest threshold that reaches `coverage` on this sample, with no guarantee."""
     cuts = sample.cuts()
     enough = cuts[sample.coverage_and_risk(cuts)[0] >= coverage - 1e-12]
     return float(enough[0]) if len(enough) else None
 
 
 def estimate_risk(sample: Sample, max_risk: float) -> float | None:
+    """The most lenient threshold within `max_risk` on this sample, with no guarantee."""
     cuts = sample.cuts()
     within = cuts[sample.coverage_and_risk(cuts)[1] <= max_risk]
     return float(within[-1]) if len(within) else None

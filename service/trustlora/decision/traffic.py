@@ -11,6 +11,8 @@ from trustlora.decision.arrays import Floats, Integers
 
 
 class Kind(IntEnum):
+    """What an image is: of a known class and clean or corrupted, or of an unknown class."""
+
     CLEAN = 0
     CORRUPTED = 1
     UNKNOWN = 2
@@ -18,6 +20,8 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Traffic:
+    """The expected shares of corrupted and unknown-class images, and optionally of each class."""
+
     corrupted: float
     unknown: float
     classes: tuple[tuple[int, float], ...] = ()
@@ -25,13 +29,13 @@ class Traffic:
 
     @property
     def shares(self) -> Floats:
-        """By `Kind`."""
+        """`(3,)`: the share of each `Kind`."""
         clean = max(round(1 - self.corrupted - self.unknown, 12), 0)
         return np.array([clean, self.corrupted, self.unknown])
 
     @property
     def pool_shares(self) -> Floats:
-        """Of the known images: each named class, then all the others together."""
+        """Shares of the known images: each named class's, then all the others' together."""
         named = [share for _, share in self.classes]
         return np.array([*named, max(round(1 - sum(named), 9), 0)])
 

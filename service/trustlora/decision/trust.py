@@ -10,6 +10,8 @@ from trustlora.decision.traffic import Traffic
 
 @dataclass(frozen=True)
 class TrustSettings:
+    """The hyperparameters of TRUST's optimisation."""
+
     temperature: float = 1.0
     penalty: float = 0.001
     """λ, on the L1 norm of the change to the normalised image."""
@@ -24,12 +26,15 @@ TRUST = TrustSettings()
 
 
 class Stopping:
+    """Early stopping for a batch of TRUST optimisations, image by image."""
+
     def __init__(self, images: int, settings: TrustSettings) -> None:
         self._patience = settings.patience
         self._best = np.full(images, np.inf)
         self._idle_steps = np.zeros(images, int)
 
     def still_moving(self, rows: Integers, objectives: Floats) -> Integers:
+        """Records a step's objectives for `rows`, and returns the rows that should go on."""
         gains = objectives < 0.99 * self._best[rows]
         self._best[rows[gains]] = objectives[gains]
         self._idle_steps[rows] = np.where(gains, 0, self._idle_steps[rows] + 1)
@@ -37,13 +42,13 @@ class Stopping:
 
 
 def spread_out(scores: Floats) -> Floats:
-    """Cosines crowd near 1. This keeps their order, on a scale where their gaps are comparable."""
+    """TRUST scores on a log scale. Cosines crowd near 1, and this makes their gaps comparable."""
     return -np.log(1 - scores + 1e-12)
 
 
 @dataclass(frozen=True, eq=False)
 class TrustReference:
-    """Some calibration images' TRUST scores under one mix."""
+    """Some calibration images' TRUST scores and kinds under one mix, each `(n,)`."""
 
     settings: TrustSettings
     scores: Floats

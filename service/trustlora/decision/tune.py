@@ -20,6 +20,8 @@ from trustlora.decision.thresholds import estimate_coverage, estimate_risk, why_
 
 @dataclass(frozen=True)
 class Point:
+    """What a rule is expected to accept, and at what risk, at one α."""
+
     alpha: float
     expected_coverage: float
     expected_risk: float | None
@@ -27,6 +29,7 @@ class Point:
 
 
 def tuning_curve(tables: Mapping[float, Table], rule: Rule) -> list[Point]:
+    """A point for each α, in order, from its table."""
     curve = [_point(alpha, tables[alpha], rule, must_certify=True) for alpha in sorted(tables)]
     if rule.allow_estimate and not any(point.expected_coverage for point in curve):
         return [_point(alpha, tables[alpha], rule, must_certify=False) for alpha in sorted(tables)]
@@ -34,7 +37,7 @@ def tuning_curve(tables: Mapping[float, Table], rule: Rule) -> list[Point]:
 
 
 def best_point(curve: Sequence[Point], rule: Rule, present_alpha: float) -> Point:
-    """The most accepted, or under a `coverage` rule the fewest errors. A tie moves α least."""
+    """The point that accepts most, or under a `coverage` rule errs least. A tie moves α least."""
 
     def cost(point: Point) -> tuple[float, float]:
         risk = 1.0 if point.expected_risk is None else point.expected_risk

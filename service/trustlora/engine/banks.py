@@ -19,11 +19,13 @@ _MOST_BANKS = 16
 _MOST_BYTES = 128 << 20
 
 Ranks = tuple[int, ...]
-"""Each adapter's at one layer, with 0 where it leaves that layer alone."""
+"""Each adapter's rank at one layer, with 0 where it leaves that layer alone."""
 
 
 @dataclass(frozen=True, eq=False)
 class AdapterBank:
+    """Several adapters' factors on the device, concatenated along the rank at each layer."""
+
     digests: tuple[str, ...]
     factors: PackedTensors
     ranks: dict[str, Ranks]
@@ -47,7 +49,7 @@ class AdapterBank:
         return cls(tuple(a.digest for a in adapters), network.pack(tensors), ranks, owners)
 
     def coefficients(self, mixes: Sequence[Mix]) -> NDArray[np.float32]:
-        """A row for each image's mix."""
+        """`(n, adapters)`: a row for each image's mix."""
         rows = np.zeros((len(mixes), len(self.digests)), np.float32)
         for row, mix in zip(rows, mixes, strict=True):
             for adapter, c in mix.parts:
@@ -71,7 +73,7 @@ def adapters_in(mixes: Iterable[Mix]) -> dict[str, Adapter]:
 
 
 class AdapterBankCache:
-    """The ones last used. They are keyed by content, so a hot swap can never meet a stale one."""
+    """The most recently used banks. They are keyed by content, so a hot swap meets no stale one."""
 
     def __init__(self, network: FastNetwork) -> None:
         self._network = network
@@ -79,6 +81,7 @@ class AdapterBankCache:
         self._lock = threading.Lock()
 
     def covering(self, mixes: Iterable[Mix]) -> AdapterBank:
+        """A bank of all the adapters in these mixes."""
         adapters = adapters_in(mixes)
         key = tuple(sorted(adapters))
         with self._lock:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PassCost:
-    """Of one pass, in seconds."""
+    """The time of one forward pass in seconds, as a linear function of its images."""
 
     fixed: float
     per_image: float
 
     @classmethod
     def between(cls, one: float, many: float, count: int) -> "PassCost":
-        """From the times of one image and of `count`."""
+        """The line through the times of one image and of `count`."""
         per_image = min(max((many - one) / max(count - 1, 1), many / count / 100), many / count)
         return cls(many - count * per_image, per_image)
 
@@ -23,12 +23,17 @@ class PassCost:
 
 @dataclass(frozen=True)
 class CostModel:
+    """The measured costs of a merged and of an unmerged pass, which choose between the two."""
+
     merged: PassCost
     per_row: PassCost | None
     """None for a network that can only run merged."""
 
     def better_merged(self, sizes: Mapping[str, int], others: int = 0) -> set[str]:
-        """Of these mixes, by their numbers of images. `others` run unmerged in any case."""
+        """The mixes that are quicker to run merged, given each one's number of images.
+
+        `others` more images run unmerged in any case.
+        """
         if self.per_row is None:
             return set(sizes)
         per_row = self.per_row
@@ -42,7 +47,7 @@ class CostModel:
         return min(set(sizes), large, key=total)
 
     def crossover(self, images: int) -> int | None:
-        """From how many mixes on one unmerged pass is quicker, in a batch of `images`."""
+        """The fewest mixes in a batch of `images` for which one unmerged pass is quicker."""
         if self.per_row is None:
             return None
         extra = self.per_row.of(images) - self.merged.of(images)

@@ -22,14 +22,14 @@ _IS_INTEL = "intel" in str(_FEATURES.get("cpu_name")).lower()
 
 
 def has_bfloat16() -> bool:
-    """In hardware. Emulated, it is many times slower than float32."""
+    """Whether the processor has bfloat16 in hardware. Emulated, it is far slower than float32."""
     if _FEATURES:
         return any(_FEATURES.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def use_threads(count: int) -> None:
-    """For this thread's work in torch."""
+    """Sets how many threads torch uses for the calling thread's work."""
     if not hasattr(_threads, "count"):
         # Also makes torch do its lazy set-up, which would undo our choice, now.
         _threads.count = torch.get_num_threads()
@@ -50,7 +50,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 @cache
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, and every layer then pays page faults for new ones."""
+    """Makes glibc keep large freed blocks, or every layer would pay page faults for new ones."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         for option, mib in ((trim_threshold, 128), (top_pad, 64), (mmap_threshold, 32)):
@@ -58,7 +58,10 @@ def keep_freed_memory() -> None:
 
 
 def use_huge_pages(tensor: Tensor) -> None:
-    """Filling fresh weights otherwise takes ten thousand page faults, which is most of a merge."""
+    """Asks for huge pages under a large tensor.
+
+    Filling fresh weights otherwise takes ten thousand page faults, which is most of a merge.
+    """
     if tensor.is_cpu and tensor.nbytes >= 4 << 20 and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -tensor.data_ptr() % mmap.PAGESIZE
         start = ctypes.c_void_p(tensor.data_ptr() + skip)
@@ -67,7 +70,7 @@ def use_huge_pages(tensor: Tensor) -> None:
 
 
 class CpuKernels(TorchFunctionMode):
-    """Swaps in quicker kernels for two functions, on this thread alone."""
+    """A context that swaps in quicker linear and attention kernels, on this thread alone."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -82,7 +85,10 @@ def kernels_for(device: torch.device) -> AbstractContextManager[object]:
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    """By oneDNN. In float32 torch would call MKL, which takes twice as long on AMD's processors."""
+    """A linear layer by oneDNN, or None where torch's own is as good.
+
+    In float32 torch would call MKL, which takes twice as long on AMD's processors.
+    """
     is_mkl_quicker = _IS_INTEL and weight.dtype == torch.float32
     if is_mkl_quicker or weight.numel() < _LARGE_WEIGHT or not input.is_contiguous():
         return None
@@ -94,7 +100,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, *more: Any, **named: Any
 ) -> Tensor | None:
-    """Two plain products, since the fused kernel makes poor use of bfloat16."""
+    """Attention as two plain products, since the fused kernel makes poor use of bfloat16."""
     scale = named.pop("scale", None) or query.shape[-1] ** -0.5
     has_extras = more or any(isinstance(given, Tensor) or given for given in named.values())
     if has_extras or query.dtype != torch.bfloat16 or key.shape[-2] > _MOST_TOKENS:

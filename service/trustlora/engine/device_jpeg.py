@@ -21,7 +21,7 @@ warnings.filterwarnings("ignore", "The image decoding and encoding capabilities 
 
 
 def decode_jpegs(files: Sequence[bytes], steps: Preprocessing, device: torch.device) -> Tensor:
-    """The network's inputs. One bad file fails them all."""
+    """JPEG files as 8-bit network inputs, `(n, size, size, 3)`. One bad file fails them all."""
     from torchvision.io import ImageReadMode, decode_jpeg
 
     encoded = [torch.frombuffer(file, dtype=torch.uint8) for file in files]
@@ -47,7 +47,7 @@ def _view(picture: Tensor, steps: Preprocessing) -> Tensor:
 
 
 def _resize(images: Tensor, height: int, width: int, steps: Preprocessing) -> Tensor:
-    """As Pillow does: across, to whole levels, and then down."""
+    """Resizes as Pillow does: across, to whole levels, and then down."""
     resize = partial(functional.interpolate, mode=steps.interpolation, antialias=True)
     across = resize(images.float(), (images.shape[2], width))
     return resize(_to_levels(across).float(), (height, width))

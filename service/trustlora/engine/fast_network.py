@@ -19,7 +19,11 @@ from trustlora.model.network import Network
 
 
 class Branch(NamedTuple):
-    """y = W·x + B·(c ⊙ A·x), with several adapters' factors side by side and a c for each image."""
+    """One layer's unmerged adapters: y = W·x + B·(c ⊙ A·x).
+
+    Several adapters' factors lie side by side: `a` is `(r, in, ...)`, `b` is `(out, r)`, and `c` is
+    `(n, r)`, with a row for each image.
+    """
 
     a: Tensor
     b: Tensor
@@ -27,7 +31,10 @@ class Branch(NamedTuple):
 
 
 class FastNetwork(nn.Module):
-    """One thread at a time. `twin` gives another thread its own."""
+    """The network as it is served, from 8-bit pixels `(n, size, size, 3)` to `Outputs`.
+
+    One thread at a time may use it. `twin` gives another thread its own.
+    """
 
     def __init__(self, network: Network, dtype: torch.dtype, layout: torch.memory_format) -> None:
         super().__init__()
@@ -48,7 +55,7 @@ class FastNetwork(nn.Module):
         self.eval()
 
     def twin(self) -> Self:
-        """With the same tensors."""
+        """A copy for another thread, which shares this one's tensors."""
         shared = (self.base, self._exact, self._scales, *self.parameters(), *self.buffers())
         return copy.deepcopy(self, {id(thing): thing for thing in shared})
 
@@ -63,19 +70,23 @@ class FastNetwork(nn.Module):
             self._use(self.base.views, {})  # Or evicted weights would stay in memory.
 
     def blank(self, like: Mapping[str, Tensor]) -> PackedTensors:
+        """Uninitialised tensors shaped like these, in this network's precision and layout."""
         return PackedTensors.empty(like, self.dtype, self.device, self._layout)
 
     def pack(self, tensors: Mapping[str, Tensor]) -> PackedTensors:
         return self.blank(tensors).filled(tensors)
 
     def merge_into(self, merged: PackedTensors, mix: Mix) -> Iterator[None]:
-        """A layer a step: in float32 from the untouched base, then cast once."""
+        """Writes a mix's weights into `merged`, and yields after each layer.
+
+        Each is computed in float32 from the untouched base, and then cast once.
+        """
         for name, weight in self._exact.items():
             merged.views[name].copy_(self.scaled(name, mix.merge({name: weight}).get(name, weight)))
             yield
 
     def scaled(self, layer: str, rows: Tensor) -> Tensor:
-        """A weight, or a B, with any BatchNorm that was folded into its layer."""
+        """A weight, or a B, times the scale of any BatchNorm that was folded into its layer."""
         if (scale := self._scales.get(layer)) is None:
             return rows
         return rows.to(self.device) * scale.view(-1, *[1] * (rows.ndim - 1))
@@ -110,7 +121,7 @@ class FastNetwork(nn.Module):
 
 
 def _fix_positions(backbone: Backbone, probe: Tensor) -> None:
-    """transformers resizes its position embeddings on every pass, though the size never changes."""
+    """Caches the resized position embeddings, which transformers computes on every pass."""
     name, results = "interpolate_pos_encoding", {}
 
     def noting(module: nn.Module, resize: Callable[..., Tensor], *arguments: object) -> Tensor:

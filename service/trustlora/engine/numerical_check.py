@@ -21,6 +21,8 @@ _STRENGTH = 0.1
 
 
 class NumericalCheck:
+    """Compares a `Runner`'s outputs with eager float32, and raises ValueError if they are off."""
+
     def __init__(self, model: Model) -> None:
         steps, reference = model.manifest.preprocessing, ReferenceRunner(model.network)
         photos = [read_image(shipped_photo(name)) for name in (CAT, "coffee.png")]

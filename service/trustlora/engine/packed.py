@@ -16,6 +16,8 @@ _ALIGNMENT = 64
 
 @dataclass(frozen=True, eq=False)
 class PackedTensors:
+    """Named tensors (`views`) that share one contiguous buffer (`flat`)."""
+
     flat: Tensor
     views: dict[str, Tensor]
 
@@ -27,7 +29,7 @@ class PackedTensors:
         device: torch.device,
         layout: torch.memory_format,
     ) -> Self:
-        """`layout` is that of convolutions' kernels."""
+        """Uninitialised tensors shaped as in `like`. `layout` is that of convolutions' kernels."""
         sizes = [math.ceil(tensor.numel() / _ALIGNMENT) * _ALIGNMENT for tensor in like.values()]
         flat, views = torch.empty(sum(sizes), dtype=dtype, device=device), {}
         use_huge_pages(flat)

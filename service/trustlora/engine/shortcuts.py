@@ -10,7 +10,7 @@ from trustlora.model.backbone import Backbone
 
 
 def skip_unread_tokens(backbone: Backbone, probe: Tensor, expected: Tensor) -> None:
-    """Where the features are the class token's, the last MLP need not run on the other tokens."""
+    """Runs the last MLP on the class token alone, where the features stay the same."""
     blocks = [m for path, m in backbone.module.named_modules() if path.endswith(".mlp")]
     if not blocks:
         return
@@ -26,7 +26,7 @@ def _first_token(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]
 
 
 def fold_batch_norms(backbone: Backbone, probe: Tensor) -> dict[str, Tensor]:
-    """Folds each into the convolution before it, and returns the factors on its output channels.
+    """Folds each BatchNorm into the convolution before it, and returns the channels' factors.
 
     A delta to such a layer needs the same factor. The caller must check the result, since a
     convolution's output may also have been used without its norm.

@@ -1,0 +1,1 @@
+"""`trustlora evaluate`: metrics of a policy on test images, attacks on it, and the report."""

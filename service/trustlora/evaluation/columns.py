@@ -7,6 +7,8 @@ from trustlora.evaluation.measures import Measures
 
 @dataclass(frozen=True)
 class Column:
+    """One metric's heading, explanation and number format."""
+
     key: str
     title: str
     meaning: str

@@ -16,6 +16,8 @@ _MOST_WEIGHTS_AT_ONCE = 1_000_000
 
 @dataclass(frozen=True)
 class Estimate:
+    """A metric's value, with its 95% interval."""
+
     value: float
     low: float
     high: float
@@ -26,7 +28,10 @@ Measures = dict[str, Estimate | None]
 
 
 def measure(answers: Answers, weights: Floats, resamples: int, seed: int) -> Measures:
-    """The intervals are 95% percentile ones. A picture's copies, and a group, are drawn as one."""
+    """Every metric of the answers under `(n,)` row weights, with 95% percentile intervals.
+
+    The bootstrap draws a picture's copies, and a group, as one.
+    """
     rows = np.flatnonzero(weights)
     _, units = np.unique(answers.trial.rows.groups[rows], return_inverse=True)
     count, random = int(units.max()) + 1, np.random.default_rng([seed, 7])
@@ -75,7 +80,10 @@ def _estimate(value: Floats, drawn: Floats) -> Estimate | None:
 
 
 def with_exact_bounds(risk: Estimate, answers: Answers, weights: Floats) -> Estimate:
-    """At least as wide as Clopper and Pearson's, since no resample has errors if none was seen."""
+    """Widens a risk's interval to at least Clopper and Pearson's.
+
+    The bootstrap alone is too narrow, since no resample has errors if none was seen.
+    """
     _, units = np.unique(answers.trial.rows.groups, return_inverse=True)
     accepted = np.bincount(units, weights * answers.accepted)
     size = accepted.sum() ** 2 / (accepted**2).sum()  # Kish's effective number of pictures.

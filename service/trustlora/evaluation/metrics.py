@@ -12,6 +12,7 @@ from trustlora.decision.arrays import Flags, Floats, Integers
 
 
 def share(part: Floats, whole: Floats) -> Any:
+    """`part / whole`, or NaN where `whole` is 0."""
     return np.divide(part, whole, out=np.full(np.shape(part), np.nan), where=whole > 0)[()]
 
 

@@ -1,4 +1,4 @@
-"""Small changes to images, chosen from the model's own gradients to do it the most harm.
+"""Adversarial examples: small changes to images, chosen from the model's own gradients.
 
 They act on views, in whole levels of 255, so each result is a picture that could be sent.
 """
@@ -18,14 +18,14 @@ from trustlora.model.network import Network
 
 LabelPerturbation = Literal["fgsm", "pgd", "jitter"]
 AttackLoss = Callable[[Tensor], Tensor]
-"""Of each changed view. Higher is worse for the model."""
+"""What an attack maximises: `(n,)` values for changed views. Higher is worse for the model."""
 
 _JITTER_SCALE = 10
 _JITTER_NOISE = 0.1
 
 
 class ViewNetwork:
-    """The network as a differentiable function of views, as floats with channels last."""
+    """The network as a differentiable function of views, as floats `(n, size, size, 3)`."""
 
     def __init__(self, network: Network) -> None:
         self._network, steps = network, network.preprocessing
@@ -46,8 +46,10 @@ class ViewNetwork:
 def ascend(
     harm: AttackLoss, views: Tensor, epsilon: int, steps: int, generator: torch.Generator | None
 ) -> Tensor:
-    """Sign steps that keep every level within `epsilon` of its own. With a `generator` they start
-    at random."""
+    """Projected sign-gradient ascent, which keeps every level within `epsilon` of its own.
+
+    With a `generator` it starts at a random point.
+    """
     low, high = (views - epsilon).clamp_min(0), (views + epsilon).clamp_max(255)
     changed, stride = views, math.ceil(epsilon / min(steps, 4))
     if generator is not None:
@@ -61,7 +63,10 @@ def ascend(
 
 
 def jitter_loss(logits: Tensor, labels: Tensor, change: Tensor, noise: Tensor) -> Tensor:
-    """Schwinn et al., arXiv 2105.10304. `change` is each image's largest, as a share of 255."""
+    """The `(n,)` losses of the Jitter attack (Schwinn et al., arXiv 2105.10304).
+
+    `change` is each image's largest, as a share of 255.
+    """
     scaled = _JITTER_SCALE * logits / logits.abs().amax(1, keepdim=True).clamp_min(1e-12)
     target = functional.one_hot(labels, logits.shape[1])
     distance = (scaled.softmax(1) + _JITTER_NOISE * noise - target).square().mean(1)
@@ -78,7 +83,10 @@ def against_labels(
     steps: int,
     generator: torch.Generator,
 ) -> Tensor:
-    """FGSM (arXiv 1412.6572) is one step up the cross-entropy, and PGD (1706.06083) is many."""
+    """The views, perturbed so that the network gets their labels wrong.
+
+    FGSM (arXiv 1412.6572) is one step up the cross-entropy, and PGD (1706.06083) is many.
+    """
 
     def cross_entropy(changed: Tensor) -> Tensor:
         # In float32 a sure image's loss is flat, which would pass for robustness.

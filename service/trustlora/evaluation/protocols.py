@@ -12,7 +12,7 @@ _UNKNOWN_SHARE = 0.2
 
 
 def mixture_weights(mixture: Mixture, known: Flags, unknown: Flags, wrong: Flags) -> Floats:
-    """Row weights. Weighting uses every unknown image, where sampling would waste some.
+    """`(n,)` row weights. Weighting uses every unknown image, where sampling would waste some.
 
     `fixed` is 80% known and 20% unknown. `paper` has as many unknown images as wrong known ones
     (arXiv 2504.14545), so it differs from model to model.

@@ -24,12 +24,16 @@ Run = Callable[[Iterable[Pixels], int], Outputs]
 
 @dataclass(frozen=True)
 class Ranking:
+    """One score's metrics, and the time that it takes."""
+
     measures: Measures
     seconds_per_image: float
 
 
 @dataclass(frozen=True)
 class Rankings:
+    """Several scores' results on the same images, by score."""
+
     images: int
     mean_trust_steps: float
     scores: dict[str, Ranking]
@@ -38,7 +42,10 @@ class Rankings:
 def compare_rankings(
     answers: Answers, scorer: Scorer, run: Run, run_trust: Run, most: int, method: MetricOptions
 ) -> Rankings:
-    """On a random `most` images of the `overall` slice, since TRUST costs many passes each."""
+    """Measures MSP, the fused score and TRUST on the same answers.
+
+    It takes a random `most` images of the `overall` slice, since TRUST costs many passes each.
+    """
     trial = answers.trial
     clean, corrupted, unknown = (trial.kinds == kind for kind in Kind)
     known = corrupted if corrupted.any() else clean

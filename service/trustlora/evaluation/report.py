@@ -22,6 +22,8 @@ _MOST_MISTAKES = 24
 
 @dataclass(frozen=True)
 class Mistake:
+    """An accepted wrong answer, as the report shows it. `picture` is a data URL."""
+
     picture: str
     path: str
     truth: str | None

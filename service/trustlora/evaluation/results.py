@@ -18,6 +18,8 @@ from trustlora.evaluation.trial import Answers
 
 @dataclass(frozen=True)
 class MetricOptions:
+    """How metrics are computed: the mixture of unknown images, and the bootstrap."""
+
     mixture: Mixture
     resamples: int
     seed: int
@@ -25,6 +27,8 @@ class MetricOptions:
 
 @dataclass(frozen=True)
 class Result:
+    """One policy's answers at one α, and their metrics on its traffic and on each slice."""
+
     alpha: float
     rule: Rule
     calibration: Standing

@@ -40,6 +40,8 @@ ROBUSTNESS_COLUMNS = [
 
 @dataclass(frozen=True)
 class Perturber:
+    """A white-box attack on a network and its score, within `epsilon` levels of 255."""
+
     network: Network
     scorer: Scorer
     score: ScoreName
@@ -50,7 +52,10 @@ class Perturber:
 
     @tensor_cores()
     def __call__(self, kind: Perturbation, examples: Examples) -> Examples:
-        """In the same file. `score` lowers a known image's score, and raises an unknown one's."""
+        """Perturbed copies of the examples, appended to the same file.
+
+        `score` lowers a known image's score, and raises an unknown one's.
+        """
         run, device = ViewNetwork(self.network), self.network.device
         generator = torch.Generator().manual_seed(self.seed)
         indices: list[int] = []
@@ -78,6 +83,8 @@ class Perturber:
 
 @dataclass(frozen=True)
 class Robustness:
+    """A policy's metrics under each kind of perturbation."""
+
     epsilon: int
     steps: int
     known_images: int
@@ -95,7 +102,10 @@ def measure_robustness(
     most: int,
     method: MetricOptions,
 ) -> Robustness:
-    """On at most `most` known images, and as many unknown ones, which only `score` changes."""
+    """Measures a policy under each of `kinds`.
+
+    It takes at most `most` known images, and as many unknown ones, which only `score` changes.
+    """
     random = np.random.default_rng([method.seed, 9])
     known, unknown = (part.take(random.permutation(len(part))[:most]) for part in images)
     sets = {"none": (known, unknown)}

@@ -16,6 +16,8 @@ from trustlora.evaluation.robustness import Robustness
 
 @dataclass(frozen=True)
 class Evaluation:
+    """All that one run of `trustlora evaluate` measured."""
+
     model: str
     digest: str
     labels: Sequence[str]
@@ -40,7 +42,7 @@ class Evaluation:
 
     @property
     def shares(self) -> dict[str, float]:
-        """Of the traffic that was measured, which lacks any kind that had no images."""
+        """Each kind's share of the measured traffic, which lacks any kind that had no images."""
         kinds, weights = self.main.answers.trial.kinds, self.main.traffic_weights
         return {kind.name.lower(): round(float(weights @ (kinds == kind)), 6) for kind in Kind}
 

@@ -17,7 +17,10 @@ from trustlora.images.preprocess import Pixels
 
 @dataclass(frozen=True)
 class Trial:
-    """Rows are the known images, their corrupted copies, then the unknown ones."""
+    """The test set: the known images, their corrupted copies, then the unknown ones.
+
+    Each array is `(n,)`. A copy is corrupted only when it is viewed.
+    """
 
     rows: Examples
     kinds: Integers
@@ -29,7 +32,10 @@ class Trial:
 
     @classmethod
     def arrange(cls, known: Examples, unknown: Examples, copies: int, seed: int) -> "Trial":
-        """Copies take the corruptions and severities in turn, so 24 give each image all of them."""
+        """Builds a test set with `copies` corrupted copies of each known image.
+
+        Copies take the corruptions and severities in turn, so 24 give each image all of them.
+        """
         known = known.take(np.random.default_rng([seed, 5]).permutation(len(known)))
         # 8 and 3 share no factor, so counting through both at once meets every pair.
         turns = np.arange(len(known) * copies)
@@ -65,6 +71,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Answers:
+    """A policy's decision on each row of a `Trial`. Each array is `(n,)`."""
+
     trial: Trial
     predicted: Integers
     scores: Floats

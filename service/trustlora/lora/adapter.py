@@ -14,7 +14,7 @@ class Layer:
     """A backbone layer that can be adapted."""
 
     name: str
-    """As the checkpoint's own file names it, which no library release can change."""
+    """Its name in the checkpoint's own file, which no library release can change."""
     module_path: str
     """Where the installed library keeps it."""
     shape: tuple[int, ...]
@@ -23,14 +23,17 @@ class Layer:
 
 @dataclass(frozen=True)
 class Factors:
-    """`a` is (r, in) or (r, in, kh, kw), and `b` is (out, r) with the scale folded in."""
+    """The two low-rank matrices of one layer's delta B·A.
+
+    `a` is `(r, in)` or `(r, in, kh, kw)`, and `b` is `(out, r)` with the scale folded in.
+    """
 
     a: Tensor
     b: Tensor
 
     @classmethod
     def side_by_side(cls, pairs: Iterable["Factors"]) -> "Factors":
-        """They multiply out to the sum of the pairs' deltas, with no cross terms."""
+        """Concatenates pairs along the rank, so that the delta is the sum of theirs."""
         a, b = zip(*((pair.a, pair.b) for pair in pairs), strict=True)
         return cls(torch.cat(a), torch.cat(b, dim=1))
 
@@ -44,6 +47,8 @@ class Factors:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
+    """A LoRA adapter: the factors of each layer that it changes."""
+
     factors: Mapping[str, Factors]
     """By `Layer.name`, in float32."""
     trained_on: frozenset[int] = frozenset()
@@ -51,13 +56,13 @@ class Adapter:
 
     @cached_property
     def digest(self) -> str:
-        """Of the content alone: the same under any name, key order or file metadata."""
+        """A hash of the weights alone: the same under any name, key order or file metadata."""
         named = {f"{name}.a": pair.a for name, pair in self.factors.items()}
         return tensors_digest(named | {f"{name}.b": pair.b for name, pair in self.factors.items()})
 
 
 def weighted_factors(layer: str, parts: Iterable[tuple[Adapter, float | Tensor]]) -> Factors | None:
-    """Of Σ c·Δ at one layer. None where every adapter leaves it alone."""
+    """The factors of Σ c·Δ at one layer, or None where every adapter leaves it alone."""
     terms = [Factors(f.a, c * f.b) for part, c in parts if (f := part.factors.get(layer))]
     return Factors.side_by_side(terms) if terms else None
 

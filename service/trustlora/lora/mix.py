@@ -26,8 +26,10 @@ def coefficients(
 
 @dataclass(frozen=True)
 class Mix:
+    """Adapters with their coefficients, which together say what weights a request runs on."""
+
     id: str
-    """From the content alone, so a name given new weights can never be served from a cache."""
+    """A hash of the content alone, so a name given new weights is never served from a cache."""
     parts: tuple[tuple[Adapter, float], ...]
 
     @classmethod

@@ -36,6 +36,8 @@ _Value = TypeVar("_Value")
 
 
 class PeftConfig(BaseModel):
+    """The fields of adapter_config.json that set each layer's rank and scale."""
+
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     peft_type: Literal["LORA"]
@@ -68,7 +70,7 @@ class PeftConfig(BaseModel):
 
 
 def _compile(field: str, patterns: Mapping[str, object]) -> Any:
-    """With RE2, which matches in linear time, so that no upload can stall the server."""
+    """Compiles patterns with RE2, which matches in linear time, so no upload stalls the server."""
     options = re2.Options()
     options.log_errors = False
     options.max_mem = _PATTERN_MEMORY * (1 + len(patterns) // 100)

@@ -31,7 +31,10 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def parse_adapter(config: bytes, weights: bytes, layers: Mapping[str, Layer]) -> Adapter:
-    """Every tensor must find its layer: a skipped one would silently serve the base's answers."""
+    """An adapter from the contents of PEFT's two files.
+
+    Every tensor must find its layer: a skipped one would silently serve the base's answers.
+    """
     options = parse_config(config)
     try:
         tensors = safetensors.torch.load(weights)
@@ -70,6 +73,7 @@ def parse_adapter(config: bytes, weights: bytes, layers: Mapping[str, Layer]) ->
 
 
 def metadata_of(content: bytes) -> dict[str, str]:
+    """The metadata in a safetensors file's header."""
     # safetensors offers metadata only from a path. The header is JSON after its 8-byte length.
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     return header.get("__metadata__") or {}
@@ -96,7 +100,10 @@ def _factors(layer: Layer, pair: dict[str, Tensor], options: PeftConfig) -> Fact
 def serialise_adapter(
     adapter: Adapter, layers: Mapping[str, Layer], backbone_name: str
 ) -> tuple[bytes, bytes]:
-    """(config, weights). lora_alpha equals each rank, as the scale is already in B."""
+    """The contents of PEFT's two files: (config, weights).
+
+    lora_alpha equals each rank, as the scale is already in B.
+    """
     tensors, names = {}, {}
     for name, factors in adapter.factors.items():
         path = layers[name].module_path

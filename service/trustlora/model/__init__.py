@@ -1,0 +1,1 @@
+"""A model: its backbone, head and calibration tables, in memory and as a folder on disk."""

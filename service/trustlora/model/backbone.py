@@ -19,8 +19,13 @@ from trustlora.model.source import Source
 
 
 class Backbone(nn.Module):
+    """A frozen feature extractor, from normalised images `(n, 3, size, size)` to `(n, width)`.
+
+    `layers` lists the linear and convolutional layers that an adapter may change.
+    """
+
     def __init__(self, source: Source, *, as_classifier: bool = False) -> None:
-        """`as_classifier` gives the features that the checkpoint's own head reads."""
+        """Loads the weights. With `as_classifier` it keeps the checkpoint's own head."""
         super().__init__()
         self.source = source
         self._is_timm = is_timm(read_config(source))
@@ -37,7 +42,7 @@ class Backbone(nn.Module):
         self.layers = _find_layers(self.module, source)
 
     def split_off_head(self) -> nn.Linear:
-        """For a classifier: its last layer. The backbone then stops before that layer."""
+        """Removes and returns a classifier's last layer. The backbone then stops before it."""
         size = self.reference_preprocessing().input_size
         probe = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
         logits = self(probe)
@@ -57,7 +62,7 @@ class Backbone(nn.Module):
         return self._pool(self.module(images))
 
     def with_patches(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """For a vision-language model: the features, and the same for each patch."""
+        """A vision-language model's features `(n, width)`, and patches `(n, patches, width)`."""
         assert self.tower is not None
         return self.tower.with_patches(self.module, images)
 
@@ -73,7 +78,7 @@ class Backbone(nn.Module):
         return transformers_preprocessing(self.source)
 
     def publishers_transform(self, image: Image.Image) -> Tensor:
-        """A batch of one, by the library's own code."""
+        """The image as a batch of one, preprocessed by the library's own code."""
         if self._is_timm:
             from timm.data import create_transform, resolve_data_config
 

@@ -17,6 +17,8 @@ _PRETRAINING_CLASSES = 1000
 
 @dataclass(frozen=True)
 class CheckpointLabels:
+    """The class names of a checkpoint's classification head, in order."""
+
     names: list[str]
     are_named: bool
     """False where the checkpoint only numbers its classes."""
@@ -38,7 +40,7 @@ def is_timm(config: dict[str, Any]) -> bool:
 
 
 def checkpoint_labels(source: Source) -> CheckpointLabels | None:
-    """None for a checkpoint with no classification head."""
+    """The checkpoint's class names, or None if it has no classification head."""
     config = read_config(source)
     try:
         names = _timm_labels(source, config) if is_timm(config) else _transformers_labels(config)

@@ -16,6 +16,8 @@ def _none() -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Fingerprints:
+    """Hashes of the images and groups that a model was trained on, and calibrated on."""
+
     trained: NDArray[np.int64] = field(default_factory=_none)
     calibrated: NDArray[np.int64] = field(default_factory=_none)
 

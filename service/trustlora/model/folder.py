@@ -28,6 +28,8 @@ from trustlora.model.table_file import parse_table
 
 @dataclass(frozen=True)
 class Model:
+    """A loaded model folder: the network, its adapters and its calibration tables."""
+
     folder: Path
     manifest: Manifest
     network: Network
@@ -55,6 +57,7 @@ class Model:
 def base_digest(
     backbone_sha256: str, task_delta: Adapter, head: Head, preprocessing: Preprocessing
 ) -> str:
+    """A hash of all that determines the base's outputs. Mix ids are derived from it."""
     # Without defaults, so that a field added later leaves earlier digests as they are.
     steps = json.dumps(preprocessing.model_dump(exclude_defaults=True), sort_keys=True)
     parts = backbone_sha256 + task_delta.digest + tensors_digest(head.state_dict()) + steps
@@ -62,6 +65,7 @@ def base_digest(
 
 
 def load_model(folder: Path, device: torch.device) -> Model:
+    """Reads a model folder, and checks that its parts belong together."""
     manifest = read_manifest(folder)
     backbone = _load_backbone(folder, manifest.backbone)
     with reading(folder / manifest.head) as path:
@@ -128,6 +132,7 @@ def _load_backbone(folder: Path, reference: BackboneReference) -> Backbone:
 
 @contextmanager
 def reading(path: Path) -> Iterator[Path]:
+    """Turns any failure inside it into an `InvalidModel` that names `path`."""
     try:
         yield path
     except Exception as error:  # Whatever is wrong with the file, the user needs its name.

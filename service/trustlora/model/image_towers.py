@@ -14,7 +14,10 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class ImageTower:
+    """How to load and run the image encoder of one family of vision-language models."""
+
     class_name: str
+    """Its class in transformers."""
     pooled: str
     """The field of its output that holds the picture's embedding."""
     with_patches: Callable[[Any, Tensor], tuple[Tensor, Tensor]]
@@ -30,7 +33,7 @@ def _clip(module: Any, images: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _siglip(module: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Its last attention is the one that pools."""
+    """SigLIP's features and patches. Its last attention is the one that pools."""
     output, pool = module(images), getattr(module, "vision_model", module).head
     attention = pool.attention
     weight, bias = (part.chunk(3)[2] for part in (attention.in_proj_weight, attention.in_proj_bias))

@@ -47,7 +47,7 @@ class TrafficShares(_Section):
         return self
 
     def mixture(self, labels: Sequence[str] = ()) -> Traffic:
-        """`labels` must hold every name in `classes`."""
+        """These shares with classes by number. `labels` must hold every name in `classes`."""
         named = self.classes or {}
         total = sum(named.values())
         scale = 1 / total if total > 1 or (total and len(named) == len(labels)) else 1
@@ -56,7 +56,7 @@ class TrafficShares(_Section):
 
 
 class Defaults(_Section):
-    """Where a new tenant's policy starts."""
+    """The policy that a new tenant starts with."""
 
     max_risk: float = Field(0.05, ge=1e-6, lt=1)
     traffic: TrafficShares = TrafficShares()
@@ -64,6 +64,8 @@ class Defaults(_Section):
 
 
 class BackboneReference(_Section):
+    """Where the backbone's weights are, and the hash that they must have."""
+
     name: str
     """A hub name, or a folder when there is no `revision`."""
     revision: str | None
@@ -75,12 +77,17 @@ class BackboneReference(_Section):
 
 
 class HeldOutReference(_Section):
+    """Where the calibration images are, and the digest that they must have."""
+
     path: str
     digest: str
 
 
 class Manifest(_Section):
-    """An earlier format is this one without some of the fields that have defaults here."""
+    """The contents of model.json.
+
+    An earlier format is this one without some of the fields that have defaults here.
+    """
 
     format_version: Literal[1, 2, 3] = 3
     backbone: BackboneReference
@@ -101,7 +108,7 @@ class Manifest(_Section):
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """In one step, so that it is never seen half-written."""
+    """Writes model.json atomically, so that it is never seen half-written."""
     unfinished = folder / f"{MANIFEST_FILE}.tmp"
     unfinished.write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     unfinished.replace(folder / MANIFEST_FILE)

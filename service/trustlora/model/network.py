@@ -14,6 +14,8 @@ from trustlora.model.heads import Head, Outputs
 
 
 class Network(nn.Module):
+    """The whole classifier in eager float32: 8-bit pixels `(n, size, size, 3)` to `Outputs`."""
+
     mean: Tensor
     std: Tensor
 
@@ -32,7 +34,7 @@ class Network(nn.Module):
         return self.mean.device
 
     def images_at_once(self, at_112_px: int) -> int:
-        """Fewer of larger images, for about the same memory."""
+        """A batch size that takes about the memory of `at_112_px` images of 112 px."""
         return max(at_112_px * 112**2 // max(self.preprocessing.input_size, 112) ** 2, 1)
 
     def normalise(self, pixels: Pixels) -> Tensor:
@@ -61,7 +63,7 @@ def pick_device(choice: str) -> torch.device:
 
 @contextmanager
 def tensor_cores() -> Iterator[None]:
-    """Quicker products on CUDA, for gradients alone: scores must be in true float32."""
+    """Allows TF32 products on CUDA. For gradients alone: scores must be in true float32."""
     before = torch.backends.cuda.matmul.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = True
     try:

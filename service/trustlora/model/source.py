@@ -21,6 +21,8 @@ _TOKENIZER_FILES = [
 
 @dataclass(frozen=True)
 class Source:
+    """A backbone's checkpoint files, in a local folder or in the hub's cache."""
+
     name: str
     revision: str | None
     """The hub's commit, or None for a local folder."""
@@ -39,7 +41,7 @@ class Source:
         return digest.hexdigest()
 
     def with_tokenizer(self) -> "Source":
-        """Only training needs one, so it is fetched apart."""
+        """This source, once its tokenizer is fetched too. Only training needs one."""
         if self.revision is not None:
             _download(self.name, self.revision, _TOKENIZER_FILES)
         if not any((self.folder / name).exists() for name in _VOCABULARIES):
@@ -65,7 +67,7 @@ def local_source(folder: Path) -> Source:
 
 
 def hub_source(name: str, revision: str | None = None) -> Source:
-    """Downloads on first use, with progress bars. A cached revision needs no network."""
+    """A checkpoint from the hub, downloaded on first use. A cached revision needs no network."""
     if revision is not None:
         weights = huggingface_hub.try_to_load_from_cache(
             name, "model.safetensors", revision=revision

@@ -1,0 +1,1 @@
+"""Training: `fit` makes a model, `adapt` one more adapter, and `merge` one adapter from several."""

@@ -38,6 +38,8 @@ from trustlora.training.task import task_loss
 
 
 class AdaptOptions(BaseModel):
+    """The validated options of `trustlora adapt`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: Path

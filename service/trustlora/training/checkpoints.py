@@ -13,13 +13,18 @@ from trustlora.errors import Conflict
 
 
 class Checkpoints:
+    """The `<out>.partial` folder of one run, with the recipe that it was started with."""
+
     def __init__(self, out: Path) -> None:
         out = out.resolve()
         self.folder = out.with_name(f"{out.name}.partial")
         self._recipe = self.folder / "recipe.json"
 
     def claim(self, recipe: dict[str, object]) -> bool:
-        """True if there is a run to resume. One with another recipe is never mixed in."""
+        """Takes the folder for this recipe, and returns whether there is a run to resume.
+
+        A run with another recipe is refused, never mixed in.
+        """
         if not self._recipe.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
             unfinished = self._recipe.with_suffix(".tmp")

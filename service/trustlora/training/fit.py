@@ -42,7 +42,7 @@ _Record = dict[str, int | float | str]
 
 
 def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> Model | None:
-    """None for a dry run."""
+    """Trains, calibrates and saves a model. Returns it, or None for a dry run."""
     _check_destination(options)
     inputs = list_inputs(options, say)
     start = start_network(options, inputs, say)
@@ -124,7 +124,10 @@ def _save(
 
 
 def _clear(out: Path) -> None:
-    """The manifest goes first and comes back last, so a half-written folder is never a model."""
+    """Empties a model folder of its manifests and calibrations.
+
+    The manifest goes first and comes back last, so a half-written folder is never a model.
+    """
     earlier = []
     for name in (MANIFEST_FILE, PREVIOUS_MANIFEST_FILE):
         with suppress(InvalidModel):
@@ -144,7 +147,7 @@ def _model(
     score: ScoreName,
     record: _Record,
 ) -> Model:
-    """Without its calibration, which is added as that is saved."""
+    """The model without its calibration, which is added as that is saved."""
     network, delta = start.network, learnt.task_delta or Adapter({})
     adapters_out = (options.adapters_out or options.out / "adapters").resolve()
     adapters_path = Path(os.path.relpath(adapters_out, options.out.resolve()))

@@ -30,6 +30,8 @@ NAMES_ALONE = (
 
 @dataclass(frozen=True)
 class Workload:
+    """How much computing a training method needs, for the estimate of its time."""
+
     forward: float
     """Images through the network."""
     trained: float
@@ -74,7 +76,7 @@ def _class_table(labels: list[str], splits: Splits) -> list[str]:
 
 
 def describe_time(network: Network, work: Workload, calibration_images: float) -> str:
-    """From the speed of a few images on this machine."""
+    """A sentence on how long the run should take, from timing a few images."""
     forward = work.forward + calibration_images
     seconds = work.other_seconds + forward * _seconds_per_image(network, train=False)
     if work.trained:

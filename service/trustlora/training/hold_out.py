@@ -18,12 +18,16 @@ _MOST_SPARE = 20_000
 
 
 def ample_size(images: int, max_risk: float) -> int:
+    """The number of calibration images beyond which more would gain little."""
     for_the_risk = _AMPLE_ERRORS / max_risk / CERTIFYING_SHARE
     return math.ceil(max(for_the_risk, min(_SPARE_SHARE * images, _MOST_SPARE)))
 
 
 def calibration_size(images: int, max_risk: float) -> int:
-    """More than the usual share only where that brings `max_risk` within reach."""
+    """How many of `images` to hold out for calibration.
+
+    It is more than the usual share only where that brings `max_risk` within reach.
+    """
     flawless = fewest_accepted(max_risk) / CERTIFYING_SHARE
     size = min(ample_size(images, max_risk), _USUAL_SHARE * images)
     if flawless <= _LARGEST_SHARE * images:
@@ -33,7 +37,10 @@ def calibration_size(images: int, max_risk: float) -> int:
 
 
 def hold_out(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
-    """(kept, held out): about `share` of each class, in whole groups. Each class keeps an image."""
+    """Splits examples into (kept, held out), with about `share` of each class held out.
+
+    Groups stay whole, and each class keeps an image.
+    """
     random = np.random.default_rng(seed)
     _, leaders, groups = np.unique(examples.groups, return_index=True, return_inverse=True)
     _, classes, kept = np.unique(examples.labels, return_inverse=True, return_counts=True)

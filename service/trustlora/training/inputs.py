@@ -12,6 +12,8 @@ from trustlora.training.options import FitOptions
 
 @dataclass(frozen=True)
 class Inputs:
+    """The image files of a `fit`, listed by their use but not yet read."""
+
     classes: list[str]
     """DATA's own, without those held out as unknown."""
     unknown_classes: list[str]

@@ -25,6 +25,8 @@ _WARM_UP_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Batch:
+    """One step's augmented views, with their `(n,)` labels on the device."""
+
     views: list[Pixels]
     labels: Tensor
     position: int
@@ -37,6 +39,8 @@ Loss = Callable[[Batch], Tensor]
 
 @dataclass(frozen=True)
 class Stage:
+    """One run of the training loop: what it trains, on which loss, and for how long."""
+
     name: str
     trained: nn.Module
     backward: Callable[[Batch], float]
@@ -48,13 +52,16 @@ class Stage:
 
 
 def piece_size(network: Network) -> int:
-    """A CPU runs faster on pieces of a batch whose activations fit its cache."""
+    """The micro-batch size. A CPU runs faster on pieces whose activations fit its cache."""
     is_large = network.preprocessing.input_size > 80
     return 8 if network.device.type == "cpu" and is_large else BATCH_SIZE
 
 
 def rows_at(position: int, length: int, count: int, seed: int) -> np.ndarray:
-    """A slice of an endless run of shuffled epochs. It needs no state, so resuming is free."""
+    """`length` row numbers from an endless run of shuffled epochs, starting at `position`.
+
+    It needs no state, so resuming is free.
+    """
     epoch, offset = divmod(position, count)
     epochs = range(epoch, epoch + math.ceil((offset + length) / count))
     orders = [_shuffled(count, seed, number) for number in epochs]
@@ -74,6 +81,7 @@ def favour_rare_classes(examples: Examples) -> Examples:
 
 
 def train(stage: Stage, examples: Examples, checkpoint: Path, progress: Progress) -> None:
+    """Runs a stage with AdamW, resuming from `checkpoint` if that exists."""
     steps = math.ceil(stage.epochs * len(examples) / stage.batch_size)
     examples = favour_rare_classes(examples)
     parameters = [p for p in stage.trained.parameters() if p.requires_grad]
@@ -105,6 +113,7 @@ def _batch(stage: Stage, examples: Examples, step: int, device: torch.device) ->
 
 
 def backward_in_pieces(network: Network, lora: TrainableLora, loss: Loss, batch: Batch) -> float:
+    """Accumulates a batch's gradients over micro-batches, and returns its loss."""
     size, total = piece_size(network), 0.0
     with lora.attached(network.backbone):
         for start in range(0, len(batch.views), size):

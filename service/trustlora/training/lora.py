@@ -15,7 +15,10 @@ from trustlora.model.backbone import Backbone
 
 
 class TrainableLora(nn.Module):
-    """A starts as a random projection and B as zero, so training starts from the frozen network."""
+    """LoRA factors as parameters, for every adaptable layer but the one that reads the image.
+
+    A starts as a random projection and B as zero, so training starts from the frozen network.
+    """
 
     def __init__(self, backbone: Backbone, rank: int, *, train_a: bool, seed: int) -> None:
         super().__init__()
@@ -34,7 +37,10 @@ class TrainableLora(nn.Module):
 
     @contextmanager
     def attached(self, backbone: Backbone) -> Iterator[None]:
-        """For one optimiser step, since layers are merged as it is entered."""
+        """Runs the backbone with these factors, and with gradients for them.
+
+        It lasts for one optimiser step, since layers are merged as it is entered.
+        """
         with ExitStack() as undo:
             for name, a, b in zip(self._names, self.a, self.b, strict=True):
                 layer = backbone.layer(name)
@@ -52,7 +58,7 @@ class TrainableLora(nn.Module):
 
     @contextmanager
     def frozen(self, backbone: Backbone) -> Iterator[None]:
-        """Plain merged weights, for passes that need only the images' gradients."""
+        """Runs the backbone on plain merged weights, where only the images need gradients."""
         layers = list(map(backbone.layer, self._names))
         own = [layer.weight.data for layer in layers]
         try:
@@ -74,8 +80,10 @@ def _merged(layer: nn.Linear | nn.Conv2d, a: Tensor, b: Tensor) -> Tensor:
 
 
 class _MergedLinear(torch.autograd.Function):
-    """y = x·(W + B·A)ᵀ in one product. On a CPU a separate branch costs a fifth more, in memory
-    traffic."""
+    """A linear layer with LoRA, y = x·(W + B·A)ᵀ, as one product.
+
+    On a CPU a separate branch costs a fifth more, in memory traffic.
+    """
 
     @staticmethod
     def forward(
@@ -99,7 +107,9 @@ def _as_kernel(weight: Tensor) -> Tensor:
 
 
 def _merged_conv(layer: nn.Conv2d, merged: Tensor, a: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    """For a frozen A. The merged kernel gives the output and x's gradient. A·x serves B alone."""
+    """A convolution with a frozen A. The merged kernel gives the output and x's gradient, and A·x
+    serves B alone.
+    """
     projected = layer._conv_forward(x.detach(), a, None)
     return _GradientForB.apply(layer._conv_forward(x, merged, layer.bias), projected, b)
 
@@ -122,7 +132,7 @@ class _GradientForB(torch.autograd.Function):
 def add_branch(
     a: Tensor, b: Tensor, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor
 ) -> Tensor:
-    """With `a` and `b` given, a forward hook."""
+    """Adds B·A·x to a layer's output. With `a` and `b` given, it is a forward hook."""
     if isinstance(layer, nn.Conv2d):
         narrow = layer._conv_forward(inputs[0], a, None)
         return output + functional.conv2d(narrow, b[:, :, None, None])

@@ -30,7 +30,7 @@ _AUGMIX_VIEWS = 3
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """Besides the network's head, which is changed in place."""
+    """What a method has learnt, besides the network's head, which it changes in place."""
 
     task_delta: Adapter | None = None
     adapters: dict[str, Adapter] = field(default_factory=dict)
@@ -38,8 +38,10 @@ class TrainingResult:
 
 
 class Method(Protocol):
+    """A training method: `plan` checks the data and sizes the work, and `train` does it."""
+
     score: ScoreName
-    """New tenants'."""
+    """The score that the model's new tenants start with."""
 
     def plan(self, splits: Splits) -> Workload: ...
 
@@ -54,6 +56,8 @@ def method_for(options: FitOptions, start: Start) -> Method:
 
 @dataclass
 class TrustLora:
+    """The default method: a head and a task delta, then the covariate and semantic adapters."""
+
     options: FitOptions
     start: Start
     score: ScoreName = "fused"
@@ -79,6 +83,8 @@ class TrustLora:
 
 @dataclass
 class Sagd:
+    """Adversarial training with SaGD, scored by nearest neighbours."""
+
     options: FitOptions
     start: Start
     score: ScoreName = "knn"
@@ -106,6 +112,8 @@ class Sagd:
 
 
 class PromptTuning:
+    """A text head from the class names, with its prompt tuned on any training images."""
+
     score: ScoreName = "gl_mcm"
 
     def __init__(self, options: FitOptions, start: Start) -> None:

@@ -25,6 +25,8 @@ _ONLY_FOR = {
 
 
 class FitOptions(BaseModel):
+    """The validated options of `trustlora fit`, with the chosen method's defaults filled in."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     method: MethodName

@@ -12,13 +12,16 @@ _SECONDS_BETWEEN = 30
 
 
 class StageCheckpoint:
+    """A module's weights and its optimiser's state, saved to one file now and then."""
+
     def __init__(self, path: Path, trained: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        """Restores both from `path`, if it exists."""
+        """Restores the module and the optimiser from `path`, if it exists."""
         self._path, self._trained, self._optimizer = path, trained, optimizer
         self.first_step = self._restore() if path.exists() else 0
         self._saved_at = time.monotonic()
 
     def save_if_due(self, steps: int, *, is_last: bool) -> None:
+        """Saves after the last step, and otherwise at most every `_SECONDS_BETWEEN`."""
         if not is_last and time.monotonic() - self._saved_at < _SECONDS_BETWEEN:
             return
         tensors = {f"weights/{name}": value for name, value in self._trained.state_dict().items()}

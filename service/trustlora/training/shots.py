@@ -13,7 +13,10 @@ FEWEST_TO_CALIBRATE = 48
 
 
 def take_shots(data: Examples, options: FitOptions) -> tuple[Examples, Examples]:
-    """(the shots, the others). Shots come from half of a class's groups, if those have enough."""
+    """Splits the data into (the few shots of each class, the others).
+
+    Shots come from half of a class's groups, if those have enough.
+    """
     random, is_shot = np.random.default_rng(options.seed), np.zeros(len(data), bool)
     for label in () if options.method == "zero-shot" else np.unique(data.labels):
         rows = random.permutation(np.flatnonzero(data.labels == label))
@@ -31,7 +34,10 @@ def no_more_than_ample(examples: Examples, options: FitOptions) -> Examples:
 
 
 def with_augmented_copies(examples: Examples, seed: int) -> Examples:
-    """Shifted copies, each in its original's group, until there are enough for an estimate."""
+    """The examples and shifted copies of them, until there are enough for an estimate.
+
+    Each copy is in its original's group.
+    """
     random = np.random.default_rng([seed, 10])
     rounds = math.ceil(FEWEST_TO_CALIBRATE / len(examples)) - 1
     copies = examples.take(np.tile(np.arange(len(examples)), rounds))

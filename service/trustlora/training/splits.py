@@ -35,8 +35,10 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Splits:
+    """The images of a `fit`, divided into those that train, calibrate and test."""
+
     training: Examples
-    """For a classifier that is kept whole, the images that it may have been trained on."""
+    """The images to train on, or those that a classifier kept whole may have been trained on."""
     outliers: Examples
     synthetic_outliers: bool
     held_out: HeldOut
@@ -126,7 +128,7 @@ def _label_numbers(inputs: Inputs, labels: list[str], options: FitOptions) -> di
 def _hold_out(
     data: Examples, validation: Examples, options: FitOptions, trains: bool
 ) -> tuple[Examples, Examples]:
-    """The validation images, and as many of the others as it takes."""
+    """Splits into (training, calibration), which has the validation images and enough others."""
     total, max_risk = len(data) + len(validation), options.defaults.max_risk
     if options.held_out is not None:
         wanted = options.held_out * total

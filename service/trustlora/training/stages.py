@@ -25,6 +25,8 @@ ADAPTER_LEARNING_RATE = 7e-4
 
 @dataclass(frozen=True)
 class Trainer:
+    """Runs TrustLoRA's stages on one network and one set of examples."""
+
     network: Network
     examples: Examples
     seed: int
@@ -47,6 +49,7 @@ class Trainer:
         return delta
 
     def adapters(self, outliers: Examples, epochs: float) -> dict[str, Adapter]:
+        """Trains the covariate and the semantic adapter, and returns them by name."""
         covariate = partial(covariate_loss, self.network)
         semantic = partial(semantic_loss, self.network, outliers, self.seed + 3)
         return {
@@ -65,7 +68,10 @@ class Trainer:
         *,
         train_a: bool = False,
     ) -> Adapter:
-        """Adapters with different numbers project onto different random directions."""
+        """Trains one adapter on the frozen base.
+
+        Adapters with different numbers project onto different random directions.
+        """
         seed = self.seed + number
         lora = TrainableLora(self.network.backbone, rank, train_a=train_a, seed=seed)
         self._train(Stage(name, lora, self._backward(lora, loss), learning_rate, epochs, seed))

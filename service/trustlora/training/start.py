@@ -26,6 +26,8 @@ _ROUNDING = 0.03
 
 @dataclass(frozen=True)
 class Start:
+    """The network before training, with its backbone's origin and its class names."""
+
     network: Network
     reference: BackboneReference
     labels: list[str]
@@ -109,7 +111,9 @@ def _labels_to_keep(
 
 
 def _check_preprocessing(backbone: Backbone, network: Network) -> None:
-    """A classifier's answers stay its own only if it sees what its publisher's transform gives."""
+    """Refuses a classifier whose publisher's transform we cannot match, as its answers would
+    change.
+    """
     coarse = np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)
     probe = Image.fromarray(coarse).resize((400, 300), Image.Resampling.BICUBIC)
     ours = network.normalise(network.preprocessing.view(probe)[None])

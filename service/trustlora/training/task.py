@@ -32,6 +32,7 @@ def some_of_each_class(examples: Examples, most: int, seed: int) -> Examples:
 
 @torch.no_grad()
 def features_of(network: Network, examples: Examples, title: str, progress: Progress) -> Floats:
+    """The examples' features, `(n, width)`."""
     batches = progress.track(examples.batches(BATCH_SIZE), description=title)
     pixels = map(network.preprocessing.batch, batches)
     return np.concatenate([network(batch)[1].cpu().numpy() for batch in pixels])
@@ -39,7 +40,7 @@ def features_of(network: Network, examples: Examples, title: str, progress: Prog
 
 @torch.no_grad()
 def start_head(network: Network, examples: Examples, seed: int, progress: Progress) -> None:
-    """Fit the head on frozen features first: a random head's gradients would distort them."""
+    """Fits the head on frozen features first, as a random head's gradients would distort them."""
     classes = network.head.out_features
     chosen = some_of_each_class(examples, max(PROBE_IMAGES // classes, 5), seed)
     features = features_of(network, chosen, "Starting the head", progress)

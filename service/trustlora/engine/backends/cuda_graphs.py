@@ -18,12 +18,13 @@ from trustlora.engine.packed import PackedTensors
 
 Pass = Callable[[], Outputs]
 Record = Callable[[Pass], Pass]
-"""Gives a replay, which always returns the same tensors."""
+"""Captures a pass and returns its replay, which always returns the same tensors."""
 
 _MOST_BANK_SHAPES = 8
 
 
 def cuda_recorder() -> Record:
+    """A `Record` that captures CUDA graphs, all in one memory pool."""
     pool = torch.cuda.graph_pool_handle()
     # cuBLAS keeps a workspace for each stream. On a stream that another recorder had used, it
     # would lie in that one's pool, and be freed with it.
@@ -63,6 +64,8 @@ class _Slot:
 
 
 class GraphRunner:
+    """A `Runner` that records a graph for each of `sizes` on first use, and then replays it."""
+
     def __init__(self, network: FastNetwork, sizes: Sequence[int], record: Record) -> None:
         self.network = network
         self._sizes = sizes

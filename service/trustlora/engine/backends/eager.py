@@ -1,4 +1,4 @@
-"""What runs one pass: the interface, and eager torch."""
+"""The `Runner` interface, and its implementation in eager torch."""
 
 from typing import Protocol
 
@@ -11,7 +11,11 @@ from trustlora.engine.packed import PackedTensors
 
 
 class Runner(Protocol):
-    """Pixels are 8-bit, channels last, on the device."""
+    """Runs one forward pass. Pixels are 8-bit, `(n, size, size, 3)`, on the device.
+
+    `merged` runs every image on one mix's merged weights. `per_row` runs the base with a bank of
+    adapters, and `(n, adapters)` coefficients.
+    """
 
     network: FastNetwork
 
@@ -23,12 +27,14 @@ class Runner(Protocol):
 
 
 def warmed_sizes(most: int) -> list[int]:
-    """A GPU tunes or records each new shape, so batches are padded up to one of these."""
+    """The batch sizes to pad up to, since a GPU tunes or records each new shape."""
     sizes = (1, 2, 4, 8, 12, 16, 24, 32, *range(48, 128, 16), *range(128, most, 64))
     return [size for size in sizes if size < most] + [most]
 
 
 class EagerRunner:
+    """A `Runner` that calls the torch module directly."""
+
     def __init__(self, network: FastNetwork) -> None:
         self.network = network
 

@@ -47,8 +47,10 @@ class _Session:
 
 
 class OnnxRunner:
+    """A `Runner` on ONNX Runtime, with one session for merged passes and one for unmerged."""
+
     def __init__(self, network: FastNetwork, threads: int, sizes: Sequence[int] = ()) -> None:
-        """With `sizes`, each batch is padded up to one of them."""
+        """Exports the network. With `sizes`, each batch is padded up to one of them."""
         self.network = network
         self._threads = threads
         self._sizes = sizes
@@ -70,7 +72,7 @@ class OnnxRunner:
 
     @cached_property
     def _per_row(self) -> _Session:
-        """Not made at once, since this back end may lose to another and be dropped."""
+        """The unmerged session, made on first use, since this back end may lose to another."""
         return _Session(onnx_export.export_per_row(self.network), self.network, self._threads)
 
     def _padded(self, rows: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class _PerRow(_Merged):
 
 
 def idle_branch(weight: Tensor, images: int, rank: int = 1) -> Branch:
-    """For a layer that no adapter in the pass changes."""
+    """A branch of zeros, for a layer that no adapter in the pass changes."""
     shapes = (rank, *weight.shape[1:]), (len(weight), rank), (images, rank)
     return Branch(*map(weight.new_zeros, shapes))
 

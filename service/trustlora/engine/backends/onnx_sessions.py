@@ -16,6 +16,7 @@ def installed_wheels() -> list[str]:
 
 
 def why_unusable(device: torch.device) -> str | None:
+    """Why ONNX Runtime cannot run on this device, with the cure, or None if it can."""
     wheels, extra = installed_wheels(), "gpu" if device.type == "cuda" else "cpu"
     if len(wheels) > 1:
         return (

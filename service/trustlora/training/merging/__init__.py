@@ -1,0 +1,1 @@
+"""Merging the adapters of several image sources into one."""

@@ -34,6 +34,8 @@ MergeMethod = Literal[Objective, "uniform", "ties"]
 
 @dataclass(frozen=True)
 class Merged:
+    """A merged adapter, and the coefficients that made it."""
+
     adapter: Adapter
     coefficients: torch.Tensor | None
     """As `learn_coefficients` gives them. TIES has none."""
@@ -41,7 +43,7 @@ class Merged:
 
 @dataclass(frozen=True)
 class Closeness:
-    """Of a merge to one expert, on that expert's images."""
+    """How closely a merge agrees with one expert, on that expert's images."""
 
     same_label: float
     divergence: float
@@ -55,7 +57,10 @@ def sample_source(
     seed: int,
     say: Callable[[str], None],
 ) -> list[Pixels]:
-    """Without the model's calibration images, which must not help to choose what they certify."""
+    """At most `most` random views of one source's images.
+
+    It skips the model's calibration images, which must not help to choose what they certify.
+    """
     views: list[Pixels] = []
     calibrated = set(read_fingerprints(model).calibrated.tolist())
     for row in np.random.default_rng(seed).permutation(len(entries)):
@@ -77,6 +82,8 @@ def sample_source(
 
 
 class Merger:
+    """Merges several sources' adapters, and measures the result against each of them."""
+
     def __init__(
         self,
         network: Network,

@@ -13,6 +13,7 @@ _TIES_DENSITY = 0.2
 
 
 def weighted_sum(adapters: Sequence[Adapter], g: Tensor) -> Adapter:
+    """Σ g_k·Δ_k as one adapter. `g` is `(1, adapters)`, or has a row for each layer."""
     factors = {}
     for row, name in enumerate(adapted_layers(adapters)):
         if pair := weighted_factors(name, zip(adapters, g[row % len(g)], strict=True)):

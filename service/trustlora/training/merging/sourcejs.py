@@ -34,11 +34,13 @@ _PULL_TO_UNIFORM = 0.01
 
 @dataclass(frozen=True)
 class Expert:
+    """One source's adapter, with that source's images and the adapter's logits on them."""
+
     adapter: Adapter
     pixels: Pixels
-    """Its source's images, at the network's input size."""
+    """`(n, size, size, 3)`, at the network's input size."""
     logits: Tensor
-    """Its own, on those."""
+    """`(n, classes)`."""
 
 
 def adapted_layers(adapters: Sequence[Adapter]) -> list[str]:
@@ -46,7 +48,7 @@ def adapted_layers(adapters: Sequence[Adapter]) -> list[str]:
 
 
 def source_loss(objective: Objective, merged: Tensor, expert: Tensor) -> Tensor:
-    """The mean over some images, from logits."""
+    """The objective's mean over some images, from the merge's and the expert's logits."""
     if objective == "sourcejs":
         return jensen_shannon(torch.stack([expert, merged]))
     return -(merged.softmax(1) * merged.log_softmax(1)).sum(1).mean()
@@ -62,7 +64,7 @@ def learn_coefficients(
     seed: int,
     progress: Progress,
 ) -> Tensor:
-    """A column for each expert. There is one row, or one for each of the `adapted_layers`."""
+    """Learns g, which is `(1, experts)`, or with `per_layer` `(adapted layers, experts)`."""
     adapters, count = [expert.adapter for expert in experts], len(experts)
     shape = len(adapted_layers(adapters)) if per_layer else 1, count
     g = nn.Parameter(torch.full(shape, 1 / count, device=network.device))

@@ -24,6 +24,7 @@ def background_loss(patch_logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def aligned(inside: Tensor, outside: Tensor) -> Tensor:
+    """GaCoOp's direction: G_i (`inside`), less any part of it that opposes G_o (`outside`)."""
     # In float32 a small G_o's squared length would round to nothing.
     exact, other = inside.double(), outside.double()
     overlap = (exact * other).sum()

@@ -23,6 +23,8 @@ _PROMPTS_AT_ONCE = 32
 
 
 class TextTower:
+    """A frozen text encoder that embeds each class's name after a context `(tokens, width)`."""
+
     def __init__(self, source: Source, labels: Sequence[str], device: torch.device) -> None:
         self._model, self._tokenizer = _load(source.with_tokenizer())
         self._model.to(device)
@@ -36,15 +38,16 @@ class TextTower:
 
     @property
     def template(self) -> Tensor:
-        """The context that asks nothing to be learnt."""
+        """The context "a photo of a", which needs no tuning."""
         return self._embedding.weight[self._tokens(_TEMPLATE)]
 
     @property
     def start(self) -> Tensor:
+        """The context that tuning starts from."""
         return self._embedding.weight[self._tokens(_START)[-CONTEXT_TOKENS:]]
 
     def __call__(self, context: Tensor) -> Tensor:
-        """A unit vector for each class."""
+        """`(classes, width)`: a unit vector for each class."""
         rows = [[*self._opening, *[self._end] * len(context), *n, self._end] for n in self._names]
         # SigLIP reads the last position of a text that is padded in full. CLIP reads the end mark.
         length = max(map(len, rows)) if self.is_clip else self._length
@@ -58,7 +61,9 @@ class TextTower:
         return torch.cat([encode(piece, context) for piece in ids.split(_PROMPTS_AT_ONCE)])
 
     def for_gradients(self, context: Tensor) -> Tensor:
-        """Roughly the same vectors. A CPU with bfloat16 tunes nearly three times as fast in it."""
+        """The class vectors, in bfloat16 on a CPU that has it, which tunes nearly three times as
+        fast.
+        """
         with torch.autocast("cpu", torch.bfloat16, enabled=context.is_cpu and has_bfloat16()):
             return self(context).float()
 

@@ -25,7 +25,10 @@ _CLIP_RATE, _SIGLIP_RATE = 0.002, 0.2
 
 @dataclass(frozen=True)
 class Embeddings:
-    """Unit vectors. The patches' are in float16, as they are hundreds to an image."""
+    """Images as unit vectors: features `(n, width)` and patches `(n, patches, width)`.
+
+    The patches are in float16, as there are hundreds to an image.
+    """
 
     features: Tensor
     patches: Tensor
@@ -46,6 +49,8 @@ def embed(network: Network, examples: Examples, progress: Progress) -> Embedding
 
 
 class Prompt(nn.Module):
+    """The context that is being tuned, with counts of its steps."""
+
     steps: Tensor
     conflicts: Tensor
     """The steps in which G_i and G_o opposed each other."""
@@ -58,7 +63,7 @@ class Prompt(nn.Module):
 
 
 def gradients(text: TextTower, context: Tensor, shots: Embeddings, rows: Tensor) -> list[Tensor]:
-    """G_i and G_o."""
+    """G_i and G_o: the context's gradients of the classification loss and of the regulariser."""
     classes, labels = text.scale * text.for_gradients(context).T, shots.labels[rows]
     losses = (
         functional.cross_entropy(shots.features[rows] @ classes, labels),

@@ -1,0 +1,1 @@
+"""SaGD: adversarial training whose rejection of unknown classes withstands small perturbations."""

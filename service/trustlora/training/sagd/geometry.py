@@ -35,7 +35,7 @@ def into_ball(features: Tensor) -> Tensor:
 
 
 def poincare_distances(points: Tensor) -> Tensor:
-    """Between every pair: arcosh(1 + 2‖x − y‖² / ((1 − ‖x‖²)(1 − ‖y‖²)))."""
+    """`(n, n)` distances in the ball: arcosh(1 + 2‖x − y‖² / ((1 − ‖x‖²)(1 − ‖y‖²)))."""
     squares = points.square().sum(1)
     gaps = squares[:, None] + squares - 2 * points @ points.T
     # The same by arsinh, whose gradient stays finite where two points meet.
@@ -43,7 +43,7 @@ def poincare_distances(points: Tensor) -> Tensor:
 
 
 def hyperbolic_loss(features: Tensor, labels: Tensor) -> Tensor:
-    """Supervised contrastive (arXiv 2004.11362), by distance in the ball."""
+    """The supervised contrastive loss (arXiv 2004.11362), by distance in the ball."""
     nearness = -poincare_distances(into_ball(features.double())) / _BALL_TEMPERATURE
     log_p = nearness - _without_diagonal(nearness).logsumexp(1, keepdim=True)
     fellows = (labels[:, None] == labels).fill_diagonal_(False)

@@ -35,6 +35,8 @@ _FEWEST_IMAGES_A_STEP = 8
 
 @dataclass(frozen=True)
 class Recipe:
+    """SaGD's hyperparameters. Its perturbation, geometry and sharpness can each be turned off."""
+
     epsilon: int
     epochs: float
     perturbation: LabelPerturbation | None = "jitter"
@@ -45,6 +47,8 @@ class Recipe:
 
 
 class Objective(nn.Module):
+    """SaGD's loss, with all that it trains: the LoRA factors, the head and the class prototypes."""
+
     prototypes: Tensor
 
     def __init__(self, network: Network, recipe: Recipe, images: int, seed: int) -> None:
