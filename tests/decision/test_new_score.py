@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,12 @@ from scipy.special import logsumexp
 import trustlora
 from tests.support import pictures
 from tests.support.running import assert_refused, run_cli, serving, serving_process
+from trustlora.calibration.sets import CalibrationSet
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.mix import Mix, coefficients
+from trustlora.model.manifest import read_manifest
+from trustlora.tenants.plan import Planner
+from trustlora.tenants.policy import Policy
 
 ENERGY = '''\
 """Negative free energy (arXiv 2010.03759): the log-sum-exp of the logits."""
@@ -73,6 +78,16 @@ def test_a_model_whose_tables_lack_it_names_the_cure(model_folder, tmp_path):
         assert_refused(refusal, 422, "no energy score", "`trustlora calibrate` adds it")
 
 
+def test_a_stored_policy_whose_tables_lack_its_score_rejects_everything(model):
+    older = {m: replace(t, scores={"fused": t.scores["fused"]}) for m, t in model.tables.items()}
+    policy = Policy(max_risk=0.2, score="msp")
+    plan = Planner(model).plan(policy, model.adapters, CalibrationSet("tenant", older))
+    assert "own calibration has no msp score" in plan.policy_error
+    outputs = model.network(np.zeros((1, 28, 28, 3), np.uint8))
+    (verdict,) = plan.decider.decide(*(output.numpy() for output in outputs))
+    assert verdict.reason == "uncalibrated"
+
+
 def test_after_calibrate_it_is_served_certified_and_evaluated(model, model_folder, tmp_path):
     folder = shutil.copytree(model_folder, tmp_path / "model")
     new = pictures.write_dataset(tmp_path / "new", 120, 80, seed=5)
@@ -85,8 +100,10 @@ def test_after_calibrate_it_is_served_certified_and_evaluated(model, model_folde
         client.policy("own", alpha=0.5)
     assert run_cli(*calibrate, "--tenant", "own", "--state-dir", tmp_path).code == 0
 
+    before = read_manifest(folder).held_out.digest
     finished = run_with_energy(*calibrate)
     assert finished.returncode == 0, finished.stderr
+    assert read_manifest(folder).held_out.digest == before, "the stored table would not be found"
     with serving_with_energy(folder, tmp_path) as (_, client, _):
         assert client.get("/v1/model").json()["scores"] == ["fused", "msp", "energy"]
         schemas = client.get("/openapi.json").json()["components"]["schemas"]
