@@ -57,9 +57,10 @@ def signals(logits: Floats, features: Floats, means: Floats, directions: Floats)
     """
     logits, features = np.asarray(logits, np.float64), np.asarray(features, np.float64)
     ranked = np.sort(logits, axis=1)
-    centred = ranked - ranked.mean(axis=1, keepdims=True)
+    # This runs on every request, and on a few rows `mean` and `norm` cost more than plain sums.
+    centred = ranked - ranked.sum(axis=1, keepdims=True) / ranked.shape[1]
     log_p = ranked - _log_sum(ranked)[:, None]
-    lengths = np.linalg.norm(features, axis=1)
+    lengths = np.sqrt((features * features).sum(axis=1))
     points, centres = features / (lengths[:, None] + 1e-12), means[logits.argmax(axis=1)]
     offsets = points - centres
     unexplained = offsets - offsets @ directions.T @ directions
