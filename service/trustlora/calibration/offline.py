@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-import numpy as np
 from rich.progress import Progress
 
 from trustlora.calibration.held_out import HeldOut
@@ -19,15 +19,20 @@ from trustlora.model.folder import Model
 from trustlora.model.network import Network
 from trustlora.trust.executor import run_trust
 
-Memory = Callable[[str, Callable[[], Outputs]], Outputs]
+OutputCache = Callable[[str, Callable[[], Outputs]], Outputs]
 """Given a name and a way to compute outputs, it may return those that it kept earlier."""
 
 
 class OfflineRunner:
+    """Runs images through the float32 network for a command, and makes tables from them."""
+
     def __init__(
-        self, network: Network, progress: Progress, remember: Memory = lambda _, compute: compute()
+        self,
+        network: Network,
+        progress: Progress,
+        cached: OutputCache = lambda _, compute: compute(),
     ) -> None:
-        self._remember = remember
+        self._cached = cached
         self._backend = ReferenceRunner(network)
         self._preprocessing = network.preprocessing
         self._progress = progress
@@ -38,25 +43,17 @@ class OfflineRunner:
             self._size, self._trust_size = map(network.images_at_once, (128, 32))
 
     def run(self, description: str, mix: Mix, views: Iterable[Pixels], count: int) -> Outputs:
-        bar = self._progress.add_task(description, total=count)
-
-        def run_batch(batch: list[Pixels]) -> Outputs:
-            outputs = self._backend.run(mix, self._preprocessing.batch(batch))
-            self._progress.advance(bar, len(batch))
-            return outputs
-
-        return run_in_batches(run_batch, views, self._size)
+        """The network's outputs under `mix`, for `count` views."""
+        tracked = self._progress.track(views, count, description=description)
+        return self._in_batches(partial(self._backend.run, mix), tracked, self._size)
 
     def trust(self, description: str, mix: Mix, views: Iterable[Pixels], count: int) -> Outputs:
-        """Scores, and the steps that each took."""
-        bar = self._progress.add_task(description, total=count)
+        """The views' TRUST scores, and the steps that each took."""
+        tracked = self._progress.track(views, count, description=description)
+        return self._in_batches(partial(run_trust, self._backend, mix), tracked, self._trust_size)
 
-        def run_batch(batch: list[Pixels]) -> Outputs:
-            scores, steps = run_trust(self._backend, mix, self._preprocessing.batch(batch))
-            self._progress.advance(bar, len(batch))
-            return scores, steps.astype(np.float64)
-
-        return run_in_batches(run_batch, views, self._trust_size)
+    def _in_batches(self, run: Callable[..., Any], views: Iterable[Pixels], size: int) -> Outputs:
+        return run_in_batches(lambda some: run(self._preprocessing.batch(some)), views, size)
 
     def tables(
         self,
@@ -68,9 +65,11 @@ class OfflineRunner:
         *,
         keeps_images: bool = True,
     ) -> dict[str, Table]:
-        """The first mix, which most tenants stay on, always gets all the images.
+        """A table for each of `mixes`, by name.
 
-        It also gets a TRUST reference. So do the others, where no images are kept to make one from.
+        The first mix, which most tenants stay on, gets all the images, and the others `later_share`
+        of them. The first also gets a TRUST reference. So do the others, where no images are kept
+        to make one from.
         """
         # On a vision-language model it would take longer than all the rest, so it waits for a use.
         wants_trust = not model.network.head.reads_patches
@@ -79,11 +78,11 @@ class OfflineRunner:
             images = held_out.first(later_share) if tables else held_out
             mix = Mix.of(model.digest, adapters, chosen)
             run = partial(self.run, f"Calibrating {name}", mix, images.views(), len(images))
-            outputs = self._remember(f"{mix.id}-{len(images)}", run)
+            outputs = self._cached(f"{mix.id}-{len(images)}", run)
             tables[name] = make_table(model, mix, chosen, images, outputs)
             if (len(tables) == 1 and wants_trust) or not keeps_images:
                 few = held_out.for_trust()
                 run = partial(self.trust, f"TRUST at {name}", mix, few.views(), len(few))
-                scores, _ = self._remember(f"{mix.id}-trust", run)
+                scores, _ = self._cached(f"{mix.id}-trust", run)
                 tables[name] = replace(tables[name], trust=TrustReference(TRUST, scores, few.kinds))
         return tables

@@ -13,7 +13,7 @@ import numpy as np
 from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.held_out_file import open_held_out, parse_index
 from trustlora.datasets.views import ViewFile
-from trustlora.decision.table import Table
+from trustlora.decision.table import Table, shared_scores
 from trustlora.errors import InvalidModel, Unavailable
 from trustlora.model.folder import Model
 from trustlora.model.table_file import parse_table, serialise_table
@@ -43,6 +43,8 @@ class CalibrationSet:
         self.owner = owner
         self.fallbacks = fallbacks
         """By mix. A mix with no table of its own borrows the nearest of these."""
+        self.scores = shared_scores(fallbacks.values())
+        """Every table that this set hands out has these."""
         self.images = images
         self.failed: set[str] = set()
         """Mixes whose table could not be made."""
@@ -56,8 +58,10 @@ class CalibrationSet:
         table = self.fallbacks.get(mix) or self._unstored.get(mix) or self._loaded.get(mix)
         if table is None and self.images and mix in self._stored:
             try:
-                table = parse_table(self.images.store.table(self.images.name, mix))
-                self._loaded[mix] = table
+                stored = parse_table(self.images.store.table(self.images.name, mix))
+                if missing := set(self.scores) - stored.scores.keys():
+                    raise ValueError(f"it was made before the {min(missing)} score was added")
+                table = self._loaded[mix] = stored
             except Unavailable:
                 pass  # The mix borrows a table until the database is back.
             except Exception as error:  # It can be made again, so a request need not fail.

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trustlora.calibration.tables import Outputs
-from trustlora.decision.scores import Scorer
+from trustlora.decision.scorer import Scorer
 from trustlora.decision.traffic import Kind
 from trustlora.evaluation.columns import COLUMNS
 from trustlora.evaluation.measures import Measures, measure
 from trustlora.evaluation.protocols import mixture_weights
-from trustlora.evaluation.results import Method
+from trustlora.evaluation.results import MetricOptions
 from trustlora.evaluation.trial import Answers
 from trustlora.images.preprocess import Pixels
 
@@ -24,21 +24,28 @@ Run = Callable[[Iterable[Pixels], int], Outputs]
 
 @dataclass(frozen=True)
 class Ranking:
+    """One score's metrics, and the time that it takes."""
+
     measures: Measures
     seconds_per_image: float
 
 
 @dataclass(frozen=True)
 class Rankings:
+    """Several scores' results on the same images, by score."""
+
     images: int
     mean_trust_steps: float
     scores: dict[str, Ranking]
 
 
 def compare_rankings(
-    answers: Answers, scorer: Scorer, run: Run, run_trust: Run, most: int, method: Method
+    answers: Answers, scorer: Scorer, run: Run, run_trust: Run, most: int, method: MetricOptions
 ) -> Rankings:
-    """On a random `most` images of the `overall` slice, since TRUST costs many passes each."""
+    """Measures MSP, the fused score and TRUST on the same answers.
+
+    It takes a random `most` images of the `overall` slice, since TRUST costs many passes each.
+    """
     trial = answers.trial
     clean, corrupted, unknown = (trial.kinds == kind for kind in Kind)
     known = corrupted if corrupted.any() else clean

@@ -17,7 +17,9 @@ from trustlora.evaluation.trial import Answers
 
 
 @dataclass(frozen=True)
-class Method:
+class MetricOptions:
+    """How metrics are computed: the mixture of unknown images, and the bootstrap."""
+
     mixture: Mixture
     resamples: int
     seed: int
@@ -25,25 +27,21 @@ class Method:
 
 @dataclass(frozen=True)
 class Result:
+    """One policy's answers at one α, and their metrics on its traffic and on each slice."""
+
     alpha: float
     rule: Rule
     calibration: Standing
     threshold: float | None
     answers: Answers
+    traffic_weights: Floats
+    """`(n,)`: the rows' weights under the policy's traffic."""
     traffic: Measures
     clean: Measures
     overall: Measures
     corruptions: dict[str, Measures]
     severities: dict[str, Measures]
     classes: dict[str, Measures]
-
-    @property
-    def traffic_weights(self) -> Floats:
-        return _traffic_weights(self.answers, self.rule)
-
-
-def _traffic_weights(answers: Answers, rule: Rule) -> Floats:
-    return rule.traffic.weights(answers.trial.kinds, answers.trial.rows.labels)
 
 
 def measure_policy(
@@ -52,7 +50,7 @@ def measure_policy(
     decider: Decider,
     answers: Answers,
     labels: Sequence[str],
-    method: Method,
+    method: MetricOptions,
 ) -> Result:
     trial, rule = answers.trial, decider.rule
     clean, corrupted, unknown = (trial.kinds == kind for kind in Kind)
@@ -66,7 +64,7 @@ def measure_policy(
     def slices(weights: dict[str, Floats]) -> dict[str, Measures]:
         return {name: measured(own) for name, own in weights.items() if own[~unknown].any()}
 
-    traffic = measured(weights := _traffic_weights(answers, rule))
+    traffic = measured(weights := rule.traffic.weights(trial.kinds, trial.rows.labels))
     if isinstance(risk := traffic["risk"], Estimate):
         traffic["risk"] = with_exact_bounds(risk, answers, weights)
     overall = mixed(corrupted if corrupted.any() else clean)
@@ -81,6 +79,7 @@ def measure_policy(
         calibration,
         decider.threshold.score,
         answers,
+        weights,
         traffic,
         measured(mixed(clean)),
         measured(overall),

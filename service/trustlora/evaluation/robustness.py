@@ -12,14 +12,20 @@ from torch import Tensor
 from trustlora.calibration.offline import OfflineRunner
 from trustlora.datasets.views import UNKNOWN, Examples
 from trustlora.decision.decider import Decider
-from trustlora.decision.scores import ScoreName, Scorer
+from trustlora.decision.scorer import Scorer
+from trustlora.decision.scores import ScoreName
 from trustlora.decision.traffic import Kind
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.evaluation.columns import COLUMNS
 from trustlora.evaluation.measures import Measures, measure
-from trustlora.evaluation.perturbations import LabelPerturbation, OnViews, against_labels, ascend
+from trustlora.evaluation.perturbations import (
+    LabelPerturbation,
+    ViewNetwork,
+    against_labels,
+    ascend,
+)
 from trustlora.evaluation.protocols import mixture_weights
-from trustlora.evaluation.results import Method
+from trustlora.evaluation.results import MetricOptions
 from trustlora.evaluation.score_gradients import differentiable_score
 from trustlora.evaluation.trial import Answers, Trial
 from trustlora.lora.mix import Mix
@@ -34,6 +40,8 @@ ROBUSTNESS_COLUMNS = [
 
 @dataclass(frozen=True)
 class Perturber:
+    """A white-box attack on a network and its score, within `epsilon` levels of 255."""
+
     network: Network
     scorer: Scorer
     score: ScoreName
@@ -44,8 +52,11 @@ class Perturber:
 
     @tensor_cores()
     def __call__(self, kind: Perturbation, examples: Examples) -> Examples:
-        """In the same file. `score` lowers a known image's score, and raises an unknown one's."""
-        run, device = OnViews(self.network), self.network.device
+        """Perturbed copies of the examples, appended to the same file.
+
+        `score` lowers a known image's score, and raises an unknown one's.
+        """
+        run, device = ViewNetwork(self.network), self.network.device
         generator = torch.Generator().manual_seed(self.seed)
         indices: list[int] = []
         size = self.network.images_at_once(16 if device.type == "cpu" else 128)
@@ -54,9 +65,10 @@ class Perturber:
             if kind != "score":
                 return against_labels(kind, run, views, labels, self.epsilon, self.steps, generator)
             signs = torch.where(labels == UNKNOWN, 1, -1)
+            score = differentiable_score(self.scorer, self.score)
 
             def harm(views: Tensor) -> Tensor:
-                return signs * differentiable_score(self.scorer, self.score, *run(views))
+                return signs * score(*run(views))
 
             return ascend(harm, views, self.epsilon, self.steps, generator)
 
@@ -71,6 +83,8 @@ class Perturber:
 
 @dataclass(frozen=True)
 class Robustness:
+    """A policy's metrics under each kind of perturbation."""
+
     epsilon: int
     steps: int
     known_images: int
@@ -86,18 +100,19 @@ def measure_robustness(
     decider: Decider,
     images: tuple[Examples, Examples],
     most: int,
-    method: Method,
+    method: MetricOptions,
 ) -> Robustness:
-    """On at most `most` known images, and as many unknown ones, which only `score` changes."""
+    """Measures a policy under each of `kinds`.
+
+    It takes at most `most` known images, and as many unknown ones, which only `score` changes.
+    """
     random = np.random.default_rng([method.seed, 9])
     known, unknown = (part.take(random.permutation(len(part))[:most]) for part in images)
     sets = {"none": (known, unknown)}
     with ReferenceRunner(perturb.network).under(mix):
         for kind in dict.fromkeys(kinds):
-            sets[kind] = (
-                perturb(kind, known),
-                perturb(kind, unknown) if kind == "score" else unknown,
-            )
+            attacked = perturb(kind, known)
+            sets[kind] = attacked, perturb(kind, unknown) if kind == "score" else unknown
     runner, results = OfflineRunner(perturb.network, perturb.progress), {}
     for name, pair in sets.items():
         trial = Trial.arrange(*pair, 0, method.seed)

@@ -31,12 +31,16 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def parse_adapter(config: bytes, weights: bytes, layers: Mapping[str, Layer]) -> Adapter:
-    """Every tensor must find its layer: a skipped one would silently serve the base's answers."""
+    """An adapter from the contents of PEFT's two files.
+
+    Every tensor must find its layer: a skipped one would silently serve the base's answers.
+    """
     options = parse_config(config)
     try:
         tensors = safetensors.torch.load(weights)
-        lasting_names = _lasting_names(weights)
-        packed = base64.b64decode(metadata_of(weights).get(_TRAINED_ON, ""))
+        metadata = metadata_of(weights)
+        lasting_names = {k: str(v) for k, v in json.loads(metadata.get(_LAYER_NAMES, "{}")).items()}
+        packed = base64.b64decode(metadata.get(_TRAINED_ON, ""))
         trained_on = frozenset(value for (value,) in struct.iter_unpack("<q", packed))
     except Exception as error:  # Its own error for the header, torch's for the contents.
         raise InvalidAdapter(
@@ -69,14 +73,10 @@ def parse_adapter(config: bytes, weights: bytes, layers: Mapping[str, Layer]) ->
 
 
 def metadata_of(content: bytes) -> dict[str, str]:
+    """The metadata in a safetensors file's header."""
     # safetensors offers metadata only from a path. The header is JSON after its 8-byte length.
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     return header.get("__metadata__") or {}
-
-
-def _lasting_names(weights: bytes) -> dict[str, str]:
-    names = metadata_of(weights).get(_LAYER_NAMES, "{}")
-    return {path: str(name) for path, name in json.loads(names).items()}
 
 
 def _factors(layer: Layer, pair: dict[str, Tensor], options: PeftConfig) -> Factors:
@@ -100,7 +100,10 @@ def _factors(layer: Layer, pair: dict[str, Tensor], options: PeftConfig) -> Fact
 def serialise_adapter(
     adapter: Adapter, layers: Mapping[str, Layer], backbone_name: str
 ) -> tuple[bytes, bytes]:
-    """(config, weights). lora_alpha equals each rank, as the scale is already in B."""
+    """The contents of PEFT's two files: (config, weights).
+
+    lora_alpha equals each rank, as the scale is already in B.
+    """
     tensors, names = {}, {}
     for name, factors in adapter.factors.items():
         path = layers[name].module_path

@@ -5,13 +5,14 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import safetensors.torch
 import torch
 
-from trustlora.decision.scores import COMMON_SCORES, ScoreName
-from trustlora.decision.table import Table
+from trustlora.decision.scores import ScoreName, get_score
+from trustlora.decision.table import Table, shared_scores
 from trustlora.errors import InvalidModel
 from trustlora.images.preprocess import Preprocessing
 from trustlora.lora.adapter import Adapter, Layer, tensors_digest
@@ -27,6 +28,8 @@ from trustlora.model.table_file import parse_table
 
 @dataclass(frozen=True)
 class Model:
+    """A loaded model folder: the network, its adapters and its calibration tables."""
+
     folder: Path
     manifest: Manifest
     network: Network
@@ -40,16 +43,21 @@ class Model:
     def layers(self) -> Mapping[str, Layer]:
         return self.network.backbone.layers
 
-    @property
-    def scores(self) -> tuple[ScoreName, ...]:
-        """With no images, nothing says what a value of one of its own scores means."""
-        has_images = not all(table.is_empty for table in self.tables.values())
-        return *COMMON_SCORES, *(self.network.head.own_scores if has_images else ())
+    @cached_property
+    def scores(self) -> list[ScoreName]:
+        """The scores that a policy may use: those in its tables.
+
+        With no images, nothing says what a value means, unless it is a log-odds.
+        """
+        tables = self.tables.values()
+        has_images = not all(table.is_empty for table in tables)
+        return [name for name in shared_scores(tables) if has_images or get_score(name).is_log_odds]
 
 
 def base_digest(
     backbone_sha256: str, task_delta: Adapter, head: Head, preprocessing: Preprocessing
 ) -> str:
+    """A hash of all that determines the base's outputs. Mix ids are derived from it."""
     # Without defaults, so that a field added later leaves earlier digests as they are.
     steps = json.dumps(preprocessing.model_dump(exclude_defaults=True), sort_keys=True)
     parts = backbone_sha256 + task_delta.digest + tensors_digest(head.state_dict()) + steps
@@ -57,6 +65,7 @@ def base_digest(
 
 
 def load_model(folder: Path, device: torch.device) -> Model:
+    """Reads a model folder, and checks that its parts belong together."""
     manifest = read_manifest(folder)
     backbone = _load_backbone(folder, manifest.backbone)
     with reading(folder / manifest.head) as path:
@@ -123,6 +132,7 @@ def _load_backbone(folder: Path, reference: BackboneReference) -> Backbone:
 
 @contextmanager
 def reading(path: Path) -> Iterator[Path]:
+    """Turns any failure inside it into an `InvalidModel` that names `path`."""
     try:
         yield path
     except Exception as error:  # Whatever is wrong with the file, the user needs its name.

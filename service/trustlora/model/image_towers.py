@@ -14,7 +14,10 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class ImageTower:
+    """How to load and run the image encoder of one family of vision-language models."""
+
     class_name: str
+    """Its class in transformers."""
     pooled: str
     """The field of its output that holds the picture's embedding."""
     with_patches: Callable[[Any, Tensor], tuple[Tensor, Tensor]]
@@ -25,13 +28,12 @@ def _clip(module: Any, images: Tensor) -> tuple[Tensor, Tensor]:
     patches = output.hidden_states[-2][:, 1:]
     patches = patches + last.self_attn.out_proj(last.self_attn.v_proj(last.layer_norm1(patches)))
     patches = patches + last.mlp(last.layer_norm2(patches))
-    return output.image_embeds, module.visual_projection(
-        module.vision_model.post_layernorm(patches)
-    )
+    patches = module.visual_projection(module.vision_model.post_layernorm(patches))
+    return output.image_embeds, patches
 
 
 def _siglip(module: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Its last attention is the one that pools."""
+    """SigLIP's features and patches. Its last attention is the one that pools."""
     output, pool = module(images), getattr(module, "vision_model", module).head
     attention = pool.attention
     weight, bias = (part.chunk(3)[2] for part in (attention.in_proj_weight, attention.in_proj_bias))

@@ -10,10 +10,12 @@ from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels, Preprocessing
 from trustlora.lora.adapter import Adapter
 from trustlora.model.backbone import Backbone
-from trustlora.model.heads import Head
+from trustlora.model.heads import Head, Outputs
 
 
 class Network(nn.Module):
+    """The whole classifier in eager float32: 8-bit pixels `(n, size, size, 3)` to `Outputs`."""
+
     mean: Tensor
     std: Tensor
 
@@ -32,14 +34,14 @@ class Network(nn.Module):
         return self.mean.device
 
     def images_at_once(self, at_112_px: int) -> int:
-        """Fewer of larger images, for about the same memory."""
+        """A batch size that takes about the memory of `at_112_px` images of 112 px."""
         return max(at_112_px * 112**2 // max(self.preprocessing.input_size, 112) ** 2, 1)
 
     def normalise(self, pixels: Pixels) -> Tensor:
         images = torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2)
         return (images.float() - self.mean) / self.std
 
-    def forward(self, pixels: Pixels) -> tuple[Tensor, Tensor]:
+    def forward(self, pixels: Pixels) -> Outputs:
         return self.head.read(self.backbone, self.normalise(pixels))
 
     def absorb(self, adapter: Adapter) -> None:
@@ -61,7 +63,7 @@ def pick_device(choice: str) -> torch.device:
 
 @contextmanager
 def tensor_cores() -> Iterator[None]:
-    """Quicker products on CUDA, for gradients alone: scores must be in true float32."""
+    """Allows TF32 products on CUDA. For gradients alone: scores must be in true float32."""
     before = torch.backends.cuda.matmul.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = True
     try:

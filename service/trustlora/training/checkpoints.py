@@ -8,18 +8,23 @@ from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
-from trustlora.decision.arrays import Floats
+from trustlora.calibration.tables import Outputs
 from trustlora.errors import Conflict
 
 
 class Checkpoints:
+    """The `<out>.partial` folder of one run, with the recipe that it was started with."""
+
     def __init__(self, out: Path) -> None:
         out = out.resolve()
         self.folder = out.with_name(f"{out.name}.partial")
         self._recipe = self.folder / "recipe.json"
 
     def claim(self, recipe: dict[str, object]) -> bool:
-        """True if there is a run to resume. One with another recipe is never mixed in."""
+        """Takes the folder for this recipe, and returns whether there is a run to resume.
+
+        A run with another recipe is refused, never mixed in.
+        """
         if not self._recipe.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
             unfinished = self._recipe.with_suffix(".tmp")
@@ -36,17 +41,17 @@ class Checkpoints:
             )
         return True
 
-    def outputs(
-        self, name: str, compute: Callable[[], tuple[Floats, Floats]]
-    ) -> tuple[Floats, Floats]:
-        """A mix's logits and features on the held-out images, computed once."""
-        path = self.folder / f"outputs-{name}.safetensors"
+    def outputs(self, name: str, compute: Callable[[], Outputs]) -> Outputs:
+        """The arrays that `compute` returns, saved under `name` so that it runs only once."""
+        # Earlier releases wrote `outputs-*`, with the head's scores as columns of the features.
+        path = self.folder / f"arrays-{name}.safetensors"
         if not path.exists():
-            logits, features = compute()
-            save_file({"logits": logits, "features": features}, path.with_suffix(".tmp"))
+            save_file(
+                {str(i): array for i, array in enumerate(compute())}, path.with_suffix(".tmp")
+            )
             path.with_suffix(".tmp").replace(path)
         saved = load_file(path)
-        return saved["logits"], saved["features"]
+        return tuple(saved[str(i)] for i in range(len(saved)))
 
     def begin_saving(self, *destinations: Path) -> None:
         for destination in destinations:

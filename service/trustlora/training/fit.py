@@ -14,7 +14,8 @@ from trustlora.calibration.saving import remove_abandoned, remove_calibration, s
 from trustlora.calibration.tables import BASE_ALONE, standard_mixes
 from trustlora.datasets.reader import Reader, examples_digest
 from trustlora.datasets.views import ViewFile
-from trustlora.decision.scores import ScoreName, Scorer
+from trustlora.decision.scorer import Scorer
+from trustlora.decision.scores import ScoreName
 from trustlora.decision.table import Table
 from trustlora.errors import InvalidModel
 from trustlora.lora.adapter import Adapter
@@ -32,7 +33,7 @@ from trustlora.training.checkpoints import Checkpoints
 from trustlora.training.destination import check_free
 from trustlora.training.forecast import NAMES_ALONE, describe_splits, describe_time
 from trustlora.training.inputs import Inputs, list_inputs
-from trustlora.training.methods import Learnt, method_for
+from trustlora.training.methods import TrainingResult, method_for
 from trustlora.training.options import FitOptions
 from trustlora.training.splits import Splits, make_splits
 from trustlora.training.start import Start, start_network
@@ -41,7 +42,7 @@ _Record = dict[str, int | float | str]
 
 
 def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> Model | None:
-    """None for a dry run."""
+    """Trains, calibrates and saves a model. Returns it, or None for a dry run."""
     _check_destination(options)
     inputs = list_inputs(options, say)
     start = start_network(options, inputs, say)
@@ -89,11 +90,11 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
 
 def _from_names(options: FitOptions, inputs: Inputs, start: Start) -> Model:
     # Of the scores, only MSP means something with no images: it is a probability's log-odds.
-    model = _model(options, inputs, start, Learnt(), "msp", {"method": options.method})
+    model = _model(options, inputs, start, TrainingResult(), "msp", {"method": options.method})
     head = model.network.head
-    scorer = Scorer.unfitted(head.out_features, head.in_features, head.own_scores)
+    scorer = Scorer.unfitted(head.out_features, head.in_features, head.score_names)
     tables = dict.fromkeys(BASE_ALONE, Table.empty(Mix.of(model.digest, {}, {}).id, scorer))
-    return _save(model, Learnt(), tables, None, Fingerprints())
+    return _save(model, TrainingResult(), tables, None, Fingerprints())
 
 
 def _destinations(options: FitOptions) -> list[Path]:
@@ -110,7 +111,7 @@ def _check_destination(options: FitOptions) -> None:
 
 def _save(
     model: Model,
-    learnt: Learnt,
+    learnt: TrainingResult,
     tables: Mapping[str, Table],
     images: HeldOut | None,
     fingerprints: Fingerprints,
@@ -123,7 +124,10 @@ def _save(
 
 
 def _clear(out: Path) -> None:
-    """The manifest goes first and comes back last, so a half-written folder is never a model."""
+    """Empties a model folder of its manifests and calibrations.
+
+    The manifest goes first and comes back last, so a half-written folder is never a model.
+    """
     earlier = []
     for name in (MANIFEST_FILE, PREVIOUS_MANIFEST_FILE):
         with suppress(InvalidModel):
@@ -139,11 +143,11 @@ def _model(
     options: FitOptions,
     inputs: Inputs,
     start: Start,
-    learnt: Learnt,
+    learnt: TrainingResult,
     score: ScoreName,
     record: _Record,
 ) -> Model:
-    """Without its calibration, which is added as that is saved."""
+    """The model without its calibration, which is added as that is saved."""
     network, delta = start.network, learnt.task_delta or Adapter({})
     adapters_out = (options.adapters_out or options.out / "adapters").resolve()
     adapters_path = Path(os.path.relpath(adapters_out, options.out.resolve()))

@@ -17,7 +17,7 @@ from trustlora.images.preprocess import Pixels
 from trustlora.model.network import Network
 from trustlora.training.augment import shift_and_flip
 from trustlora.training.lora import TrainableLora
-from trustlora.training.resuming import Resumable
+from trustlora.training.resuming import StageCheckpoint
 
 BATCH_SIZE = 32
 _WARM_UP_SHARE = 0.1
@@ -25,6 +25,8 @@ _WARM_UP_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Batch:
+    """One step's augmented views, with their `(n,)` labels on the device."""
+
     views: list[Pixels]
     labels: Tensor
     position: int
@@ -37,6 +39,8 @@ Loss = Callable[[Batch], Tensor]
 
 @dataclass(frozen=True)
 class Stage:
+    """One run of the training loop: what it trains, on which loss, and for how long."""
+
     name: str
     trained: nn.Module
     backward: Callable[[Batch], float]
@@ -48,13 +52,16 @@ class Stage:
 
 
 def piece_size(network: Network) -> int:
-    """A CPU runs faster on pieces of a batch whose activations fit its cache."""
+    """The micro-batch size. A CPU runs faster on pieces whose activations fit its cache."""
     is_large = network.preprocessing.input_size > 80
     return 8 if network.device.type == "cpu" and is_large else BATCH_SIZE
 
 
 def rows_at(position: int, length: int, count: int, seed: int) -> np.ndarray:
-    """A slice of an endless run of shuffled epochs. It needs no state, so resuming is free."""
+    """`length` row numbers from an endless run of shuffled epochs, starting at `position`.
+
+    It needs no state, so resuming is free.
+    """
     epoch, offset = divmod(position, count)
     epochs = range(epoch, epoch + math.ceil((offset + length) / count))
     orders = [_shuffled(count, seed, number) for number in epochs]
@@ -74,11 +81,12 @@ def favour_rare_classes(examples: Examples) -> Examples:
 
 
 def train(stage: Stage, examples: Examples, checkpoint: Path, progress: Progress) -> None:
+    """Runs a stage with AdamW, resuming from `checkpoint` if that exists."""
     steps = math.ceil(stage.epochs * len(examples) / stage.batch_size)
     examples = favour_rare_classes(examples)
     parameters = [p for p in stage.trained.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(parameters, weight_decay=0.01)
-    run = Resumable(checkpoint, stage.trained, optimizer)
+    run = StageCheckpoint(checkpoint, stage.trained, optimizer)
     bar = progress.add_task(f"Training {stage.name}", total=steps, completed=run.first_step)
     mean_loss = None
 
@@ -94,7 +102,7 @@ def train(stage: Stage, examples: Examples, checkpoint: Path, progress: Progress
         mean_loss = loss if mean_loss is None else 0.95 * mean_loss + 0.05 * loss
         progress.update(bar, description=f"Training {stage.name}, loss {mean_loss:.3f}")
         progress.advance(bar)
-        run.passed(step + 1, is_last=step + 1 == steps)
+        run.save_if_due(step + 1, is_last=step + 1 == steps)
 
 
 def _batch(stage: Stage, examples: Examples, step: int, device: torch.device) -> Batch:
@@ -105,6 +113,7 @@ def _batch(stage: Stage, examples: Examples, step: int, device: torch.device) ->
 
 
 def backward_in_pieces(network: Network, lora: TrainableLora, loss: Loss, batch: Batch) -> float:
+    """Accumulates a batch's gradients over micro-batches, and returns its loss."""
     size, total = piece_size(network), 0.0
     with lora.attached(network.backbone):
         for start in range(0, len(batch.views), size):

@@ -19,7 +19,7 @@ PROBE_IMAGES = 1500
 
 
 def task_loss(network: Network, batch: Batch) -> Tensor:
-    logits, _ = network(network.preprocessing.batch(batch.views))
+    logits = network(network.preprocessing.batch(batch.views))[0]
     return functional.cross_entropy(logits, batch.labels)
 
 
@@ -32,15 +32,15 @@ def some_of_each_class(examples: Examples, most: int, seed: int) -> Examples:
 
 @torch.no_grad()
 def features_of(network: Network, examples: Examples, title: str, progress: Progress) -> Floats:
-    chunks = []
-    for views in progress.track(examples.batches(BATCH_SIZE), description=title):
-        chunks.append(network(network.preprocessing.batch(views))[1].cpu().numpy())
-    return np.concatenate(chunks)
+    """The examples' features, `(n, width)`."""
+    batches = progress.track(examples.batches(BATCH_SIZE), description=title)
+    pixels = map(network.preprocessing.batch, batches)
+    return np.concatenate([network(batch)[1].cpu().numpy() for batch in pixels])
 
 
 @torch.no_grad()
 def start_head(network: Network, examples: Examples, seed: int, progress: Progress) -> None:
-    """Fit the head on frozen features first: a random head's gradients would distort them."""
+    """Fits the head on frozen features first, as a random head's gradients would distort them."""
     classes = network.head.out_features
     chosen = some_of_each_class(examples, max(PROBE_IMAGES // classes, 5), seed)
     features = features_of(network, chosen, "Starting the head", progress)

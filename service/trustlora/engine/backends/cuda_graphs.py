@@ -18,12 +18,13 @@ from trustlora.engine.packed import PackedTensors
 
 Pass = Callable[[], Outputs]
 Record = Callable[[Pass], Pass]
-"""Gives a replay, which always returns the same tensors."""
+"""Captures a pass and returns its replay, which always returns the same tensors."""
 
 _MOST_BANK_SHAPES = 8
 
 
 def cuda_recorder() -> Record:
+    """A `Record` that captures CUDA graphs, all in one memory pool."""
     pool = torch.cuda.graph_pool_handle()
     # cuBLAS keeps a workspace for each stream. On a stream that another recorder had used, it
     # would lie in that one's pool, and be freed with it.
@@ -63,6 +64,8 @@ class _Slot:
 
 
 class GraphRunner:
+    """A `Runner` that records a graph for each of `sizes` on first use, and then replays it."""
+
     def __init__(self, network: FastNetwork, sizes: Sequence[int], record: Record) -> None:
         self.network = network
         self._sizes = sizes
@@ -110,5 +113,4 @@ class GraphRunner:
         size = next(size for size in self._sizes if size >= count)
         if size not in slot.graphs:
             slot.graphs[size] = self._record(lambda: slot.run(size))
-        logits, features = slot.graphs[size]()
-        return logits[:count].clone(), features[:count].clone()
+        return tuple(output[:count].clone() for output in slot.graphs[size]())

@@ -1,6 +1,7 @@
 """The text side of CLIP or SigLIP: a context and each class's name in, a head out."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ _PROMPTS_AT_ONCE = 32
 
 
 class TextTower:
+    """A frozen text encoder that embeds each class's name after a context `(tokens, width)`."""
+
     def __init__(self, source: Source, labels: Sequence[str], device: torch.device) -> None:
         self._model, self._tokenizer = _load(source.with_tokenizer())
         self._model.to(device)
@@ -35,32 +38,32 @@ class TextTower:
 
     @property
     def template(self) -> Tensor:
-        """The context that asks nothing to be learnt."""
+        """The context "a photo of a", which needs no tuning."""
         return self._embedding.weight[self._tokens(_TEMPLATE)]
 
     @property
     def start(self) -> Tensor:
+        """The context that tuning starts from."""
         return self._embedding.weight[self._tokens(_START)[-CONTEXT_TOKENS:]]
 
     def __call__(self, context: Tensor) -> Tensor:
-        """A unit vector for each class."""
+        """`(classes, width)`: a unit vector for each class."""
         rows = [[*self._opening, *[self._end] * len(context), *n, self._end] for n in self._names]
         # SigLIP reads the last position of a text that is padded in full. CLIP reads the end mark.
         length = max(map(len, rows)) if self.is_clip else self._length
         pad = self._tokenizer.pad_token_id
-        ids = torch.tensor(
-            [row + [pad] * (length - len(row)) for row in rows], device=context.device
-        )
+        padded = [row + [pad] * (length - len(row)) for row in rows]
+        ids = torch.tensor(padded, device=context.device)
         ids[:, self._span(context)] = self._tokens(_TEMPLATE)[0]
         if len(ids) <= _PROMPTS_AT_ONCE:
             return self._encode(ids, context)
-        pieces = ids.split(_PROMPTS_AT_ONCE)
-        return torch.cat(
-            [checkpoint(self._encode, p, context, use_reentrant=False) for p in pieces]
-        )
+        encode = partial(checkpoint, self._encode, use_reentrant=False)
+        return torch.cat([encode(piece, context) for piece in ids.split(_PROMPTS_AT_ONCE)])
 
     def for_gradients(self, context: Tensor) -> Tensor:
-        """Roughly the same vectors. A CPU with bfloat16 tunes nearly three times as fast in it."""
+        """The class vectors, in bfloat16 on a CPU that has it, which tunes nearly three times as
+        fast.
+        """
         with torch.autocast("cpu", torch.bfloat16, enabled=context.is_cpu and has_bfloat16()):
             return self(context).float()
 
@@ -84,9 +87,8 @@ class TextTower:
         return functional.normalize(projection(pooled) if projection else pooled, dim=1)
 
     def _tokens(self, text: str) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=True)[
-            "input_ids"
-        ]
+        encoded = self._tokenizer(text, add_special_tokens=False, split_special_tokens=True)
+        return encoded["input_ids"]
 
     def _tokenise(self, labels: Sequence[str], backbone: str) -> list[list[int]]:
         room = self._length - len(self._opening) - CONTEXT_TOKENS - 1

@@ -15,9 +15,8 @@ def moved_prototypes(prototypes: Tensor, points: Tensor, labels: Tensor) -> Tens
     members = functional.one_hot(labels, len(prototypes)).to(points.dtype).T
     counts = members.sum(1, keepdim=True)
     kept = _MOMENTUM**counts
-    return functional.normalize(
-        kept * prototypes + (1 - kept) * (members @ points) / counts.clamp_min(1)
-    )
+    moved = kept * prototypes + (1 - kept) * (members @ points) / counts.clamp_min(1)
+    return functional.normalize(moved)
 
 
 def sphere_loss(prototypes: Tensor, points: Tensor, labels: Tensor) -> Tensor:
@@ -36,7 +35,7 @@ def into_ball(features: Tensor) -> Tensor:
 
 
 def poincare_distances(points: Tensor) -> Tensor:
-    """Between every pair: arcosh(1 + 2‖x − y‖² / ((1 − ‖x‖²)(1 − ‖y‖²)))."""
+    """`(n, n)` distances in the ball: arcosh(1 + 2‖x − y‖² / ((1 − ‖x‖²)(1 − ‖y‖²)))."""
     squares = points.square().sum(1)
     gaps = squares[:, None] + squares - 2 * points @ points.T
     # The same by arsinh, whose gradient stays finite where two points meet.
@@ -44,7 +43,7 @@ def poincare_distances(points: Tensor) -> Tensor:
 
 
 def hyperbolic_loss(features: Tensor, labels: Tensor) -> Tensor:
-    """Supervised contrastive (arXiv 2004.11362), by distance in the ball."""
+    """The supervised contrastive loss (arXiv 2004.11362), by distance in the ball."""
     nearness = -poincare_distances(into_ball(features.double())) / _BALL_TEMPERATURE
     log_p = nearness - _without_diagonal(nearness).logsumexp(1, keepdim=True)
     fellows = (labels[:, None] == labels).fill_diagonal_(False)
