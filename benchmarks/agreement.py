@@ -8,7 +8,6 @@ DATA and WORK are as for `benchmarks.monitoring`. It uses CUDA where there is on
 import argparse
 import asyncio
 import io
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,13 +18,13 @@ from PIL import Image
 from benchmarks.markdown import header, row
 from benchmarks.monitoring.pools import DEFAULT, Pools
 from benchmarks.saved import saved
+from trustlora.app import build_service
 from trustlora.calibration.tables import run_in_batches
 from trustlora.engine.cost_model import CostModel, PassCost
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.images.decode import decode
-from trustlora.monitoring.metrics import Metrics
-from trustlora.registry.runtime import Predictor
 from trustlora.settings import Settings
+from trustlora.store.copies import scratch_copy
 from trustlora.tenants.plan import Plan, Planner
 
 JPEG_SIZE = (331, 300)
@@ -60,15 +59,15 @@ def answers(
     pools: Pools, plan: Plan, files: list[bytes], is_merged: bool, settings: Settings
 ) -> list:
     """Labels and scores, by the path that requests take."""
-    with closing(Predictor(pools.model, settings, Metrics())) as predictor:
-        engine, found = predictor.worker.engine, []
-        engine.setup = replace(
-            engine.setup, costs=CostModel(PassCost(1, 1), None if is_merged else PassCost(0, 0))
-        )
-        engine.cache.merge_now(plan.mix)
+    with scratch_copy(None) as database, build_service(settings, pools.model, database) as service:
+        executor, found = service.runtime.executor, []
+        costs = CostModel(PassCost(1, 1), None if is_merged else PassCost(0, 0))
+        executor.choice = replace(executor.choice, costs=costs)
+        executor.cache.merge_now(executor.network, plan.mix)
         for start in range(0, len(files), 64):
-            found += asyncio.run(predictor.predict("t", plan, files[start : start + 64], 1))
-    return [np.array([getattr(f.verdict, name) for f in found]) for name in ("label", "score")]
+            work = service.pipeline.classify(service.runtime, "t", plan, files[start : start + 64])
+            found.append(asyncio.run(work).decisions)
+    return [np.concatenate([getattr(own, name) for own in found]) for name in ("labels", "scores")]
 
 
 def main() -> None:

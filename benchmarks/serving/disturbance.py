@@ -71,13 +71,17 @@ def disturbances(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
     return {"arrival_rate": rate, "requests": len(latencies["Nothing"]), "latencies": quantiles}
 
 
-def ceiling(tiny: Path, pace: Pace) -> dict:
-    """With almost nothing to decode or run: images a second, and the service's own µs for each."""
+def tiny_jpegs() -> list[bytes]:
     files = []
     for pixels in np.random.default_rng(0).integers(0, 256, (1000, 8, 8, 3), np.uint8):
         Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
         files.append(file.getvalue())
-    figures = {}
+    return files
+
+
+def ceiling(tiny: Path, pace: Pace) -> dict:
+    """With almost nothing to decode or run: images a second, and the service's own µs for each."""
+    files, figures = tiny_jpegs(), {}
     for front_ends in (0, 4 if torch.cuda.is_available() else 1):
         with running(tiny, "--front-ends", str(front_ends)) as server:
             server.add_tenants(1)

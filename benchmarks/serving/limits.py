@@ -12,9 +12,10 @@ import torch
 
 from trustlora.engine.autotune import choose_backend
 from trustlora.engine.backends.eager import Runner
+from trustlora.engine.cache import WeightCache
 from trustlora.engine.cpu import use_threads
 from trustlora.engine.device_jpeg import decode_jpegs
-from trustlora.engine.executor import Executor
+from trustlora.engine.lanes import Lanes
 from trustlora.images.decode import decode
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
@@ -41,7 +42,7 @@ class Limits:
     def __init__(self, folder: Path, files: Sequence[bytes], served: dict) -> None:
         """`served` is the reply of the service's /v1/model."""
         self._model = load_model(folder, pick_device("auto"))
-        self._setup = choose_backend(
+        self._choice = choose_backend(
             self._model,
             Settings(
                 backend=served["backend"],
@@ -50,20 +51,21 @@ class Limits:
             ),
         )
         self._steps, self._files = self._model.manifest.preprocessing, itertools.cycle(files)
+        self._lanes = Lanes.of(self._model.network.device)
         self.on_gpu = self._model.network.device.type == "cuda"
 
     def forward(self, seconds: float) -> float:
-        setup, network = self._setup, self._setup.runner.network
-        shape = (setup.batch_size, network.size, network.size, 3)
+        choice, network = self._choice, self._choice.runner.network
+        shape = (choice.batch_size, network.size, network.size, 3)
         pixels = torch.randint(256, shape, dtype=torch.uint8, device=network.device)
 
         @torch.no_grad()
         def once(runner: Runner) -> int:
-            use_threads(setup.threads // setup.lanes)
+            use_threads(self._lanes.threads_each)
             return len(runner.merged(pixels, network.base)[0].cpu())
 
-        runners = [setup.runner] + [
-            setup.runner.for_another_thread() for _ in range(setup.lanes - 1)
+        runners = [choice.runner] + [
+            choice.runner.for_another_thread() for _ in range(self._lanes.count - 1)
         ]
         return _rate([partial(once, runner) for runner in runners], seconds)
 
@@ -78,7 +80,7 @@ class Limits:
             steps.enlarge(steps.view(decode(next(self._files), enough_edge=steps.enough_edge)))
             return 1
 
-        return _rate([on_device] if self.on_gpu else [on_cpu] * self._setup.threads, seconds)
+        return _rate([on_device] if self.on_gpu else [on_cpu] * self._lanes.threads, seconds)
 
     def together(self, forward: float, decoding: float) -> float:
         """Both take the same device's time."""
@@ -87,16 +89,16 @@ class Limits:
     @torch.no_grad()
     def switch_seconds(self) -> float:
         """To find a cached mix and put its weights in place."""
-        model, network = self._model, self._setup.runner.network
-        cache = Executor(self._setup, self._steps, 1 << 30, Metrics()).cache
+        model, network = self._model, self._choice.runner.network
+        cache = WeightCache(1 << 30, Metrics())
         mixes = [
             Mix.of(model.digest, model.adapters, coefficients(alpha)) for alpha in (0.25, 0.75)
         ]
         fixed, times = network.blank(network.base.views), []
         for mix in mixes * 100:
-            cache.merge_now(mix)
+            cache.merge_now(network, mix)
             begun = time.perf_counter()
-            weights = cache.get(mix)
+            weights = cache.get(network, mix)
             if self.on_gpu:
                 fixed.flat.copy_(weights.flat)[0].item()
             else:

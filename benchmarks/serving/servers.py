@@ -64,7 +64,11 @@ class Server:
 
 
 @contextmanager
-def started(name: str, model: Path, *options: str) -> Iterator[Server]:
+def started(
+    name: str, model: Path, *options: str, checkout: Path | None = None
+) -> Iterator[Server]:
+    """A server, ready and then stopped. The service can be that of another `checkout`."""
+    source = {"PYTHONPATH": str(checkout.resolve() / "service")} if checkout else {}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     with tempfile.TemporaryDirectory() as state:
@@ -79,6 +83,7 @@ def started(name: str, model: Path, *options: str) -> Iterator[Server]:
             subprocess.Popen(
                 [sys.executable, "-m", *command, *options],
                 stdout=subprocess.DEVNULL,
+                env=os.environ | source,
                 start_new_session=True,
             ) as process,
             httpx.Client(base_url=address, timeout=600, trust_env=False) as client,

@@ -1,3 +1,5 @@
+"""What is particular to front ends. The API's other tests run through one too."""
+
 import os
 import signal
 import socket
@@ -6,9 +8,20 @@ from pathlib import Path
 import pytest
 
 from tests.support import pictures
-from tests.support.running import assert_refused, eventually, serving_process
+from tests.support.running import (
+    assert_refused,
+    begun_request,
+    eventually,
+    serving,
+    serving_process,
+    through_front_ends,
+)
+from trustlora.api.front_ends.link import Link, Read, ReadImages
 
-pytestmark = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads /proc")
+pytestmark = [
+    pytest.mark.one_path,
+    pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads /proc"),
+]
 IMAGES = [*pictures.samples(2), pictures.encode(pictures.noise(40, 30), "JPEG"), b"no image"]
 
 
@@ -89,3 +102,58 @@ def test_a_killed_one_is_replaced_and_sigterm_loses_no_request_under_way(fronted
 
     assert client.post("/v1/predict", content=slow_body()).json()["results"][0]["label"] == "blue"
     assert process.wait(120) == 0
+
+
+@pytest.fixture
+def asked_for_bodies(monkeypatch):
+    """The service's orders to read a body, which is all that makes a front end read one."""
+    orders, send = [], Link.send
+
+    def noting(link, message):
+        if isinstance(message, Read | ReadImages):
+            orders.append(type(message))
+        send(link, message)
+
+    monkeypatch.setattr(Link, "send", noting)
+    return orders
+
+
+def test_it_parses_images_from_the_first_request_on_and_relays_other_bodies(
+    model_folder, tmp_path, asked_for_bodies
+):
+    with serving(model_folder, tmp_path, front_ends=1) as client:
+        client.predict(*IMAGES)
+        client.predict(IMAGES[0], top_k=2)
+        assert asked_for_bodies == [ReadImages] * 2
+        client.policy("shop", alpha=0)
+        assert set(asked_for_bodies[2:]) == {Read}
+    assert [through_front_ends(client.service, body) for body in ("parsed", "relayed")] == [2, 2]
+
+
+def test_a_rate_limited_tenants_body_is_never_read(model_folder, tmp_path, asked_for_bodies):
+    with serving(model_folder, tmp_path, front_ends=1, rate_limit=0.001) as client:
+        client.predict(IMAGES[0])
+        for route in ("/v1/predict", "/v2/models/default/infer", "/v1/tenants/default/explain"):
+            with begun_request(client, b"", 1000, f"POST {route}") as connection:
+                assert connection.recv(100).startswith(b"HTTP/1.1 429")
+    assert asked_for_bodies == [ReadImages]
+
+
+def test_a_bad_deadline_has_its_id_metric_and_log_line(model_folder, tmp_path, caplog):
+    caplog.set_level("INFO", "trustlora")
+    with serving(model_folder, tmp_path, front_ends=1, access_log=True) as client:
+        client.predict(IMAGES[0])
+        headers = {"X-Timeout": "soon", "X-Request-ID": "order-17"}
+        response = client.post("/v1/predict", content=IMAGES[0], headers=headers)
+        assert_refused(response, 422, "X-Timeout")
+        assert response.headers["X-Request-ID"] == "order-17"
+        series = client.series()
+    assert series["trustlora_request_duration_seconds_count", "/v1/predict", "4xx"] == 1
+    assert "POST /v1/predict 422" in caplog.messages
+
+
+def test_a_request_under_way_gets_503_when_the_service_dies(fronted):
+    process, client = fronted
+    with begun_request(client, IMAGES[0][:10], len(IMAGES[0]), key="key") as connection:
+        process.kill()
+        assert connection.recv(100).startswith(b"HTTP/1.1 503")

@@ -1,0 +1,80 @@
+"""This checkout's throughput against another's, such as the last release's, in one run.
+
+    python -m benchmarks.serving.regression PHOTOS WORK CHECKOUT
+
+The other checkout runs on this environment's packages. The two servers take turns, and each round
+begins with the one that went last, so that a drift in the machine's speed hits both.
+"""
+
+import argparse
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import sem
+
+from benchmarks.markdown import header, row
+from benchmarks.serving.disturbance import tiny_jpegs
+from benchmarks.serving.load import Target, closed_loop
+from benchmarks.serving.models import model_folder
+from benchmarks.serving.servers import OURS, Server, started
+
+
+class Load(NamedTuple):
+    tenants: int
+    images_a_request: int
+    callers: int
+
+
+# Both get one back end, so that a different choice at start is not taken for a change in the code.
+_FIXED = ("--backend", "onnx", "--precision", "float32", "--max-batch-size", "8")
+_CEILING = [Load(1, 1, 256), Load(1, 16, 16)]
+CASES = {
+    "starter": ("starter", _FIXED, [Load(1, 1, 32), Load(64, 1, 32)]),
+    "tiny": ("tiny", (), _CEILING),
+    "tiny-with-front-end": ("tiny", ("--front-ends", "1"), _CEILING),
+}
+
+
+def rate(server: Server, files: Sequence[bytes], load: Load, seconds: float) -> float:
+    with server.awake():
+        target = Target(server.url, files, load.tenants, load.images_a_request)
+        return asyncio.run(closed_loop(target, load.callers, seconds))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("photos", "work", "checkout"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=CASES)
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=3)
+    options = parser.parse_args()
+    photos = [path.read_bytes() for path in sorted(options.photos.iterdir())]
+    print(header("Case", "Tenants", "Images a request", "The other", "This one", "Ratio"))
+    for case in options.cases:
+        model, flags, loads = CASES[case]
+        folder = model_folder(model, options.work / "serving")
+        files = tiny_jpegs() if model == "tiny" else photos
+        with (
+            started(OURS, folder, *flags, checkout=options.checkout) as other,
+            started(OURS, folder, *flags) as own,
+        ):
+            for server in (other, own):
+                with server.awake():
+                    server.add_tenants(64)
+            for load in loads:
+                rates = np.zeros((options.rounds + 1, 2))
+                for number, turn in enumerate(rates):
+                    for side in (number % 2, 1 - number % 2):
+                        turn[side] = rate((other, own)[side], files, load, options.seconds)
+                before, after = rates[1:].T  # The first round only warms the caches.
+                ratio = f"{np.mean(after / before):.2f} ± {sem(after / before):.2f}"
+                means = f"{before.mean():,.1f}", f"{after.mean():,.1f}"
+                print(row(case, *map(str, load[:2]), *means, ratio), flush=True)
+
+
+if __name__ == "__main__":
+    main()
