@@ -73,6 +73,7 @@ class Settings(BaseSettings):
     max_adapter_bytes: PositiveInt = 256 * MIB
     max_tenants: PositiveInt = 10_000
     max_buffered_bytes: PositiveInt = 1024 * MIB
+    max_decoding_pixels: PositiveInt = 200_000_000
     max_pending_tables: PositiveInt = 64
     max_tenant_calls: PositiveInt = 8
     rate_limit: _Positive | None = None

@@ -71,6 +71,9 @@ def serve(
     max_buffered_bytes: Annotated[
         int | None, _setting("max-buffered-bytes", "Of all bodies held.")
     ] = None,
+    max_decoding_pixels: Annotated[
+        int | None, _setting("max-decoding-pixels", "Of all images being decoded.")
+    ] = None,
     max_pending_tables: Annotated[
         int | None, _setting("max-pending-tables", "Calibration work waiting.")
     ] = None,
