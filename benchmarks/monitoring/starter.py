@@ -61,15 +61,12 @@ class Starter:
             parts.append(random.choice(pool, count if replace else min(count, len(pool)), replace))
         return random.permutation(np.concatenate(parts)).view(np.recarray)
 
-    def watch(self) -> DriftMonitor:
-        return DriftMonitor(self.baseline, self.decider.rule.traffic)
 
-
-def until(watch: DriftMonitor, answers: np.recarray, alarm: bool) -> float:
+def until(monitor: DriftMonitor, baseline: Baseline, answers: np.recarray, alarm: bool) -> float:
     """The number of predictions after which the alarm was in that state."""
     for count, (image, score) in enumerate(zip(answers.image, answers.score, strict=True), 1):
-        watch.observe([image], np.array([score]), 0)
-        if watch.alarm == alarm:
+        monitor.observe(baseline, [image], np.array([score]), 0)
+        if monitor.alarm == alarm:
             return count
     return np.inf
 
@@ -83,18 +80,18 @@ def drift(pools: Pools, starter: Starter) -> Iterator[str]:
     for name, shares in SHIFTS.items():
         raised, cleared = [], []
         for _ in range(RUNS):
-            watch, shifted = starter.watch(), starter.stream(shares, 1200, random)
+            monitor, shifted = DriftMonitor(), starter.stream(shares, 1200, random)
             usual = starter.stream(DEFAULT, WINDOW, random)
-            watch.observe(usual.image, usual.score, 0)
-            if (delay := until(watch, shifted, True)) < np.inf:
+            monitor.observe(starter.baseline, usual.image, usual.score, 0)
+            if (delay := until(monitor, starter.baseline, shifted, True)) < np.inf:
                 raised.append(delay)
-                watch.observe(shifted.image[delay:], shifted.score[delay:], 0)
-                cleared.append(until(watch, starter.stream(DEFAULT, 2000, random), False))
+                monitor.observe(starter.baseline, shifted.image[delay:], shifted.score[delay:], 0)
+                cleared.append(until(monitor, starter.baseline, starter.stream(DEFAULT, 2000, random), False))
         yield row(name, f"{len(raised)} of {RUNS}", spread(raised), spread(cleared))
     for alpha in (0, 0.62, 0.88):
         other = Starter(pools, alpha)
         delays = [
-            until(other.watch(), other.stream(DEFAULT, 900, random), True) for _ in range(RUNS)
+            until(DriftMonitor(), other.baseline, other.stream(DEFAULT, 900, random), True) for _ in range(RUNS)
         ]
         yield row(f"α changes to {alpha}", f"{np.isfinite(delays).sum()} of {RUNS}", "", "")
 
@@ -107,11 +104,11 @@ def accuracy(starter: Starter) -> Iterator[str]:
     for name, shares in cases.items():
         truths, errors = [], []
         for _ in range(RUNS):
-            answers, watch = starter.stream(shares, WINDOW, random), starter.watch()
-            watch.observe(answers.image, answers.score, 0)
+            answers, monitor = starter.stream(shares, WINDOW, random), DriftMonitor()
+            monitor.observe(starter.baseline, answers.image, answers.score, 0)
             truths.append(1 - answers.wrong.mean())
             guesses = (
-                watch.reading().estimated_accuracy,
+                monitor.reading(starter.baseline).estimated_accuracy,
                 answers.confidence.mean(),
                 answers.softmax.mean(),
             )

@@ -2,14 +2,16 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from trustlora.background import BackgroundLoop
 from trustlora.calibration.background import Calibrator
 from trustlora.engine.lanes import Lanes
 from trustlora.engine.scheduler import Scheduler
+from trustlora.errors import Unavailable
 from trustlora.feedback.labels import LabelRecorder
 from trustlora.feedback.prediction_ids import PredictionIdSigner
 from trustlora.feedback.recalibration import Recalibrator
@@ -21,11 +23,13 @@ from trustlora.model.network import pick_device
 from trustlora.monitoring.activity import ActivityLog
 from trustlora.monitoring.metrics import Metrics
 from trustlora.registry.runtime import ModelRuntime
+from trustlora.retention import prune
 from trustlora.settings import DEFAULT_TENANT, Settings
 from trustlora.stats.gauges import TenantGauges
 from trustlora.stats.reader import StatsReader
 from trustlora.store.access import AccessStore
 from trustlora.store.activity import ActivityStore
+from trustlora.store.alarms import AlarmStore
 from trustlora.store.database import Database
 from trustlora.store.location import locate
 from trustlora.store.opening import open_database
@@ -33,6 +37,7 @@ from trustlora.store.secrets import shared_secret
 from trustlora.store.tenants import TenantStore
 from trustlora.tenants.adapters import AdapterManager
 from trustlora.tenants.admission import AdmissionController
+from trustlora.tenants.edits import TenantEditor
 from trustlora.tenants.keys import KeyManager
 from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.monitors import TenantMonitors
@@ -40,6 +45,8 @@ from trustlora.tenants.replication import Replication
 from trustlora.tenants.tuning import Tuner
 
 _PROBE_SECONDS = 0.25
+_ALARM_SECONDS = 0.5
+_RETENTION_SECONDS = 3600
 
 _log = logging.getLogger(__name__)
 
@@ -55,6 +62,7 @@ class Service:
     runtime: ModelRuntime
     replication: Replication
     tenants: TenantManager
+    editor: TenantEditor
     adapters: AdapterManager
     keys: KeyManager
     admission: AdmissionController
@@ -83,21 +91,23 @@ def build_service(settings: Settings, model: Model, database: Database) -> Itera
         stack.callback(runtime.close)
 
         feedback = FeedbackState(database, model.digest)
+        activity = ActivityLog(ActivityStore(database))
         tenants = TenantManager(
             store=TenantStore(database),
             runtime=runtime,
             feedback=feedback,
-            monitors=TenantMonitors(metrics, ActivityLog(ActivityStore(database))),
+            monitors=TenantMonitors(AlarmStore(database), activity, metrics, replication.writing),
             replication=replication,
-            limit=settings.max_tenants,
         )
+        editor = TenantEditor(tenants, settings.max_tenants)
+        recalibrator = Recalibrator(tenants, feedback)
         keys = KeyManager(AccessStore(database), tenants)
         admission = AdmissionController(settings, keys.rate_limit)
         signer = PredictionIdSigner(shared_secret(database, "prediction ids"), model.digest)
         calibrator = Calibrator(
             model=model,
             run=runtime.run_in_background,
-            plans=lambda: {tenant.name: tenant.plan for tenant in tenants.all()},
+            plans=tenants.plans,
             on_table=tenants.follow_table,
             most_pending=settings.max_pending_tables,
         )
@@ -114,15 +124,16 @@ def build_service(settings: Settings, model: Model, database: Database) -> Itera
             runtime=runtime,
             replication=replication,
             tenants=tenants,
+            editor=editor,
             adapters=AdapterManager(tenants),
             keys=keys,
             admission=admission,
             pipeline=InferencePipeline(tenants, admission, decoder, feedback, signer),
             calibrator=calibrator,
-            tuner=Tuner(tenants, calibrator),
+            tuner=Tuner(tenants, editor, calibrator),
             feedback=feedback,
-            labels=LabelRecorder(tenants, feedback, signer),
-            recalibrator=Recalibrator(tenants, feedback),
+            labels=LabelRecorder(tenants, feedback, recalibrator, signer),
+            recalibrator=recalibrator,
             stats=StatsReader(tenants, feedback),
         )
 
@@ -152,8 +163,19 @@ def open_service(settings: Settings) -> Iterator[Service]:
                 "adapter": service.adapters.follow,
                 "tables": tenants.follow_stored_tables,
                 "tenant": tenants.follow,
-                "labels": lambda tenant: service.feedback.labels_came([tenant]),
+                "labels": service.labels.follow,
+                "alarms": tenants.follow,
             }
         )
         stack.enter_context(following)
+        stack.callback(_if_possible, tenants.monitors.save)
+        stack.enter_context(BackgroundLoop("alarms", tenants.monitors.save, _ALARM_SECONDS))
+        pruning = partial(prune, settings, database, tenants, service.feedback)
+        _if_possible(pruning)  # Or a service that restarts every hour would never get to it.
+        stack.enter_context(BackgroundLoop("retention", pruning, _RETENTION_SECONDS))
         yield service
+
+
+def _if_possible(write: Callable[[], None]) -> None:
+    with suppress(Unavailable):
+        write()

@@ -19,6 +19,8 @@ __all__ = [
     "Client",
     "Failure",
     "FeedbackReply",
+    "Impact",
+    "Outlook",
     "Policy",
     "Prediction",
     "Problem",
@@ -97,6 +99,9 @@ class Prediction(_Reply):
     calibration: str
     drift: bool
     results: list[Answer | Failure]
+    # A service of an earlier release sends neither.
+    warning: str | None = None
+    calibrated_on: str | None = None
 
 
 class Recorded(_Reply):
@@ -116,6 +121,22 @@ class FeedbackReply(_Reply):
     results: list[Recorded | Failure]
 
 
+class Outlook(_Reply):
+    """A tenant's standing, and the share that it is expected to accept, if that is known."""
+
+    calibration: str
+    expected_coverage: float | None
+    warning: str | None
+
+
+class Impact(_Reply):
+    """What a write does to one tenant."""
+
+    tenant: str
+    before: Outlook | None
+    after: Outlook | None
+
+
 class Policy(_Reply):
     """A tenant's policy, with the threshold and the coverage that follow from it."""
 
@@ -127,6 +148,9 @@ class Policy(_Reply):
     threshold: float | None
     calibration: str
     expected_coverage: float
+    warning: str | None = None
+    impact: list[Impact] = []
+    """In the reply to a write."""
 
 
 class ServiceError(Exception):
@@ -175,9 +199,15 @@ class Client:
         """The tenant's present policy."""
         return Policy(**self._call("GET", self._policy_path()))
 
-    def update_policy(self, **changes: Any) -> Policy:
-        """Changes the named fields of the tenant's policy, and returns the new policy."""
-        return Policy(**self._call("PATCH", self._policy_path(), json=changes))
+    def update_policy(
+        self, *, dry_run: bool = False, wait: Literal["certified"] | None = None, **changes: Any
+    ) -> Policy:
+        """Changes some fields. With `wait`, it does so only once the result is certified."""
+        return Policy(**self._call("PATCH", self._policy_path(), **_write(changes, dry_run, wait)))
+
+    def end_alarm(self) -> Policy:
+        """Sets aside the evidence behind the tenant's `warning`."""
+        return Policy(**self._call("DELETE", f"{self._policy_path()}/alarm"))
 
     def close(self) -> None:
         self._http.close()
@@ -230,8 +260,14 @@ class AsyncClient:
     async def policy(self) -> Policy:
         return Policy(**await self._call("GET", await self._policy_path()))
 
-    async def update_policy(self, **changes: Any) -> Policy:
-        return Policy(**await self._call("PATCH", await self._policy_path(), json=changes))
+    async def update_policy(
+        self, *, dry_run: bool = False, wait: Literal["certified"] | None = None, **changes: Any
+    ) -> Policy:
+        content = _write(changes, dry_run, wait)
+        return Policy(**await self._call("PATCH", await self._policy_path(), **content))
+
+    async def end_alarm(self) -> Policy:
+        return Policy(**await self._call("DELETE", f"{await self._policy_path()}/alarm"))
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -269,12 +305,18 @@ def _prediction(
     images: tuple[_Image, ...], alpha: float | None, top_k: int, trust: bool
 ) -> dict[str, Any]:
     files = [image if isinstance(image, bytes) else Path(image).read_bytes() for image in images]
-    # Without a query, a front end can take the request off the service's hands.
     query = {"alpha": alpha, "top_k": None if top_k == 1 else top_k, "trust": trust or None}
     return {
         "files": [("file", ("image", file)) for file in files],
         "params": {name: value for name, value in query.items() if value is not None},
     }
+
+
+def _write(changes: Mapping[str, Any], dry_run: bool, wait: str | None) -> dict[str, Any]:
+    asked = {"dry_run": dry_run, "wait": wait}
+    content = {"json": changes, "params": {name: value for name, value in asked.items() if value}}
+    # Tables can take minutes, and the service has a deadline of its own.
+    return content | ({"timeout": None} if wait else {})
 
 
 def _items(labels: Mapping[str, str | None]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ class TrustLoraError(Exception):
     """An error that is safe to show. Any other exception is a defect: logged, and never shown."""
 
     code = "error"
+    details: Mapping[str, Any] = {}
+    """More fields for the reply, beside the error itself."""
 
 
 class InvalidInput(TrustLoraError):

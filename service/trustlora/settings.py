@@ -19,6 +19,7 @@ Decoder = Literal["auto", "exact", "reduced", "device"]
 LogFormat = Literal["auto", "json", "text"]
 
 _Positive = Annotated[float, Field(ge=0.001, le=1e9)]
+_Days = Annotated[float, Field(gt=0, le=1e6)]
 
 
 def starter_folder() -> Path:
@@ -77,6 +78,10 @@ class Settings(BaseSettings):
     max_pending_tables: PositiveInt = 64
     max_tenant_calls: PositiveInt = 8
     rate_limit: _Positive | None = None
+
+    keep_labels_days: _Days | None = None
+    keep_history_days: _Days | None = None
+    keep_unused_tables_days: float = Field(30, ge=0, le=1e6)
 
     body_timeout: _Positive = 30
     request_timeout: _Positive = 300

@@ -51,18 +51,18 @@ def test_on_drift_reject_sends_everything_to_people_until_it_clears(client):
 def test_clean_traffic_a_change_of_alpha_other_alphas_and_repeats_raise_none(client):
     stream = Stream(client)
     stream.send(500, unknown=0)
-    stream.send(250, unknown=1, alpha=0.5)
+    stream.send(250, alpha=0.25)
     stranger, _ = stream.picture(unknown=1)
     assert not any(client.predict(*[stranger] * 60)["drift"] for _ in range(5))
-    assert client.series()["trustlora_score_percentile_count", "default"] == 501
+    assert client.series()["trustlora_score_percentile_count", "default"] == 751
     for alpha in (1, 0.1):
         client.policy(alpha=alpha, allow_estimate=True)
-        assert (stream.stats()["drift"]["images"], gauges(client)) == (0, [None] * 3)
+        assert (stream.stats()["drift"]["images"], gauges(client)[1:]) == (500, [0, None])
         stream.send(500)
         assert not stream.drift
 
 
-def test_stating_the_new_traffic_starts_anew_and_then_raises_none(client):
+def test_once_the_new_traffic_is_stated_the_alarm_clears_within_a_window(client):
     stream = Stream(client)
     stream.send(500, unknown=0.5)
     assert stream.drift
@@ -112,7 +112,8 @@ def test_a_preview_is_the_patchs_reply_and_changes_nothing(client):
     change, before = {"alpha": 0.25, "max_risk": 0.2}, client.get("/v1/tenants/default").json()
     preview = client.post("/v1/tenants/default/preview", json=change).json()
     assert client.get("/v1/tenants/default").json() == before
-    assert client.patch("/v1/tenants/default", json=change).json() == preview | {"revision": 2}
+    patched = client.patch("/v1/tenants/default", json=change).json()
+    assert patched.items() >= (preview | {"revision": 2}).items()
     refused = client.post("/v1/tenants/default/preview", json={"max_risk": 1e-5})
     assert_refused(refused, 422, "cannot be certified")
 

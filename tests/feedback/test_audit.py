@@ -12,7 +12,8 @@ from trustlora.feedback.audit import summarise
 
 def audit(wrong, max_risk=0.05, earlier=0):
     wrong = np.array(wrong, bool)
-    return summarise(wrong, earlier, np.full(len(wrong), 0.9), wrong, max_risk)
+    is_broken = bool(max_risk and betting.is_broken(betting.log_wealth(wrong, max_risk, earlier)))
+    return summarise(wrong, np.full(len(wrong), 0.9), wrong, max_risk, is_broken=is_broken)
 
 
 def steady(rate, count):
@@ -39,6 +40,18 @@ def test_the_evidence_is_the_weighted_sum_of_scipys_likelihood_ratios(earlier):
             total += ratios.prod(axis=1).mean() / (number * (number + 1))
     evidence = logsumexp(betting.log_wealth(wrong, 0.05, earlier)[:, -1])
     assert evidence == pytest.approx(np.log(total))
+
+
+def test_budgets_that_change_and_just_hold_rarely_alarm_and_each_label_is_held_to_its_own():
+    random, alarms = np.random.default_rng(0), 0
+    for _ in range(400):
+        budgets = np.repeat(random.choice([0.02, 0.05, 0.2], 20), 100)
+        evidence = logsumexp(betting.log_wealth(random.random(2000) < budgets, budgets), axis=0)
+        alarms += evidence.max() >= betting.ALARM_LEVEL
+    assert alarms <= 20
+    wrong, lenient, strict = steady(0.2, 200), np.full(200, 0.25), np.full(200, 0.05)
+    assert not betting.is_broken(betting.log_wealth(wrong, lenient))
+    assert betting.is_broken(betting.log_wealth(wrong, strict))
 
 
 def test_a_long_healthy_past_does_not_hide_a_fault_and_a_healthy_future_ends_the_alarm():

@@ -8,9 +8,9 @@ from trustlora.errors import InvalidId, StaleId
 from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
 from trustlora.tenants.policy import NAME_PATTERN
 
-NOTARY = PredictionIdSigner(b"secret", "ab" * 32)
+SIGNER = PredictionIdSigner(b"secret", "ab" * 32)
 digests = st.binary(min_size=6, max_size=6).map(bytes.hex)
-receipts = st.builds(
+records = st.builds(
     PredictionRecord,
     tenant=st.from_regex(NAME_PATTERN, fullmatch=True),
     issued_at=st.floats(0, 1e10),
@@ -26,30 +26,34 @@ receipts = st.builds(
     series=st.integers(0, 2**63 - 1),
     accepted_so_far=st.integers(0, 2**31 - 1),
     rejected_so_far=st.integers(0, 2**31 - 1),
+    reference=st.binary(min_size=7, max_size=7).map(bytes.hex),
+    max_risk=st.none() | st.floats(1e-6, 1),
+    withheld=st.booleans(),
 )
 
 
-@given(receipts)
-def test_an_id_gives_back_its_receipt_and_is_safe_in_a_url_or_a_spreadsheet(record):
-    token = NOTARY.sign(record)
-    assert NOTARY.open(token) == record
+@given(records)
+def test_an_id_gives_back_its_record_and_is_safe_in_a_url_or_a_spreadsheet(record):
+    token = SIGNER.sign(record)
+    assert SIGNER.open(token) == record
     assert token[0].isalpha()
+    assert len(token) <= 255
     assert set(token) <= set(string.ascii_letters + string.digits + "-_")
 
 
-@given(receipts, st.data())
+@given(records, st.data())
 def test_any_change_to_an_id_is_refused(record, data):
-    token = NOTARY.sign(record)
+    token = SIGNER.sign(record)
     place, letter = data.draw(st.integers(0, len(token) - 1)), data.draw(st.characters())
     changed = {token[:place], token + letter, token[:place] + letter + token[place + 1 :]}
     for forgery in (changed | {token[:-1] + last for last in string.ascii_letters}) - {token}:
         with pytest.raises(InvalidId, match="not issued"):
-            NOTARY.open(forgery)
+            SIGNER.open(forgery)
 
 
-@given(receipts)
+@given(records)
 def test_another_services_id_is_forged_and_another_models_is_stale(record):
     with pytest.raises(InvalidId, match="not issued"):
-        NOTARY.open(PredictionIdSigner(b"other", "ab" * 32).sign(record))
+        SIGNER.open(PredictionIdSigner(b"other", "ab" * 32).sign(record))
     with pytest.raises(StaleId, match="another model"):
-        NOTARY.open(PredictionIdSigner(b"secret", "cd" * 32).sign(record))
+        SIGNER.open(PredictionIdSigner(b"secret", "cd" * 32).sign(record))

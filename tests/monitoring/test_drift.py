@@ -11,12 +11,14 @@ from trustlora.monitoring.drift import LOW_SHARE, WINDOW, DriftTest
 from trustlora.monitoring.onset import last_rise
 from trustlora.monitoring.window import Window
 
+LIMIT = drift.alarm_limit(2000)
+
 
 def feed(test, percentiles, first=0):
     """The alarm after each. An image's number is also its time."""
     states = []
     for number, percentile in enumerate(percentiles, first):
-        test.add(number, percentile, 0, number)
+        test.add(number, percentile, number, LIMIT)
         states.append(test.alarm)
     return np.array(states)
 
@@ -28,7 +30,7 @@ def test_long_unshifted_runs_on_fresh_references_rarely_alarm(images):
 
 @given(st.integers(0, 2**32 - 1), st.floats(0.2, 0.5))
 def test_the_alarm_first_goes_up_when_a_plain_moving_count_reaches_the_limit(seed, rate):
-    test, low = DriftTest(2000), np.random.default_rng(seed).random(1200) < rate
+    test, low = DriftTest(), np.random.default_rng(seed).random(1200) < rate
     counts = np.convolve(low, np.ones(WINDOW))[: len(low)]
     ever = np.logical_or.accumulate(feed(test, np.where(low, 0.1, 0.6)))
     assert (ever == np.logical_or.accumulate(counts >= test.limit)).all()
@@ -36,20 +38,28 @@ def test_the_alarm_first_goes_up_when_a_plain_moving_count_reaches_the_limit(see
 
 
 def test_a_shift_raises_it_once_says_when_it_began_and_clears():
-    test, random = DriftTest(2000), np.random.default_rng(0)
+    test, random = DriftTest(), np.random.default_rng(0)
     assert not feed(test, random.random(2000)).any()
     shifted = feed(test, random.random(1000) * 0.45, first=2000)
     assert shifted[WINDOW:].all()
     assert np.count_nonzero(np.diff(shifted)) == 1
     assert test.onset == pytest.approx(2000, abs=60)
     assert not feed(test, random.random(1000), first=3000)[WINDOW:].any()
-    assert test.onset is None
+
+
+def test_scores_beside_a_thin_baseline_keep_its_limit_until_they_have_left():
+    test, thin = DriftTest(), drift.alarm_limit(100)
+    for number in range(LIMIT + 10):
+        test.add(-1 - number, 0.1, 0, thin)
+    assert not feed(test, np.full(WINDOW - 200, 0.5)).any()
+    feed(test, np.full(WINDOW, 0.5), first=1000)
+    assert test.limit == LIMIT < thin
 
 
 def test_easier_traffic_and_repeats_of_a_bad_image_raise_none():
-    test = DriftTest(2000)
+    test = DriftTest()
     assert not feed(test, np.random.default_rng(0).uniform(0.7, 1, 2000)).any()
-    assert [test.add(-1, 0, 0, 0) for _ in range(1000)].count(True) == 1
+    assert [test.add(-1, 0, 0, LIMIT) for _ in range(1000)].count(True) == 1
     assert not test.alarm
 
 
@@ -76,7 +86,7 @@ def test_a_window_keeps_the_latest_in_order(capacity, count):
 
 
 def test_the_alarm_clears_even_if_the_good_traffic_has_few_distinct_images():
-    test = DriftTest(2000)
+    test = DriftTest()
     assert feed(test, np.zeros(400))[-1]
     for _ in range(60):
         feed(test, np.full(100, 0.5), first=1000)

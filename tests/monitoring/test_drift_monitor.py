@@ -17,11 +17,9 @@ from trustlora.monitoring.mmd import trust_mmd
 TRAFFIC = Traffic(0.3, 0.1)
 
 
-def watching(traffic=TRAFFIC, **more):
+def baseline_for(traffic=TRAFFIC, **more):
     table = simulate(np.random.default_rng(0), known=6000, unknown=2000)
-    return DriftMonitor(
-        Baseline.of(Decider(table, Rule("coverage", 0.8, "fused", traffic, **more))), traffic
-    )
+    return Baseline.of(Decider(table, Rule("coverage", 0.8, "fused", traffic, **more)))
 
 
 def live(traffic, count, seed=1):
@@ -32,42 +30,42 @@ def live(traffic, count, seed=1):
 
 @pytest.mark.parametrize("more", [{}, {"accept_labels": (1,)}])
 def test_percentiles_are_flat_on_the_stated_traffic(more):
-    percentiles = watching(**more).baseline.percentiles(live(TRAFFIC, 2000)[0])
+    percentiles = baseline_for(**more).percentiles(live(TRAFFIC, 2000)[0])
     assert kstest(percentiles, "uniform").pvalue > 0.01
 
 
 @pytest.mark.parametrize("stated", [TRAFFIC, Traffic(0, 0)])
 @pytest.mark.parametrize("real", [Traffic(0, 0), TRAFFIC, Traffic(0.2, 0.4), Traffic(0, 0.9)])
 def test_the_accuracy_estimate_follows_the_real_shares_whatever_was_stated(stated, real):
-    watch, (scores, wrong) = watching(stated), live(real, 500)
-    watch.observe(range(500), scores, 0)
-    assert watch.reading().estimated_accuracy == pytest.approx(1 - wrong.mean(), abs=0.04)
+    monitor, baseline, (scores, wrong) = DriftMonitor(), baseline_for(stated), live(real, 500)
+    monitor.observe(baseline, range(500), scores, 0)
+    assert monitor.reading(baseline).estimated_accuracy == pytest.approx(1 - wrong.mean(), abs=0.04)
 
 
 def test_too_few_images_give_no_statistic():
-    watch = watching()
-    watch.observe(range(99), live(TRAFFIC, 99)[0], 0)
-    reading = watch.reading()
+    monitor, baseline = DriftMonitor(), baseline_for()
+    monitor.observe(baseline, range(99), live(TRAFFIC, 99)[0], 0)
+    reading = monitor.reading(baseline)
     assert (reading.images_needed, reading.distance, reading.estimated_accuracy) == (1, None, None)
-    watch.observe([99], np.zeros(1), 0)
-    assert watch.reading().distance is not None
+    monitor.observe(baseline, [99], np.zeros(1), 0)
+    assert monitor.reading(baseline).distance is not None
 
 
 def test_its_memory_does_not_grow():
-    watch, sizes = watching(), []
+    monitor, baseline, sizes = DriftMonitor(), baseline_for(), []
     for start in (0, 5000):
         images, scores = range(start, start + 5000), live(TRAFFIC, 5000)[0]
-        watch.observe(images, scores, 0)
-        watch.observe_trust(images, np.cos(scores), None)
-        sizes.append(len(pickle.dumps({k: v for k, v in vars(watch).items() if k != "_lock"})))
+        monitor.observe(baseline, images, scores, 0)
+        monitor.observe_trust(baseline, images, np.cos(scores), None)
+        sizes.append(len(pickle.dumps({k: v for k, v in vars(monitor).items() if k != "_lock"})))
     assert sizes[1] - sizes[0] < 10
     assert sizes[1] < 50_000
 
 
 def test_the_histogram_holds_every_score_even_far_outside():
-    watch = watching()
-    watch.observe([0, 1], np.array([-1e6, 1e6]), 0)
-    histogram = watch.histogram()
+    monitor, baseline = DriftMonitor(), baseline_for()
+    monitor.observe(baseline, [0, 1], np.array([-1e6, 1e6]), 0)
+    histogram = monitor.histogram(baseline)
     assert (histogram.recent[0], histogram.recent[-1]) == (0.5, 0.5)
     assert sum(histogram.calibration) == pytest.approx(1)
 

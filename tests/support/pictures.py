@@ -24,6 +24,11 @@ def tinted(picture, shift):
     return _picture(np.asarray(picture) + np.array(shift))
 
 
+def another_frame(picture, random, spread=3):
+    """The same scene, with other sensor noise."""
+    return _picture(random.normal(np.asarray(picture) + 0.5, spread))
+
+
 def noise(width, height, seed=0):
     """Smooth enough to resemble a photo, and different under every flip and turn."""
     coarse = np.random.default_rng(seed).integers(0, 256, (9, 11, 3), np.uint8)

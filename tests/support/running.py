@@ -62,6 +62,10 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}".encode()}
 
 
+def without_impact(reply):
+    return {name: value for name, value in reply.items() if name not in ("impact", "dry_run")}
+
+
 class Client(httpx.Client):
     service = None
 
@@ -75,9 +79,10 @@ class Client(httpx.Client):
         return [result["score"] for result in self.predict(*images, **options)["results"]]
 
     def policy(self, tenant="default", **fields):
+        """The tenant after a PUT, as a GET would give it."""
         response = self.put(f"/v1/tenants/{tenant}", json=fields)
         assert response.is_success, response.text
-        return response.json()
+        return without_impact(response.json())
 
     def settled(self, tenant="default"):
         eventually(lambda: not self.get(f"/v1/tenants/{tenant}").json()["calibrating"])
@@ -86,7 +91,7 @@ class Client(httpx.Client):
     def upload(self, name, files):
         response = self.put(f"/v1/adapters/{name}", files=files)
         assert response.is_success, response.text
-        return response.json()
+        return without_impact(response.json())
 
     def issue(self, tenant, scope="tenant"):
         response = self.post(f"/v1/tenants/{tenant}/keys", json={"scope": scope})

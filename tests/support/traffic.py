@@ -8,7 +8,7 @@ from tests.support import pictures
 class Stream:
     def __init__(self, client, tenant="default", seed=0):
         self._client, self._tenant, self._random = client, tenant, np.random.default_rng(seed)
-        self.drift = None
+        self.drift = self.reply = None
 
     def picture(self, unknown, confusing=0):
         """A confusing one looks like the next class, which no score can tell."""
@@ -26,7 +26,7 @@ class Stream:
             reply = self._client.predict(
                 *(image for image, _ in drawn), tenant=self._tenant, **query
             )
-            self.drift = reply["drift"]
+            self.drift, self.reply = reply["drift"], reply
             results += [r | {"truth": t} for r, (_, t) in zip(reply["results"], drawn, strict=True)]
         return results
 
@@ -35,6 +35,11 @@ class Stream:
         reply = self._client.post("/v1/feedback", json={"items": items}).raise_for_status().json()
         assert reply["recorded"] == len(items)
         return reply["audits"][self._tenant]
+
+    def claim(self, **query):
+        """What the reply to one more ordinary picture says: its calibration and its warning."""
+        self.send(1, unknown=0, **query)
+        return self.reply["calibration"], self.reply["warning"]
 
     def counted(self):
         totals = self.stats()["totals"]

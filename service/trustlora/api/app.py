@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -26,6 +26,7 @@ from trustlora.api.routes import (
     tenants,
 )
 from trustlora.api.schemas import Failure
+from trustlora.api.writes import refuse_unheeded_dry_run
 from trustlora.app import Service
 
 
@@ -43,8 +44,9 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
     )
     app.state.service = service
-    for routes in (predict, tenants, keys, monitoring, adapters, status, open_inference):
-        app.include_router(routes.router)
+    app.include_router(predict.router)
+    for routes in (tenants, keys, monitoring, adapters, status, open_inference):
+        app.include_router(routes.router, dependencies=[Depends(refuse_unheeded_dry_run)])
     dashboard.mount_on(app)
     replace_default_handlers(app)
 

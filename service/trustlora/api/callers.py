@@ -34,6 +34,7 @@ _MANAGING = (
     "GET,PUT,PATCH /v1/tenants/{own}",
     "PUT,DELETE /v1/tenants/{own}/negate/{adapter}",
     "DELETE /v1/tenants/{own}/calibration",
+    "DELETE /v1/tenants/{own}/alarm",
     *(f"GET /v1/tenants/{{own}}/{part}" for part in ("history", "stats", "limits")),
     *(f"POST /v1/tenants/{{own}}/{verb}" for verb in ("preview", "explain", "tune", "recalibrate")),
     # Their replies leave the other tenants out.

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Scope
@@ -29,11 +30,16 @@ _HEADERS = {400: _CLOSE, 401: {"WWW-Authenticate": "Bearer"}, 408: _CLOSE}
 
 
 def error_response(
-    scope: Scope, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    scope: Scope,
+    status: int,
+    code: str,
+    message: str,
+    headers: Mapping[str, str] | None = None,
+    **details: Any,
 ) -> Response:
     is_v2 = f"{route_path(scope)}/".startswith("/v2/")
     # ASCII-escaped, as a message may quote input that is not valid Unicode.
-    body = json.dumps({"error": message if is_v2 else {"code": code, "message": message}})
+    body = json.dumps({"error": message if is_v2 else {"code": code, "message": message}} | details)
     return Response(body, status, headers, "application/json")
 
 
@@ -42,4 +48,4 @@ def refusal(error: TrustLoraError, scope: Scope) -> Response:
     headers = _HEADERS.get(status)
     if isinstance(error, errors.Overloaded):
         headers = {"Retry-After": str(error.retry_after)}
-    return error_response(scope, status, error.code, str(error), headers)
+    return error_response(scope, status, error.code, str(error), headers, **error.details)

@@ -1,19 +1,29 @@
 """The shapes of replies."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
 from fastapi import Response
 from pydantic import BaseModel, Field
 
+from trustlora.api.paging import Page
+from trustlora.api.writes import ImpactReply
 from trustlora.calibration.sets import Owner
-from trustlora.decision.thresholds import Standing
+from trustlora.decision.thresholds import Calibration
 from trustlora.decision.tune import Point
 from trustlora.errors import TrustLoraError
 from trustlora.inference.answers import Answer
+from trustlora.store.adapters import Version
 from trustlora.tenants.adapters import AdapterInfo
-from trustlora.tenants.manager import Tenant
+from trustlora.tenants.impact import Outlook
 from trustlora.tenants.policy import Policy
+from trustlora.tenants.standing import WarningName
+from trustlora.tenants.tenant import CoverageBasis, Tenant
+
+_CalibratedOn = Annotated[
+    Literal[Owner, "feedback"], Field(description="Whose images or labels set the threshold.")
+]
+_Warning = Annotated[WarningName | None, Field(description="Why to doubt the tenant's answers.")]
 
 
 class Problem(BaseModel):
@@ -40,7 +50,9 @@ class Prediction(BaseModel):
     revision: int
     alpha: float
     mix: str = Field(description="Identifies the exact weights that answered.")
-    calibration: Standing
+    calibration: Calibration = Field(description="`estimated` at best while an alarm is up.")
+    calibrated_on: _CalibratedOn
+    warning: _Warning
     drift: bool = Field(description="True while the tenant's drift alarm is up.")
     results: list[Answer | Failure] = Field(description="One per image, in order.")
 
@@ -52,39 +64,48 @@ class TenantReply(Policy):
     revision: int
     mix: str
     coefficients_in_use: dict[str, float]
-    calibration: Standing
+    calibration: Calibration
+    warning: _Warning
     expected_coverage: float
-    calibrated_on: Literal[Owner, "feedback"] = Field(description="What set the threshold.")
+    coverage_basis: CoverageBasis = Field(description="Where `expected_coverage` is from.")
+    calibrated_on: _CalibratedOn
     calibrating: bool = Field(description="True while its mix's exact table is being made.")
 
     @classmethod
-    def of(cls, tenant: Tenant) -> "TenantReply":
-        plan = tenant.plan
+    def of(cls, tenant: Tenant, **more: Any) -> Self:
+        plan, standing, (coverage, basis) = tenant.plan, tenant.standing, tenant.coverage
         return cls(
             **dict(plan.policy),
             name=tenant.name,
             revision=tenant.revision,
             mix=plan.mix.id,
             coefficients_in_use=plan.coefficients,
-            calibration=plan.calibration,
-            expected_coverage=round(plan.expected_coverage, 4),
-            calibrated_on="feedback" if plan.decider.audited else plan.source.owner,
+            calibration=standing.calibration,
+            warning=standing.warning,
+            expected_coverage=round(coverage, 4),
+            coverage_basis=basis,
+            calibrated_on=plan.calibrated_on,
             calibrating=plan.awaits_table,
+            **more,
         )
 
 
-def tenant_reply(tenant: Tenant, response: Response) -> TenantReply:
-    response.headers["ETag"] = f'"{tenant.revision}"'
-    return TenantReply.of(tenant)
+class EditedTenant(ImpactReply, TenantReply):
+    """A tenant after a write, or as a dry run would have left it, with the write's impact."""
 
 
-class TenantList(BaseModel):
+def set_etag(tenant: Tenant, response: Response) -> None:
+    if tenant.revision:  # The dry run of a creation has none.
+        response.headers["ETag"] = f'"{tenant.revision}"'
+
+
+class TenantList(Page):
     """Tenants, in the order of their names."""
 
     tenants: list[TenantReply]
 
 
-class TuneReply(BaseModel):
+class TuneReply(ImpactReply):
     """The best α for a tenant, and the curve behind it."""
 
     alpha: float | None = Field(description="The best α, or null while tables are pending.")
@@ -94,26 +115,48 @@ class TuneReply(BaseModel):
     tenant: TenantReply
 
 
+class RecordedImpact(BaseModel):
+    """A tenant's outlook before and after a change."""
+
+    before: Outlook | None
+    after: Outlook | None
+
+
 class Change(BaseModel):
-    """One revision of a tenant's policy."""
+    """An entry of a tenant's history. One that left the policy as it was keeps its revision."""
 
     revision: int
     created_at: datetime
     key: str | None = Field(description="`admin`, a key's id, or null where none was needed.")
     action: str
+    cause: str | None = Field(description="In words. Null in what an earlier release wrote.")
+    impact: RecordedImpact | None
     policy: Policy
 
 
-class History(BaseModel):
-    """A tenant's revisions."""
+class History(Page):
+    """A tenant's revisions, and the other changes that affected it."""
 
-    revisions: list[Change] = Field(description="Oldest first.")
+    revisions: list[Change] = Field(description="Oldest first, unless `newest_first`.")
 
 
-class AdapterList(BaseModel):
+class AdapterList(Page):
     """Adapters, in the order of their names."""
 
     adapters: list[AdapterInfo]
+
+
+class ChangedAdapter(ImpactReply):
+    """An adapter after a write, or as a dry run would have left it, with the write's impact."""
+
+    name: str
+    version: int
+    digest: str
+    layers: int
+    rank: int
+    used_by: list[str]
+    tenants: int
+    versions: list[Version]
 
 
 class ModelReply(BaseModel):

@@ -1,7 +1,8 @@
 """Reads an ASGI scope.
 
-The middleware adds to it a `caller`, a `deadline` on the monotonic clock, the `owner` of its body,
-and for a prediction its `tenant` and its route's `template`. A front end adds `front_end`.
+The middleware adds to it a `caller`, `authorize` to check that again, a `deadline` on the monotonic
+clock, the `owner` of its body, and for a prediction its `tenant` and its route's `template`. A
+front end adds `front_end`.
 """
 
 from starlette.types import Scope

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, Field
 
-from trustlora.api.schemas import Failure, TenantReply
+from trustlora.api.schemas import EditedTenant, Failure, TenantReply
 from trustlora.feedback.audit import Audit
 from trustlora.feedback.labels import Recorded
 from trustlora.monitoring.activity import SPANS, SpanName
@@ -25,7 +25,7 @@ class _Condition(BaseModel):
     health: Health = Field(description="The worst thing that is true of it.")
     totals: Rates = Field(description="Over the span.")
     drift: Drift = Field(description="Over the latest distinct images.")
-    audit: Audit = Field(description="Over the labels of answers under its present threshold.")
+    audit: Audit = Field(description="Over its latest audited labels.")
 
 
 class TenantSummary(_Condition):
@@ -43,7 +43,9 @@ class Overview(BaseModel):
 
     span: SpanName
     total: int = Field(description="Tenants that match, of which `limit` are listed.")
-    replicas: int = Field(description="Counts cover them all. Drift is the answering one's.")
+    replicas: int = Field(
+        description="Counts and alarms cover them all. The drift window is the answering one's."
+    )
     tenants: list[TenantSummary]
 
 
@@ -81,7 +83,7 @@ class FeedbackReply(BaseModel):
     audits: dict[str, Audit] = Field(description="For each tenant that got a label.")
 
 
-class RecalibrationReply(TenantReply):
+class RecalibrationReply(EditedTenant):
     """A tenant after its recalibration, and the labels behind it."""
 
     labels_used: int

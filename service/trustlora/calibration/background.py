@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from trustlora.background import BackgroundLoop
@@ -47,16 +47,17 @@ def _key(plan: TableUser) -> _Key:
 class Calibrator:
     """Makes one table at a time, in the order in which they were first needed.
 
-    Those for mixes in use go before those for tuning. `plans` gives each tenant's present plan,
-    and `on_table` hears of each mix whose table has come, or has turned out impossible.
+    Those for mixes in use go before those that were only requested. `plans` gives the plans in use.
+    `on_table` hears of each mix whose table has come or has turned out impossible, and whether this
+    replica was the first to store it.
     """
 
     def __init__(
         self,
         model: Model,
         run: Callable[[Mix, list[Pixels]], Arrays],
-        plans: Callable[[], Mapping[str, TableUser]],
-        on_table: Callable[[CalibrationSet, str], None],
+        plans: Callable[[], Sequence[TableUser]],
+        on_table: Callable[[CalibrationSet, str, bool], None],
         most_pending: int,
     ) -> None:
         self.loop = BackgroundLoop("calibrator", self._step, _LOOK_SECONDS)
@@ -73,21 +74,24 @@ class Calibrator:
     def pending(self) -> int:
         return len(self._waiting)
 
-    def request(self, tenant: str, plans: Iterable[TableUser]) -> None:
-        """Asks for the tables of mixes that a tenant does not use yet, in place of its last wish.
+    def request(self, purpose: str, plans: Iterable[TableUser]) -> None:
+        """Asks for the tables of mixes that are not in use yet, in place of this purpose's last.
 
         These are capped. The table for a tenant's present mix is not: each has only one.
         """
         plans = list(plans)
-        asked = (own for name, own in self._requested.copy().items() if name != tenant)
+        asked = (own for name, own in self._requested.copy().items() if name != purpose)
         others = {_key(plan) for own in asked for plan in own}
         if others and len(others.union(map(_key, plans))) > max(self._most_pending, len(others)):
             raise Overloaded(
-                f"{len(others)} calibration tables are being made for others' tuning. Retry later, "
+                f"{len(others)} calibration tables are being made for others. Retry later, "
                 "or raise --max-pending-tables.",
                 retry_after=60,
             )
-        self._requested[tenant] = plans
+        self._requested[purpose] = list({_key(plan): plan for plan in plans}.values())
+
+    def is_working_on(self, purpose: str) -> bool:
+        return purpose in self._requested
 
     def _step(self) -> None:
         self._look()
@@ -97,11 +101,12 @@ class Calibrator:
 
     def _look(self) -> None:
         self._looked_at, present = time.monotonic(), self._plans()
-        plans = [plan for plan in present.values() if plan.awaits_table]
-        in_use = set(map(_key, plans))
+        plans = [plan for plan in present if plan.awaits_table]
+        in_use, sources = set(map(_key, plans)), {plan.source for plan in present}
         for name, requested in self._requested.copy().items():
-            source = name in present and present[name].source
-            missing = [plan for plan in requested if plan.source is source and _is_missing(plan)]
+            # A tenant's own images may have been deleted or replaced since it asked.
+            alive = (p for p in requested if p.source in sources or p.source.owner == "model")
+            missing = list(filter(_is_missing, alive))
             if self._requested.get(name) is requested:  # It has not asked anew meanwhile.
                 if missing:
                     self._requested[name] = missing
@@ -113,9 +118,9 @@ class Calibrator:
         self._waiting = {key: wanted[key] for key in order if key in wanted}
 
     def _make(self, plan: TableUser) -> None:
+        is_first = False
         try:
-            if _is_missing(plan):
-                self._add_table(plan)
+            is_first = _is_missing(plan) and self._add_table(plan)
         except _Abandoned:
             return
         except Unavailable:
@@ -124,9 +129,9 @@ class Calibrator:
             is_defect = not isinstance(error, TrustLoraError)
             _log.error("The mix %s gets no table: %s", plan.mix.id, error, exc_info=is_defect)
             plan.source.failed.add(plan.mix.id)
-        self._on_table(*_key(plan))
+        self._on_table(*_key(plan), is_first)
 
-    def _add_table(self, plan: TableUser) -> None:
+    def _add_table(self, plan: TableUser) -> bool:
         def run(views: list[Pixels]) -> Arrays:
             if time.monotonic() - self._looked_at > _LOOK_SECONDS:
                 self._look()
@@ -137,7 +142,8 @@ class Calibrator:
         assert plan.source.images is not None
         with plan.source.images.open() as held_out:
             outputs = run_in_batches(run, held_out.views(), _SLICE)
-            plan.source.add(make_table(self._model, plan.mix, plan.coefficients, held_out, outputs))
+            table = make_table(self._model, plan.mix, plan.coefficients, held_out, outputs)
+        return plan.source.add(table)
 
 
 def _is_missing(plan: TableUser) -> bool:

@@ -8,9 +8,14 @@ from trustlora.datasets.samples import CAT, shipped_photo
 from trustlora.errors import some
 from trustlora.model.folder import Model
 from trustlora.settings import DEFAULT_TENANT
-from trustlora.tenants.plan import Plan, Planner
+from trustlora.tenants.plan import Plan, Planner, is_borrowed
+from trustlora.tenants.tenant import Tenant
 
 _MOST_LABELS = 20
+_ALARMS: dict[object, str] = {
+    "drift": "its drift alarm is up",
+    "broken": "audited labels show its error budget broken",
+}
 
 
 def banner(service: Service, address: str) -> str:
@@ -25,7 +30,7 @@ def banner(service: Service, address: str) -> str:
         f"  Engine   {choice.backend}, in {choice.precision}",
         f"  Classes  {some(manifest.labels, _MOST_LABELS)}",
         f"  Images   seen at {manifest.preprocessing.view_size} px, whatever size you send",
-        f"  Default  {describe_plan(service.tenants.get(DEFAULT_TENANT).plan)}",
+        f"  Default  {describe_tenant(service.tenants.get(DEFAULT_TENANT))}",
         f"  State    {service.database.name}",
         "",
         "Try this photo of a cat, or one of your own:",
@@ -35,9 +40,12 @@ def banner(service: Service, address: str) -> str:
     return printable("\n".join(lines))
 
 
+def _asked(plan: Plan) -> str:
+    return f"alpha {plan.policy.alpha:g}, {plan.decider.rule.name} {plan.decider.rule.value:g}"
+
+
 def describe_plan(plan: Plan) -> str:
-    rule = plan.decider.rule
-    asked = f"alpha {plan.policy.alpha:g}, {rule.name} {rule.value:g}"
+    asked = _asked(plan)
     if plan.threshold is None:
         return f"{asked}: cannot be kept, so every answer is rejected"
     standing = {
@@ -45,6 +53,8 @@ def describe_plan(plan: Plan) -> str:
         "estimated": "estimated, as the calibration images do not certify it",
         "none": "no guarantee",
     }[plan.calibration]
+    if is_borrowed(plan.reference):
+        return f"{asked}: {standing}, and no table says how much it accepts"
     return f"{asked}: {standing}; expected to accept {plan.expected_coverage:.0%}"
 
 
@@ -54,6 +64,17 @@ def describe_outcome(plan: Plan) -> str:
     if plan.threshold is None:
         text += f" {plan.why_nothing_is_accepted}"
     return text + " Its exact table will follow in the background." * plan.awaits_table
+
+
+def describe_tenant(tenant: Tenant) -> str:
+    """A tenant's outcome, with any evidence against it."""
+    plan, warning = tenant.plan, tenant.standing.warning
+    if warning not in _ALARMS or plan.threshold is None:
+        return describe_outcome(plan)
+    return (
+        f"{_asked(plan)}: not certified, since {_ALARMS[warning]}. Recalibrate it, or end the "
+        f"alarm with DELETE /v1/tenants/{tenant.name}/alarm."
+    )
 
 
 def describe_defaults(model: Model) -> str:

@@ -1,10 +1,12 @@
 """`trustlora calibrate`."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from trustlora.cli.options import (
     AlphaStep,
@@ -20,8 +22,13 @@ from trustlora.cli.options import (
     option,
 )
 from trustlora.cli.output import progress_bars, say
-from trustlora.errors import InvalidInput, NotFound
+from trustlora.errors import Conflict, InvalidInput, NotFound
 from trustlora.settings import COMMAND_SETTINGS
+
+if TYPE_CHECKING:
+    from trustlora.decision.table import Table
+    from trustlora.model.folder import Model
+    from trustlora.store.database import Database
 
 
 def calibrate(
@@ -36,18 +43,22 @@ def calibrate(
     database_url: DatabaseUrl = None,
     alpha_step: AlphaStep = 0.25,
     no_images: NoImages = False,
+    dry_run: Annotated[bool, option("dry-run", "Show the outcome, and change nothing.")] = False,
+    wait: Annotated[
+        Literal["certified"] | None,
+        option("wait", "Change nothing, and exit with 1, unless the result is certified."),
+    ] = None,
     seed: Seed = 0,
     device: DeviceOption = "auto",
 ) -> None:
     """Set a model's thresholds, or one tenant's, from new images. No weight changes."""
-    from trustlora.app import build_service
     from trustlora.calibration.held_out import HeldOut
     from trustlora.calibration.new_images import list_new_images, read_new_images
     from trustlora.calibration.offline import OfflineRunner
     from trustlora.calibration.replacement import give_to_tenant, replace_in_folder
     from trustlora.calibration.summary import describe_held_out
     from trustlora.calibration.tables import BASE_ALONE, dial_mixes, standard_mixes
-    from trustlora.cli.banner import describe_defaults, describe_outcome
+    from trustlora.cli.banner import describe_defaults
     from trustlora.datasets.reader import Reader
     from trustlora.datasets.views import ViewFile
     from trustlora.model.fingerprints import read_fingerprints
@@ -85,20 +96,69 @@ def calibrate(
         mixes = mixes if loaded.adapters else BASE_ALONE
         tables = runner.tables(loaded, loaded.adapters, mixes, held_out, keeps_images=not no_images)
         if tenant is None:
+            trial = replace(loaded, tables={table.mix: table for table in tables.values()})
+            say(describe_defaults(trial))
+            if wait:
+                _check_defaults(trial)
+            if dry_run:
+                return say("Nothing changed, since this is a dry run.")
             seen = replace(seen, calibrated=reader.fingerprints(known + strangers))
-            loaded = replace_in_folder(loaded, tables, None if no_images else held_out, seen)
-            say(describe_defaults(loaded))
-            say("A running service takes this up when it is started again.")
-            return
+            replace_in_folder(loaded, tables, None if no_images else held_out, seen)
+            return say("A running service takes this up when it is started again.")
         assert policy is not None
         adapters = AdapterRegistry(loaded, database).active
         plan = planner.plan(policy, adapters)
         is_covered = any(table.mix == plan.mix.id for table in tables.values())
         present = {} if is_covered else {"its present mix": plan.coefficients}
         others = runner.tables(loaded, adapters, present, held_out)
-        give_to_tenant(CalibrationStore(database, loaded.digest), tenant, held_out, tables, others)
-        with build_service(COMMAND_SETTINGS, loaded, database) as service:
-            say(f"{tenant}: {describe_outcome(service.tenants.get(tenant).plan)}")
+        store = partial(
+            give_to_tenant,
+            CalibrationStore(database, loaded.digest),
+            tenant,
+            held_out,
+            tables,
+            others,
+        )
+        _give(loaded, database, tenant, [*tables.values(), *others.values()], store, dry_run, wait)
+
+
+def _check_defaults(model: "Model") -> None:
+    from trustlora.tenants.plan import Planner
+
+    planner = Planner(model)
+    if (plan := planner.plan(planner.defaults, model.adapters)).calibration != "certified":
+        raise Conflict(
+            f"Nothing changed, since the default policy would not be certified. "
+            f"{plan.why_not_certified} Add images, or leave out --wait."
+        )
+
+
+def _give(
+    model: "Model",
+    database: "Database",
+    name: str,
+    tables: list["Table"],
+    store: Callable[[], None],
+    dry_run: bool,
+    wait: str | None,
+) -> None:
+    """Shows what the tables do to a tenant, and unless something forbids it, stores them."""
+    from trustlora.app import build_service
+    from trustlora.calibration.sets import CalibrationSet
+    from trustlora.cli.banner import describe_tenant
+    from trustlora.tenants.impact import WriteContext
+
+    own = CalibrationSet("tenant", {table.mix: table for table in tables})
+    writer = WriteContext(dry_run=dry_run, must_certify=wait is not None)
+    with build_service(COMMAND_SETTINGS, model, database) as service:
+        before = service.tenants.get(name)
+        say(f"Before, {name}: {describe_tenant(before)}")
+        after, _ = service.editor.give_calibration(name, own, store, writer)
+    say(f"{name}: {describe_tenant(after)}")
+    if dry_run:
+        say("Nothing changed, since this is a dry run.")
+    elif after.plan.calibration != "certified" == before.plan.calibration:
+        say(f"Warning: {name} has lost its certificate. --wait certified would have refused this.")
 
 
 def _check_options(model: Path, tenant: str | None, alpha_step: float, no_images: bool) -> None:

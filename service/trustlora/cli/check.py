@@ -21,10 +21,11 @@ def check(
 ) -> None:
     """Verify a model, and say what serving it would do to each tenant. Nothing is changed.
 
-    Exits with 1 if the model is damaged, or if a tenant would have every answer rejected.
+    Exits with 1 if the model is damaged, if a tenant would have every answer rejected, or if
+    audited labels show a tenant's error budget broken.
     """
     from trustlora.app import build_service
-    from trustlora.cli.banner import describe_outcome
+    from trustlora.cli.banner import describe_tenant
     from trustlora.model.fingerprints import read_fingerprints
     from trustlora.model.folder import load_model
     from trustlora.model.network import pick_device
@@ -44,9 +45,8 @@ def check(
         scratch_copy(location) as database,
         build_service(COMMAND_SETTINGS, loaded, database) as service,
     ):
-        plans = {tenant.name: tenant.plan for tenant in service.tenants.all()}
-        notices = service.runtime.notices()
-        if not service.runtime.runs_finitely(plans[DEFAULT_TENANT].mix):
+        tenants, notices = service.tenants.all(), service.runtime.notices()
+        if not service.runtime.runs_finitely(service.tenants.get(DEFAULT_TENANT).plan.mix):
             raise InvalidModel(f"The outputs of {model} are not finite. Train it again.")
 
     manifest = loaded.manifest
@@ -58,9 +58,9 @@ def check(
         f"Tenants of {name_of(location)}:"
         if location
         else "There is no database here. A new one would have:",
-        *(f"  {name}: {describe_outcome(plan)}" for name, plan in plans.items()),
+        *(f"  {tenant.name}: {describe_tenant(tenant)}" for tenant in tenants),
         *notices,
     ]
     print(printable("\n".join(lines)))
-    if any(plan.threshold is None for plan in plans.values()):
+    if any(tenant.plan.threshold is None or tenant.is_broken for tenant in tenants):
         raise typer.Exit(1)

@@ -52,7 +52,8 @@ def predict(
     if not allow_estimate:
         del changes["allow_estimate"]
     with scratch_copy(None) as database, build_service(settings, loaded, database) as service:
-        plan = service.tenants.plan_with(service.tenants.get(DEFAULT_TENANT), changes, checked=True)
+        default = service.tenants.get(DEFAULT_TENANT)
+        plan = service.tenants.with_changes(default, changes, checked=True).plan
         say(describe_plan(plan))
         results = asyncio.run(_classify_all(service, plan, files))
     facts = {"alpha": plan.policy.alpha, "calibration": plan.calibration}

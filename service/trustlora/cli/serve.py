@@ -83,6 +83,15 @@ def serve(
     rate_limit: Annotated[
         float | None, _setting("rate-limit", "Images a second, for each tenant.")
     ] = None,
+    keep_labels_days: Annotated[
+        float | None, _setting("keep-labels-days", "Delete older labels. Default: never.")
+    ] = None,
+    keep_history_days: Annotated[
+        float | None, _setting("keep-history-days", "Delete older history. Default: never.")
+    ] = None,
+    keep_unused_tables_days: Annotated[
+        float | None, _setting("keep-unused-tables-days", "For background tables. 0 is for ever.")
+    ] = None,
     body_timeout: Annotated[
         float | None, _setting("body-timeout", "Longest pause in a body, in seconds.")
     ] = None,

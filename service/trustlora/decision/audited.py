@@ -1,6 +1,8 @@
 """A tenant's audited labels, which set its threshold in place of a table's images."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -35,9 +37,18 @@ class AuditedLabels:
     predicted: Integers
     wrong: Flags
     failure_chance: float
+    since: float = 0
+    """When the oldest of the answers was given. It is 0 where a release did not record that."""
+    mostly_since: float = 0
+    """The time after which nine in ten of them were given."""
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the answers, whatever their labels are corrected to."""
+        return hashlib.sha256(self.scores.astype(np.float64).tobytes()).hexdigest()[:12]
 
     @property
     def can_fit_confidence(self) -> bool:

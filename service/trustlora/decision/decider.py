@@ -14,7 +14,7 @@ from trustlora.decision.table import Table
 from trustlora.decision.thresholds import Threshold, find_threshold
 from trustlora.decision.traffic import Kind
 
-Reason = Literal["uncertain", "unknown", "label", "drift", "uncalibrated"]
+Reason = Literal["uncertain", "unknown", "label", "drift", "broken", "uncalibrated"]
 
 # A tenant that expects no unknowns should still be told of a glaring one.
 _LEAST_SHARE = 0.001

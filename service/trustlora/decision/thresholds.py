@@ -14,7 +14,7 @@ from trustlora.decision.rule import Rule
 from trustlora.decision.scorer import LOWEST_SCORE
 from trustlora.decision.table import Table
 
-Standing = Literal["certified", "estimated", "none"]
+Calibration = Literal["certified", "estimated", "none"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Threshold:
 
     score: float | None
     """None where the rule cannot be kept, so that everything is rejected."""
-    standing: Standing
+    standing: Calibration
 
 
 def find_threshold(

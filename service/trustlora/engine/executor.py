@@ -11,7 +11,7 @@ from trustlora.engine.autotune import BackendChoice
 from trustlora.engine.banks import AdapterBankCache, adapters_in
 from trustlora.engine.cache import WeightCache
 from trustlora.engine.faults import RecoveringExecutor
-from trustlora.engine.inputs import Image, gather
+from trustlora.engine.inputs import Image, gather, thumbnails
 from trustlora.engine.jobs import Results
 from trustlora.engine.lanes import Lanes
 from trustlora.engine.packed import PackedTensors
@@ -36,7 +36,8 @@ class Executor(RecoveringExecutor):
 
     A pass has one mix's merged weights, or runs several mixes unmerged, whichever the cost model
     expects to be quicker. The results' arrays are the network's outputs: logits (n, classes),
-    features (n, width), and then any scores (n,) that its head computes.
+    features (n, width), and any scores (n,) that its head computes. The images' thumbnails
+    come last.
     """
 
     def __init__(
@@ -72,10 +73,10 @@ class Executor(RecoveringExecutor):
             if weights is None:
                 bank = self._banks.covering(rows := [mixes[place] for place in places])
                 coefficients = self._transfer.upload(bank.coefficients(rows))
-                outputs.append(runner.per_row(own, bank, coefficients))
+                outputs.append((*runner.per_row(own, bank, coefficients), thumbnails(own)))
                 self._metrics.unmerged_images.inc(len(rows))
             else:
-                outputs.append(runner.merged(own, weights))
+                outputs.append((*runner.merged(own, weights), thumbnails(own)))
             order += places
         arrived = self._transfer.download(outputs)
         kept = [row for place, row in enumerate(np.argsort(order)) if place not in errors]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trustlora.datasets.samples import shipped_photo
 from trustlora.engine.device_jpeg import FILTERS, decode_jpegs
@@ -13,6 +14,7 @@ from trustlora.engine.transfer import Transfer
 from trustlora.errors import TrustLoraError
 from trustlora.images.decode import decode
 from trustlora.images.preprocess import Pixels, Preprocessing
+from trustlora.monitoring.near_copies import THUMBNAIL_SIDE
 
 Image = Pixels | bytes
 """The network's input, or a plain JPEG that the device is to decode."""
@@ -46,6 +48,15 @@ def gather(
         return uploaded
     rows |= dict(zip(sorted(ready), uploaded, strict=True))
     return torch.stack([rows[place] for place in range(len(images))])
+
+
+def thumbnails(pixels: Tensor) -> Tensor:
+    """The mean colours of a coarse grid, (n, 8, 8, 3), by which near-copies are recognised.
+
+    They are made here because the host never sees the pixels of a JPEG that the device decodes.
+    """
+    cells = functional.adaptive_avg_pool2d(pixels.permute(0, 3, 1, 2).float(), THUMBNAIL_SIDE)
+    return cells.round().to(torch.uint8).permute(0, 2, 3, 1)
 
 
 def why_not_on_device(steps: Preprocessing, device: torch.device) -> str | None:

@@ -9,7 +9,7 @@ from trustlora.datasets.corruptions import CORRUPTIONS, SEVERITIES
 from trustlora.decision.arrays import Flags, Floats
 from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
-from trustlora.decision.thresholds import Standing
+from trustlora.decision.thresholds import Calibration
 from trustlora.decision.traffic import Kind
 from trustlora.evaluation.measures import Estimate, Measures, measure, with_exact_bounds
 from trustlora.evaluation.protocols import Mixture, mixture_weights
@@ -31,7 +31,7 @@ class Result:
 
     alpha: float
     rule: Rule
-    calibration: Standing
+    calibration: Calibration
     threshold: float | None
     answers: Answers
     traffic_weights: Floats
@@ -46,7 +46,7 @@ class Result:
 
 def measure_policy(
     alpha: float,
-    calibration: Standing,
+    calibration: Calibration,
     decider: Decider,
     answers: Answers,
     labels: Sequence[str],

@@ -31,18 +31,18 @@ class Audit:
     accepted_error_high: float | None
     calibration_error: float | None
     verdict: Literal["holds", "broken", "undecided"] | None
-    """None where the rule is not `max_risk`."""
+    """None where the rule is not `max_risk`, unless an earlier one was broken."""
     labels_needed: int | None
     """More audited, accepted labels for a verdict, if errors go on at this rate. None where there
     is a verdict, or where the rate is too near `max_risk` to ever give one."""
 
 
 def summarise(
-    wrong: Flags, earlier: int, confidence: Floats, all_wrong: Flags, max_risk: float | None
+    wrong: Flags, confidence: Floats, all_wrong: Flags, max_risk: float | None, *, is_broken: bool
 ) -> Audit:
     """The audit of some labels.
 
-    `wrong` (n,) is for the latest accepted answers in order, which `earlier` others came before.
+    `wrong` (n,) is for the latest accepted answers in order.
     `confidence` (m,) and `all_wrong` (m,) are for the latest answers, rejected ones too.
     """
     count, errors = len(wrong), int(wrong.sum())
@@ -50,13 +50,13 @@ def summarise(
     high = float(beta.ppf(0.975, errors + 1, count - errors)) if errors < count else 1.0
     verdict: Literal["holds", "broken", "undecided"] | None = None
     needed = None
-    if max_risk is not None:
-        wealth = betting.log_wealth(wrong, max_risk, earlier)
-        if count and betting.is_broken(wealth):
-            verdict = "broken"
-        elif high <= max_risk:
+    if is_broken:
+        verdict = "broken"
+    elif max_risk is not None:
+        if high <= max_risk:
             verdict = "holds"
         elif errors > max_risk * count:
+            wealth = betting.log_wealth(wrong, max_risk)
             verdict, needed = "undecided", betting.labels_to_break(wealth, max_risk, errors / count)
         else:
             verdict, needed = "undecided", _labels_to_hold(count, errors, max_risk)

@@ -1,17 +1,20 @@
 """Stores the labels that people gave to predictions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, or_, select, update
 
 from trustlora.decision.arrays import Flags, Floats, Integers
+from trustlora.feedback.audit import MOST_LABELS
 from trustlora.store.changes import announce
 from trustlora.store.database import Database, upsert
 from trustlora.store.tables import feedback
+from trustlora.tenants.plan import Plan
 
 _COLUMNS = {
     "nonce": str,
@@ -20,12 +23,16 @@ _COLUMNS = {
     "score": float,
     "confidence": float,
     "accepted": bool,
+    "passed": bool,
     "wrong": bool,
+    "max_risk": float,
     "image": int,
     "series": int,
     "accepted_so_far": int,
     "rejected_so_far": int,
 }
+_PASSED = or_(feedback.c.accepted, feedback.c.withheld)
+_Condition = ColumnElement[bool]
 
 
 @dataclass(frozen=True)
@@ -41,58 +48,164 @@ class Labels:
     score: Floats
     confidence: Floats
     accepted: Flags
+    passed: Flags
+    """Accepted, or rejected only because an alarm was up."""
     wrong: Flags
+    max_risk: Floats
+    """The budget that the answer was given under, or NaN."""
     image: Integers
+    """The picture, which near-copies share."""
     series: Integers
     accepted_so_far: Integers
     rejected_so_far: Integers
 
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[Any]]) -> "Labels":
+        columns = zip(*rows, strict=True) if rows else [()] * len(_COLUMNS)
+        arrays: list[Any] = list(map(np.array, columns, _COLUMNS.values()))
+        return cls(*arrays)
+
     def __len__(self) -> int:
         return len(self.nonce)
 
-    def take(self, rows: Integers | slice) -> "Labels":
-        return Labels(**{name: getattr(self, name)[rows] for name in _COLUMNS})
+    def __add__(self, other: "Labels") -> "Labels":
+        return Labels(*map(np.append, vars(self).values(), vars(other).values()))
+
+    def take(self, rows: Integers | Flags | slice) -> "Labels":
+        return Labels(**{name: column[rows] for name, column in vars(self).items()})
+
+    def latest(self) -> "Labels":
+        """As many as an audit covers, in order."""
+        return self.take(np.argsort(self.issued_at, kind="stable")[-MOST_LABELS:])
 
     def distinct(self) -> "Labels":
-        """Only each image's last label."""
+        """Only each picture's last label."""
         _, from_the_end = np.unique(self.image[::-1], return_index=True)
         return self.take(np.sort(len(self) - 1 - from_the_end))
 
+    def with_passes(self, passed: Flags) -> "Labels":
+        return replace(self, passed=passed)
 
-def latest_labels(connection: Connection, most: int, *chosen: ColumnElement[bool]) -> Labels:
-    query = select(*(feedback.c[name] for name in _COLUMNS)).where(feedback.c.audit, *chosen)
+    def with_budgets(self, max_risk: Floats) -> "Labels":
+        return replace(self, max_risk=max_risk)
+
+
+class Run(NamedTuple):
+    """The latest labels of a sequence, and how many came before them."""
+
+    labels: Labels
+    earlier: int
+
+
+def latest_labels(connection: Connection, most: int, *chosen: _Condition) -> Labels:
+    columns = (_PASSED if name == "passed" else feedback.c[name] for name in _COLUMNS)
+    query = select(*columns).where(feedback.c.audit, *chosen)
     newest_first = query.order_by(feedback.c.issued_at.desc(), feedback.c.nonce.desc())
-    rows = connection.execute(newest_first.limit(most)).all()[::-1]
-    columns: list[Any] = [
-        np.array([row[i] for row in rows], kind) for i, kind in enumerate(_COLUMNS.values())
-    ]
-    return Labels(*columns)
+    return Labels.of(connection.execute(newest_first.limit(most)).all()[::-1])
 
 
 class LabelStore:
-    """The labels in the database."""
+    """The labels in the database. Its readers see each picture once, and only audited answers."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def add(self, rows: Sequence[dict[str, Any]]) -> None:
-        """Stores labels. A later one for a prediction replaces the earlier one."""
+        """Stores labels. A later one for a prediction replaces the earlier one.
+
+        Of the labels for one picture under one reference, the last to come is the one that counts.
+        """
+
+        def key_of(row: dict[str, Any]) -> tuple[Any, ...]:
+            passed = row["accepted"] or row["withheld"]
+            return row["tenant"], row["image"], row["reference"] or "", passed, row["audit"]
+
+        last = {key_of(row): row for row in rows}
+        names = ("own_tenant", "own_image", "own_reference", "own_passed", "own_audit")
+        reference = func.coalesce(feedback.c.reference, "")
+        key = feedback.c.tenant, feedback.c.image, reference, _PASSED, feedback.c.audit
+        same = (column == bindparam(name) for column, name in zip(key, names, strict=True))
+        outdate = update(feedback).where(*same, ~feedback.c.repeated).values(repeated=True)
+        marked = [row | {"used": False, "repeated": last[key_of(row)] is not row} for row in rows]
         with self._database.transaction() as connection:
-            upsert(connection, feedback, [row | {"used": False} for row in rows], "label", "wrong")
+            connection.execute(outdate, [dict(zip(names, own, strict=True)) for own in last])
+            upsert(connection, feedback, marked, "label", "wrong", "repeated")
             if audited := [row["tenant"] for row in rows if row["audit"]]:
                 announce(connection, "labels", audited)
 
-    def tenants(self) -> set[str]:
+    def kinds(self, tenant: str | None = None) -> dict[str, set[tuple[str | None, str]]]:
+        """The references and scales that one tenant has labels under, or that each has."""
+        query = select(feedback.c.tenant, feedback.c.reference, feedback.c.scale).distinct()
+        chosen = {} if tenant is None else {"tenant": tenant}
+        kinds = defaultdict(set)
         with self._database.reading() as connection:
-            return set(connection.scalars(select(feedback.c.tenant).distinct()))
+            for row in connection.execute(query.filter_by(audit=True, **chosen)):
+                kinds[row.tenant].add((row.reference, row.scale))
+        return kinds
 
-    def audited(self, tenant: str, promise: str, most: int) -> tuple[Labels, Labels, int]:
-        """The latest of all answers, the latest accepted ones, and how many were accepted."""
-        own = feedback.c.tenant == tenant, feedback.c.promise == promise
-        count = select(func.count()).where(*own, feedback.c.audit, feedback.c.accepted)
+    def promised(self, tenant: str, reference: str, since: float) -> Run:
+        """The answers under one reference that passed their threshold, and had a budget."""
+        chosen = feedback.c.reference == reference, _PASSED, feedback.c.max_risk.is_not(None)
+        return self._run(*_counting(tenant, since), *chosen)
+
+    def passing(self, tenant: str, plan: Plan, since: float) -> Run:
+        """The answers on a plan's scale that it would accept."""
+        chosen = [feedback.c.scale == plan.scale, feedback.c.score >= plan.threshold]
+        if allowed := plan.decider.rule.accept_labels:
+            chosen.append(feedback.c.predicted.in_(allowed))
+        if labels := plan.decider.audited:
+            chosen.append(feedback.c.issued_at >= labels.since if labels.since else _under(plan))
+        run = self._run(*_counting(tenant, since), *chosen)
+        return Run(run.labels.distinct(), run.earlier)
+
+    def recent(self, tenant: str, plan: Plan, since: float) -> tuple[Labels, Labels]:
+        """The latest answers under a plan's reference: those on its scale, and the others."""
+        own, is_on_scale = (*_counting(tenant, since), _under(plan)), feedback.c.scale == plan.scale
         with self._database.reading() as connection:
             return (
-                latest_labels(connection, most, *own),
-                latest_labels(connection, most, *own, feedback.c.accepted),
-                connection.execute(count).scalar_one(),
+                latest_labels(connection, MOST_LABELS, *own, is_on_scale),
+                latest_labels(connection, MOST_LABELS, *own, ~is_on_scale),
             )
+
+    def spent(self, tenant: str, scale: str, images: Collection[int]) -> Labels:
+        """The labels of these pictures that a recalibration on this scale has used."""
+        own = feedback.c.tenant == tenant, feedback.c.scale == scale, feedback.c.used
+        with self._database.reading() as connection:
+            return latest_labels(connection, 2**31 - 1, *own, feedback.c.image.in_(images))
+
+    def adopt(self, tenant: str, plan: Plan) -> bool:
+        """Gives a plan's reference and budget to its labels that have none. True if any had."""
+        lacking = update(feedback).filter_by(tenant=tenant, promise=plan.promise, reference=None)
+        filled = lacking.values(reference=plan.reference, max_risk=plan.policy.max_risk)
+        with self._database.transaction() as connection:
+            if is_changed := connection.execute(filled).rowcount > 0:
+                announce(connection, "labels", [tenant])
+        return is_changed
+
+    def prune(self, before: float, sparing: Collection[str]) -> int:
+        """Deletes the labels of older answers, less the audited ones of some tenants."""
+        is_spared = feedback.c.audit & feedback.c.tenant.in_(sparing)
+        chosen = feedback.c.issued_at < before, ~is_spared
+        with self._database.transaction() as connection:
+            audited = select(feedback.c.tenant).where(*chosen, feedback.c.audit).distinct()
+            if tenants := connection.scalars(audited).all():
+                announce(connection, "labels", tenants)
+            return connection.execute(delete(feedback).where(*chosen)).rowcount
+
+    def _run(self, *chosen: _Condition) -> Run:
+        with self._database.reading() as connection:
+            labels, count = latest_labels(connection, MOST_LABELS, *chosen), MOST_LABELS
+            if len(labels) == MOST_LABELS:
+                count = connection.scalar(select(func.count()).where(*chosen)) or count
+        return Run(labels, count - MOST_LABELS)
+
+
+def _counting(tenant: str, since: float) -> tuple[_Condition, ...]:
+    is_later = feedback.c.issued_at > since
+    return feedback.c.tenant == tenant, feedback.c.audit, ~feedback.c.repeated, is_later
+
+
+def _under(plan: Plan) -> _Condition:
+    """Labels with no reference, which an earlier release stored, are known by their promise."""
+    is_old_one = feedback.c.reference.is_(None) & (feedback.c.promise == plan.promise)
+    return or_(feedback.c.reference == plan.reference, is_old_one)

@@ -1,6 +1,6 @@
 """Records people's labels for predictions."""
 
-import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -19,10 +19,9 @@ from trustlora.errors import (
 )
 from trustlora.feedback.audit import Audit
 from trustlora.feedback.prediction_ids import PredictionIdSigner
+from trustlora.feedback.recalibration import Recalibrator
 from trustlora.feedback.state import FeedbackState
 from trustlora.tenants.manager import TenantManager
-
-_log = logging.getLogger(__name__)
 
 
 class Item(BaseModel):
@@ -58,15 +57,20 @@ class LabelRecorder:
     """Checks the items of a feedback request, and stores them. Each stands or falls alone."""
 
     def __init__(
-        self, tenants: TenantManager, feedback: FeedbackState, signer: PredictionIdSigner
+        self,
+        tenants: TenantManager,
+        feedback: FeedbackState,
+        recalibrator: Recalibrator,
+        signer: PredictionIdSigner,
     ) -> None:
         self._tenants = tenants
         self._feedback = feedback
+        self._recalibrator = recalibrator
         self._signer = signer
         self._labels = tenants.runtime.labels
 
     def record(
-        self, items: Sequence[Any], only_for: str | None
+        self, items: Sequence[Any], only_for: str | None, key: str | None = None
     ) -> tuple[list[Recorded | TrustLoraError], dict[str, Audit]]:
         """An outcome in each item's place, and the audits of the tenants that got labels."""
         outcomes: list[Recorded | TrustLoraError] = []
@@ -86,18 +90,26 @@ class LabelRecorder:
                     continue
                 rows[row["nonce"]] = row
                 outcomes.append(Recorded(item.id, row["tenant"], not row["wrong"], row["audit"]))
-            plans = {row["tenant"]: self._tenants.get(row["tenant"]).plan for row in rows.values()}
-            before = {name: self._feedback.audit(name, plan) for name, plan in plans.items()}
-            if rows:
-                self._feedback.label_store.add(list(rows.values()))
-            self._feedback.labels_came(row["tenant"] for row in rows.values() if row["audit"])
-        audits = {
-            n: self._feedback.last_known_audit(n, plan) or before[n] for n, plan in plans.items()
-        }
-        for name, audit in audits.items():
-            if audit.verdict == "broken" != before[name].verdict:
-                _log.warning("Tenant %s's audited labels show its max_risk broken.", name)
+            by_tenant = defaultdict(list)
+            for row in rows.values():
+                by_tenant[row["tenant"]].append(row)
+            for name, own in by_tenant.items():
+                self._store(name, own, key)
+            audits = {name: self._feedback.audit(self._tenants.get(name)) for name in by_tenant}
         return outcomes, audits
+
+    def follow(self, tenant: str) -> None:
+        """Takes up a tenant's stored labels, and with them its standing."""
+        self._feedback.follow_labels(tenant)
+        self._tenants.follow(tenant)
+
+    def _store(self, tenant: str, rows: list[dict[str, Any]], key: str | None) -> None:
+        # The correction goes first, so that a failure between the two leaves no false certificate.
+        audited = [row for row in rows if row["audit"]]
+        self._recalibrator.correct(tenant, {row["image"]: row["label"] for row in audited}, key)
+        self._feedback.label_store.add(rows)
+        if audited:
+            self.follow(tenant)
 
     def _row(self, item: Item, only_for: str | None) -> dict[str, Any]:
         record = self._signer.open(item.id)
@@ -117,4 +129,7 @@ class LabelRecorder:
         wrong = item.label != self._labels[record.predicted]
         row = asdict(record) | {"label": item.label, "wrong": wrong}
         del row["revision"]
+        plan = self._tenants.get(record.tenant).plan
+        if record.reference is None and record.promise == plan.promise:  # An earlier release's id.
+            row |= {"reference": plan.reference, "max_risk": plan.policy.max_risk}
         return row

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 from trustlora.errors import InvalidId, StaleId
 
-_VERSION = 1
+_VERSION = 2
 _LAYOUT = struct.Struct(">B6s9s6s6sdIIdf??qqII")
+_ADDED_IN_2 = struct.Struct(">7sd?")
 _NUMBERS = (
     *("issued_at", "revision", "predicted", "score", "confidence", "accepted", "audit", "image"),
     *("series", "accepted_so_far", "rejected_so_far"),
@@ -36,10 +37,15 @@ class PredictionRecord:
     accepted: bool
     audit: bool
     image: int
-    """Its fingerprint."""
+    """Its fingerprint, or that of the earlier image that it is a near-copy of."""
     series: int
     accepted_so_far: int
     rejected_so_far: int
+    reference: str | None
+    """The plan's. It is None in an id of the first layout, which lacks the next two as well."""
+    max_risk: float | None
+    withheld: bool
+    """Whether it was rejected only because an alarm was up."""
     nonce: str = field(default_factory=lambda: secrets.token_hex(9))
 
 
@@ -56,7 +62,9 @@ class PredictionIdSigner:
             *map(bytes.fromhex, (record.nonce, record.scale, record.promise)),
             *(getattr(record, name) for name in _NUMBERS),
         )
-        return self._token(fixed + record.tenant.encode())
+        reference = bytes.fromhex(record.reference or "")
+        added = _ADDED_IN_2.pack(reference, record.max_risk or 0, record.withheld)
+        return self._token(fixed + added + record.tenant.encode())
 
     def open(self, token: str) -> PredictionRecord:
         try:
@@ -69,13 +77,20 @@ class PredictionIdSigner:
                 "This id was not issued by this service, or it was changed or cut short. "
                 "Send the `id` of a prediction as it came."
             )
-        if content[0] != _VERSION:
+        if content[0] > _VERSION:
             raise InvalidId("This id is from a newer release. Upgrade trustlora.")
         _, base, nonce, scale, promise, *numbers = _LAYOUT.unpack_from(content)
         if base != self._base:
             raise StaleId("This id is for another model than the one being served.")
+        rest, reference, max_risk, withheld = content[_LAYOUT.size :], b"", 0, False
+        if content[0] >= 2:
+            reference, max_risk, withheld = _ADDED_IN_2.unpack_from(rest)
+            rest = rest[_ADDED_IN_2.size :]
         return PredictionRecord(
-            tenant=content[_LAYOUT.size :].decode(),
+            tenant=rest.decode(),
+            reference=reference.hex() or None,
+            max_risk=max_risk or None,
+            withheld=withheld,
             nonce=nonce.hex(),
             scale=scale.hex(),
             promise=promise.hex(),

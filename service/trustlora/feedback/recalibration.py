@@ -1,6 +1,7 @@
 """Recalibration: sets a tenant's threshold from its own audited labels."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -18,10 +19,13 @@ from trustlora.feedback.label_store import Labels
 from trustlora.feedback.response_rate import ResponseRate
 from trustlora.feedback.state import FeedbackState
 from trustlora.monitoring.drift import LOW_SHARE
-from trustlora.monitoring.drift_monitor import DriftMonitor
 from trustlora.monitoring.onset import last_rise
-from trustlora.tenants.manager import Tenant, TenantManager, WriteContext
+from trustlora.store.tenants import RECALIBRATE
+from trustlora.tenants.edits import Edited
+from trustlora.tenants.impact import Proposal, WriteContext
+from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.plan import Plan, short_digest
+from trustlora.tenants.tenant import Tenant
 
 _MOST_LABELS = 20_000
 
@@ -30,19 +34,20 @@ _MOST_LABELS = 20_000
 class Recalibration:
     """The outcome of a recalibration: the tenant after it, and the labels behind it."""
 
-    tenant: Tenant
+    edited: Edited
     labels_used: int
     labels_passed_over: int
     since: datetime
 
 
-def since_the_shift(labels: Labels, monitor: DriftMonitor) -> Labels:
+def since_the_shift(labels: Labels, tenant: Tenant) -> Labels:
     """The labels from after the last shift. Earlier ones would make traffic look too easy."""
-    by_scores = last_rise(monitor.baseline.percentiles(labels.score) < LOW_SHARE)
-    accepted = np.flatnonzero(labels.accepted)
-    rise = last_rise(labels.wrong[accepted])
-    by_errors = int(accepted[rise]) if rise else 0
-    by_alarm = int(np.searchsorted(labels.issued_at, monitor.onset or 0))
+    by_scores = last_rise(tenant.plan.baseline.percentiles(labels.score) < LOW_SHARE)
+    passed = np.flatnonzero(labels.passed)
+    rise = last_rise(labels.wrong[passed])
+    by_errors = int(passed[rise]) if rise else 0
+    alarm = tenant.monitor.alarms.against(tenant.plan)
+    by_alarm = int(np.searchsorted(labels.issued_at, alarm.onset if alarm else 0))
     return labels.take(slice(max(by_scores, by_errors, by_alarm), None))
 
 
@@ -51,52 +56,104 @@ class Recalibrator:
 
     def __init__(self, tenants: TenantManager, feedback: FeedbackState) -> None:
         self._tenants = tenants
+        self._feedback = feedback
         self._store = feedback.recalibration_store
 
     def recalibrate(self, name: str, writer: WriteContext, since: datetime | None) -> Recalibration:
         with self._tenants.writing():
             tenant = self._tenants.get(name)
             self._tenants.check_revision(name, writer)
-            present = tenant.plan
-            if present.policy_error:
-                raise InvalidPolicy(present.policy_error)
-            if present.awaits_table:
-                raise Conflict(
-                    "The table for this tenant's mix is still being made, and will change its "
-                    "scores. Wait until `calibrating` is false, and gather labels from then on."
-                )
-            start = since.timestamp() if since else 0
-            labels = unused = self._store.unused_labels(name, present.scale, start, _MOST_LABELS)
-            if since is None and (monitor := self._tenants.monitors.drift_monitor(name, present)):
-                labels = since_the_shift(unused, monitor)
-            distinct, passed_over = labels.distinct(), len(unused) - len(labels)
-            _check_count(distinct, passed_over, present)
-            _check_response_rate(ResponseRate.of(labels))
-
+            labels, passed_over = self._choose_labels(tenant, since)
+            present, distinct = tenant.plan, labels.distinct()
             question = short_digest(
                 present.promise, distinct.nonce.tolist(), distinct.wrong.tolist()
             )
-            chance = failure_chance(self._store.begin_try(name, present.scale, question))
-            audited = AuditedLabels(
-                present.scale, distinct.score, distinct.predicted, distinct.wrong, chance
+            number = self._store.earlier_tries(name, present.scale, question)
+            times = float(labels.issued_at[0]), float(np.quantile(distinct.issued_at, 0.1))
+            columns = distinct.score, distinct.predicted, distinct.wrong
+            audited = AuditedLabels(present.scale, *columns, failure_chance(number), *times)
+            after = self._tenants.propose(name, present.policy, basis=(present.source, audited))
+            if after.plan.calibration != "certified":
+                # Also in a dry run, or one could look after every label until the test passed.
+                self._store.record_try(name, present.scale, question, number)
+            _check_outcome(after.plan, audited)
+
+            def store() -> None:
+                self._store.save(name, audited)
+                self._store.spend(name, audited.scale, labels)
+
+            cause = f"Its threshold was set from {len(distinct):,} audited labels."
+            proposal = self._proposal(RECALIBRATE, cause, after, store, is_revision=True)
+            impact = self._tenants.commit(proposal, writer)
+            edited = Edited(after if writer.dry_run else self._tenants.get(name), impact)
+            oldest = datetime.fromtimestamp(audited.since, UTC)
+            return Recalibration(edited, len(distinct), passed_over, oldest)
+
+    def correct(self, name: str, labels: Mapping[int, str | None], key: str | None) -> None:
+        """Tests a tenant's recalibration again, if new labels for some pictures contradict it.
+
+        One that no longer gives a threshold is withdrawn. The caller holds the write lock.
+        """
+        tenant = self._tenants.get(name)
+        source, audited = tenant.basis
+        if not (audited and labels):
+            return
+        spent = self._feedback.label_store.spent(name, audited.scale, list(labels))
+        wrong = audited.wrong.copy()
+        for image, score, predicted in zip(spent.image, spent.score, spent.predicted, strict=True):
+            # A recalibration keeps no ids, but its answers' scores tell them apart.
+            is_it = (audited.scores == score) & (audited.predicted == predicted)
+            wrong[is_it] = labels[image] != tenant.runtime.labels[predicted]
+        if not (count := np.count_nonzero(wrong != audited.wrong)):
+            return
+        policy, corrected = tenant.plan.policy, replace(audited, wrong=wrong)
+        after = self._tenants.propose(name, policy, basis=(source, corrected))
+        action, outcome = "correct_labels", "its threshold was set again"
+        if after.plan.decider.audited and after.plan.threshold is None:
+            after = self._tenants.propose(name, policy, basis=(source, None))
+            action, outcome = "withdraw_recalibration", "they no longer support a threshold"
+        cause = f"{count:,} labels of its recalibration were corrected, and {outcome}."
+        store = partial(self._store.save, name, after.basis[1])
+        self._tenants.commit(self._proposal(action, cause, after, store), WriteContext(key))
+
+    def _choose_labels(self, tenant: Tenant, since: datetime | None) -> tuple[Labels, int]:
+        """The labels to use, and how many were passed over as being from before a shift."""
+        plan = tenant.plan
+        if plan.policy_error:
+            raise InvalidPolicy(plan.policy_error)
+        if plan.awaits_table:
+            raise Conflict(
+                "The table for this tenant's mix is still being made, and will change its "
+                "scores. Wait until `calibrating` is false, and gather labels from then on."
             )
-            if present.policy.threshold is not None and not audited.can_fit_confidence:
-                raise TooFewLabels(
-                    "A `threshold` is a confidence, and fitting that takes labels of "
-                    f"{FEWEST_FOR_CONFIDENCE} right and as many wrong answers. Send more."
-                )
-            plan = self._tenants.planner.plan(
-                present.policy, tenant.adapters, present.source, audited
-            )
-            if plan.threshold is None:
-                raise Uncertifiable(f"{plan.why_nothing_is_accepted} No label was used up.")
-            store = partial(self._store.save, name, audited, labels)
-            return Recalibration(
-                self._tenants.recalibrated(name, plan, store, writer),
-                len(distinct),
-                passed_over,
-                datetime.fromtimestamp(labels.issued_at[0], UTC),
-            )
+        start = since.timestamp() if since else 0
+        unused = self._store.unused_labels(tenant.name, plan.scale, start, _MOST_LABELS)
+        labels = unused if since else since_the_shift(unused, tenant)
+        _check_count(labels.distinct(), passed_over := len(unused) - len(labels), plan)
+        _check_response_rate(ResponseRate.of(labels))
+        return labels, passed_over
+
+    def _proposal(
+        self,
+        action: str,
+        cause: str,
+        after: Tenant,
+        store: Callable[[], None],
+        is_revision: bool = False,
+    ) -> Proposal:
+        apply = partial(self._feedback.set_recalibration, after.name, after.basis[1])
+        subject = f"tenant {after.name}"
+        return Proposal(action, cause, {after.name: after}, subject, is_revision, store, apply)
+
+
+def _check_outcome(plan: Plan, audited: AuditedLabels) -> None:
+    if plan.policy.threshold is not None and not audited.can_fit_confidence:
+        raise TooFewLabels(
+            "A `threshold` is a confidence, and fitting that takes labels of "
+            f"{FEWEST_FOR_CONFIDENCE} right and as many wrong answers. Send more."
+        )
+    if plan.threshold is None:
+        raise Uncertifiable(f"{plan.why_nothing_is_accepted} No label was used up.")
 
 
 def _check_response_rate(rate: ResponseRate) -> None:

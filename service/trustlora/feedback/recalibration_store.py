@@ -4,18 +4,19 @@ import json
 
 import numpy as np
 from safetensors.numpy import load, save
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import bindparam, delete, select, update
 
 from trustlora.decision.audited import AuditedLabels
 from trustlora.errors import InvalidModel
 from trustlora.feedback.label_store import Labels, latest_labels
 from trustlora.lora.peft_files import metadata_of
+from trustlora.store.changes import announce
 from trustlora.store.database import Database, upsert
 from trustlora.store.tables import feedback, recalibrations
 from trustlora.store.tables import recalibration_tries as tries
 
 _ARRAYS = {"scores": np.float64, "predicted": np.int32, "wrong": np.bool_}
-_FACTS = ("scale", "failure_chance")
+_FACTS = ("scale", "failure_chance", "since", "mostly_since")
 
 
 class RecalibrationStore:
@@ -47,36 +48,43 @@ class RecalibrationStore:
                 connection, most, *own, ~feedback.c.used, feedback.c.issued_at >= since
             )
 
-    def begin_try(self, tenant: str, scale: str, question: str) -> int:
-        """Records a try, and returns the number before it. The same question is no new try."""
-        own = {"tenant": tenant, "scale": scale}
-        with self._database.transaction() as connection:
-            rows = connection.execute(select(tries).filter_by(**own))
+    def earlier_tries(self, tenant: str, scale: str, question: str) -> int:
+        """The number of tries before this one. Asking the same question again is no new try."""
+        with self._database.reading() as connection:
+            rows = connection.execute(select(tries).filter_by(tenant=tenant, scale=scale))
             earlier = {row.question: row.number for row in rows}
-            if question not in earlier:
-                row = own | {"question": question, "number": len(earlier)}
-                connection.execute(insert(tries), row)
         return earlier.get(question, len(earlier))
 
-    def save(
-        self, tenant: str, audited: AuditedLabels, labels: Labels, connection: Connection
-    ) -> None:
-        """Spends the labels, and the older ones that were passed over."""
-        row = {"tenant": tenant, "base": self._base, "content": _serialise(audited)}
-        upsert(connection, recalibrations, [row])
+    def record_try(self, tenant: str, scale: str, question: str, number: int) -> None:
+        row = {"tenant": tenant, "scale": scale, "question": question, "number": number}
+        with self._database.transaction() as connection:
+            upsert(connection, tries, [row])
+
+    def save(self, tenant: str, audited: AuditedLabels | None) -> None:
+        """Stores a tenant's recalibration, or with None deletes it."""
+        own = {"tenant": tenant, "base": self._base}
+        with self._database.transaction() as connection:
+            if audited:
+                upsert(connection, recalibrations, [own | {"content": _serialise(audited)}])
+            else:
+                connection.execute(delete(recalibrations).filter_by(**own))
+            announce(connection, "tenant", [tenant])
+
+    def spend(self, tenant: str, scale: str, labels: Labels) -> None:
+        """Uses up these labels, and the older ones that were passed over."""
         spend = update(feedback).where(feedback.c.tenant == tenant).values(used=True)
         taken = [{"taken": nonce} for nonce in labels.nonce.tolist()]
-        connection.execute(spend.where(feedback.c.nonce == bindparam("taken")), taken)
         is_older = feedback.c.issued_at < float(labels.issued_at[0])
-        connection.execute(
-            spend.where(feedback.c.scale == audited.scale, is_older, ~feedback.c.used)
-        )
-        connection.execute(delete(tries).filter_by(tenant=tenant, scale=audited.scale))
+        with self._database.transaction() as connection:
+            connection.execute(spend.where(feedback.c.nonce == bindparam("taken")), taken)
+            connection.execute(spend.where(feedback.c.scale == scale, is_older, ~feedback.c.used))
+            connection.execute(delete(tries).filter_by(tenant=tenant, scale=scale))
 
 
 def _serialise(audited: AuditedLabels) -> bytes:
     arrays = {name: getattr(audited, name).astype(kind) for name, kind in _ARRAYS.items()}
-    return save(arrays, {"facts": json.dumps({name: getattr(audited, name) for name in _FACTS})})
+    facts = {name: value for name in _FACTS if (value := getattr(audited, name))}
+    return save(arrays, {"facts": json.dumps(facts)})
 
 
 def _parse(tenant: str, content: bytes) -> AuditedLabels:

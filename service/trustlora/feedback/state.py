@@ -2,26 +2,38 @@
 
 import random
 import threading
-from collections.abc import Iterable
-from weakref import WeakKeyDictionary
-
-import numpy as np
 
 from trustlora.decision.audited import AuditedLabels
 from trustlora.errors import Unavailable
-from trustlora.feedback.audit import MOST_LABELS, Audit, summarise
+from trustlora.feedback import evidence
+from trustlora.feedback.audit import Audit
 from trustlora.feedback.label_store import LabelStore
 from trustlora.feedback.recalibration_store import RecalibrationStore
 from trustlora.feedback.response_rate import NO_SERIES, AuditCounter, AuditPlace
-from trustlora.monitoring.drift_monitor import DriftMonitor
 from trustlora.store.database import Database
-from trustlora.tenants.plan import Plan
+from trustlora.tenants.plan import TABLES, Plan, is_borrowed
+from trustlora.tenants.tenant import Tenant
+
+_MOST_VERDICTS = 256
+
+
+class _Labelled:
+    """What is known of one tenant's audited labels. It is replaced when more come."""
+
+    def __init__(self, kinds: set[tuple[str | None, str]]) -> None:
+        self.references = {reference for reference, _ in kinds}
+        """None among them stands for labels from a release that recorded no reference."""
+        self.scales = {scale for _, scale in kinds}
+        self.verdicts: dict[tuple[str, str, float], bool] = {}
+        self.audit: tuple[object, Audit] | None = None
+        """With what it was worked out for."""
 
 
 class FeedbackState:
     """Each tenant's audit, its recalibration, and the counts of its audited answers.
 
-    An audit is worked out again only when labels come, or when the tenant's promise changes.
+    The database holds the evidence. What follows from it is worked out when it is first needed,
+    and again only after more labels have come.
     """
 
     def __init__(self, database: Database, base_digest: str) -> None:
@@ -29,67 +41,82 @@ class FeedbackState:
         self.recalibration_store = RecalibrationStore(database, base_digest)
         self.recalibrations: dict[str, AuditedLabels] = self.recalibration_store.all()
         """By tenant: the labels of its last recalibration."""
-        self._labelled = self.label_store.tenants()
-        self._audits: dict[str, tuple[str, Audit]] = {}
-        """By tenant, with the promise that each is of."""
-        self._outdated: set[str] = set()
-        # A series of counts lasts as long as scores stay comparable, just as a drift monitor does.
-        self._counters: WeakKeyDictionary[DriftMonitor, AuditCounter] = WeakKeyDictionary()
-        self._lock = threading.Lock()
+        self._labelled = {name: _Labelled(own) for name, own in self.label_store.kinds().items()}
+        self._counters: dict[str, tuple[str, AuditCounter]] = {}
+        """By tenant, with the scale that each counts on."""
+        self._auditing = threading.Lock()
 
     def draw_audit(
-        self, plan: Plan, monitor: DriftMonitor | None, *, accepted: bool
+        self, tenant: Tenant, *, accepted: bool, is_own: bool
     ) -> tuple[bool, AuditPlace]:
         """Draws whether an answer is audited, and gives its place among those that are.
 
-        An answer that no `monitor` observed belongs to no series.
+        One that is not under the tenant's own α belongs to no series.
         """
+        plan = tenant.plan
         is_audited = random.random() < plan.policy.audit_rate
-        if not (is_audited and monitor):
+        if not (is_audited and is_own):
             return is_audited, NO_SERIES
-        return True, self._counters.setdefault(monitor, AuditCounter()).count(accepted=accepted)
+        scale, counter = self._counters.get(tenant.name, (None, None))
+        if counter is None or scale != plan.scale:
+            self._counters[tenant.name] = plan.scale, (counter := AuditCounter())
+        return True, counter.count(accepted=accepted)
 
-    def audit(self, tenant: str, plan: Plan) -> Audit:
-        with self._lock:
-            promise, audit = self._audits.get(tenant, (None, None))
-            if audit is None or promise != plan.promise or tenant in self._outdated:
-                audit = self._work_out(tenant, plan)
-                self._audits[tenant] = plan.promise, audit
-                self._outdated.discard(tenant)
-            return audit
+    def is_broken(self, tenant: str, plan: Plan, since: float) -> bool:
+        """Whether a tenant's labels of answers after `since` speak against a plan."""
+        if not (known := self._labelled.get(tenant)):
+            return False
+        # Plans with no labels of their own share one verdict, so a hot swap reads nothing.
+        is_new_mix = is_borrowed(plan.reference) and plan.reference not in known.references
+        promise = plan.promise if plan.scale in known.scales else ""
+        key = TABLES if is_new_mix else plan.reference, promise, since
+        if (verdict := known.verdicts.get(key)) is None:
+            if len(known.verdicts) >= _MOST_VERDICTS:
+                known.verdicts.clear()
+            references = filter(None, known.references)
+            verdict = evidence.is_broken(self.label_store, tenant, plan, references, since)
+            known.verdicts[key] = verdict
+        return verdict
 
-    def last_known_audit(self, tenant: str, plan: Plan) -> Audit | None:
-        """As `audit`, but it never fails with the database. None for a tenant with no labels."""
+    def audit(self, tenant: Tenant) -> Audit:
+        if not (known := self._labelled.get(tenant.name)):
+            return evidence.audit(None, tenant)
+        key = tenant.plan.reference, tenant.plan.promise, tenant.is_broken, tenant.monitor
+        with self._auditing:
+            if known.audit is None or known.audit[0] != key:
+                known.audit = key, evidence.audit(self.label_store, tenant)
+            return known.audit[1]
+
+    def audit_if_readable(self, tenant: Tenant) -> Audit | None:
+        """As `audit`, but None where the database fails, and for a tenant with no labels."""
         try:
-            return self.audit(tenant, plan) if tenant in self._labelled else None
+            return self.audit(tenant) if tenant.name in self._labelled else None
         except Unavailable:
-            promise, audit = self._audits.get(tenant, (None, None))
-            return audit if promise == plan.promise else None
+            return None
 
-    def labels_came(self, tenants: Iterable[str]) -> None:
-        with self._lock:
-            for tenant in tenants:
-                self._labelled.add(tenant)
-                self._outdated.add(tenant)
+    def adopt_old_labels(self, tenant: str, plan: Plan) -> None:
+        """Ties an earlier release's labels of this very promise to its plan, to outlast edits."""
+        known = self._labelled.get(tenant)
+        if known and None in known.references and self.label_store.adopt(tenant, plan):
+            self.follow_labels(tenant)
+
+    def follow_labels(self, tenant: str) -> None:
+        if kinds := self.label_store.kinds(tenant).get(tenant):
+            self._labelled[tenant] = _Labelled(kinds)
+        else:
+            self._labelled.pop(tenant, None)
 
     def follow(self, tenant: str) -> None:
         """Takes up the tenant's stored recalibration."""
-        if stored := self.recalibration_store.of(tenant, self.recalibrations.get(tenant)):
-            self.recalibrations[tenant] = stored
+        stored = self.recalibration_store.of(tenant, self.recalibrations.get(tenant))
+        self.set_recalibration(tenant, stored)
+
+    def set_recalibration(self, tenant: str, labels: AuditedLabels | None) -> None:
+        if labels:
+            self.recalibrations[tenant] = labels
         else:
             self.recalibrations.pop(tenant, None)
 
     def forget(self, tenant: str) -> None:
-        with self._lock:
-            self._labelled.discard(tenant)
-            self._outdated.discard(tenant)
-            self._audits.pop(tenant, None)
-            self.recalibrations.pop(tenant, None)
-
-    def _work_out(self, tenant: str, plan: Plan) -> Audit:
-        max_risk = plan.policy.max_risk
-        if tenant not in self._labelled:
-            return summarise(np.zeros(0, bool), 0, np.zeros(0), np.zeros(0, bool), max_risk)
-        every, accepted, total = self.label_store.audited(tenant, plan.promise, MOST_LABELS)
-        earlier = total - len(accepted)
-        return summarise(accepted.wrong, earlier, every.confidence, every.wrong, max_risk)
+        for held in (self._labelled, self._counters, self.recalibrations):
+            held.pop(tenant, None)

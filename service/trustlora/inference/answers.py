@@ -9,10 +9,12 @@ from scipy.special import softmax
 
 from trustlora.decision.arrays import Floats
 from trustlora.decision.decider import Decisions, Reason
-from trustlora.decision.thresholds import Standing
+from trustlora.decision.thresholds import Calibration
 from trustlora.errors import TrustLoraError
+from trustlora.images.preprocess import Pixels
 from trustlora.inference.decoder import Decoded
 from trustlora.tenants.plan import Plan
+from trustlora.tenants.standing import WarningName
 
 _Result = TypeVar("_Result")
 
@@ -65,7 +67,9 @@ class Prediction:
     revision: int
     alpha: float
     mix: str
-    calibration: Standing
+    calibration: Calibration
+    calibrated_on: str
+    warning: WarningName | None
     drift: bool
     results: list[Answer | TrustLoraError]
 
@@ -81,22 +85,23 @@ class Classified:
     """(n,)"""
     logits: Floats
     """(n, classes)"""
+    thumbnails: Pixels
+    """(n, 8, 8, 3)"""
     decisions: Decisions
     errors: dict[int, TrustLoraError]
     """By the file's position in the request."""
 
-    def verdicts(self, top_k: int, *, drift: bool = False) -> list[Verdict]:
-        """A verdict for each of the n images. `drift` says whether the tenant's alarm is up."""
+    def verdicts(self, top_k: int, *, withheld_for: Reason | None = None) -> list[Verdict]:
+        """A verdict for each of the n images. An alarm may be a reason to reject them all."""
         decided, threshold = self.decisions, self.plan.threshold
         likeliest = np.argsort(-self.logits, axis=1, kind="stable")[:, :top_k]
         chances = np.take_along_axis(softmax(self.logits, axis=1), likeliest, 1)
         columns = decided.confidences, decided.scores, likeliest, chances
-        rejects_all = drift and self.plan.policy.on_drift == "reject"
         verdicts = []
         for own_reason, confidence, score, classes, probabilities in zip(
             decided.reasons, *(column.tolist() for column in columns), strict=True
         ):
-            reason: Reason | None = own_reason or ("drift" if rejects_all else None)
+            reason = own_reason or withheld_for
             top = list(map(Candidate, (self.labels[number] for number in classes), probabilities))
             decision: Literal["accept", "reject"] = "reject" if reason else "accept"
             verdicts.append(

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from trustlora.decision.thresholds import Standing
+from trustlora.decision.thresholds import Calibration
 from trustlora.images.preprocess import Pixels
 from trustlora.inference.answers import Verdict
 from trustlora.inference.decoder import File
 from trustlora.inference.pipeline import InferencePipeline
 from trustlora.tenants.manager import TenantManager
+from trustlora.tenants.standing import WarningName
 
 ALPHAS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _TOP = 3
@@ -24,7 +25,8 @@ class Outcome(Verdict):
     """An image's label at one α, accepted or rejected."""
 
     alpha: float
-    calibration: Standing
+    calibration: Calibration
+    warning: WarningName | None
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,18 @@ async def explain_image(
     pipeline: InferencePipeline, tenants: TenantManager, name: str, file: File
 ) -> Explanation:
     tenant, by_mix = tenants.get(name), dict[str, Outcome]()
-    monitor = tenants.monitors.drift_monitor(name, tenant.plan)
     others = await asyncio.to_thread(
-        lambda: [tenants.plan_with(tenant, {"alpha": alpha}, checked=False) for alpha in ALPHAS]
+        lambda: [tenants.with_changes(tenant, {"alpha": alpha}, checked=False) for alpha in ALPHAS]
     )
-    for plan in (tenant.plan, *others):
-        if plan.mix.id not in by_mix:
+    for each in (tenant, *others):
+        if (plan := each.plan).mix.id not in by_mix:
             found = await pipeline.classify(tenant.runtime, name, plan, [file], needs_pixels=True)
             if found.errors:
                 raise found.errors[0]
-            (verdict,) = found.verdicts(_TOP, drift=bool(monitor and monitor.alarm))
-            by_mix[plan.mix.id] = Outcome(
-                **vars(verdict), alpha=plan.policy.alpha, calibration=plan.calibration
-            )
+            standing = each.standing
+            (verdict,) = found.verdicts(_TOP, withheld_for=standing.withholds_for)
+            claims = plan.policy.alpha, standing.calibration, standing.warning
+            by_mix[plan.mix.id] = Outcome(*vars(verdict).values(), *claims)
     image = await asyncio.to_thread(_data_url, np.asarray(found.inputs[0].image))
     by_alpha = sorted(by_mix.values(), key=lambda outcome: outcome.alpha)
     return Explanation(image, by_mix[tenant.plan.mix.id], by_alpha)

@@ -4,24 +4,27 @@ import asyncio
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from trustlora.decision.decider import NO_DECISIONS
 from trustlora.engine.jobs import Results, are_finite
-from trustlora.errors import InvalidPolicy, TrustLoraError
+from trustlora.errors import InvalidPolicy, TrustLoraError, Unavailable
 from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
 from trustlora.feedback.state import FeedbackState
-from trustlora.inference.answers import Answer, Classified, Prediction, Trust
+from trustlora.inference.answers import Answer, Classified, Prediction, Trust, Verdict
 from trustlora.inference.decoder import Decoded, DecoderPool, File
 from trustlora.monitoring.activity import tally
-from trustlora.monitoring.drift_monitor import DriftMonitor
 from trustlora.registry.runtime import ModelRuntime
 from trustlora.tenants.admission import AdmissionController
-from trustlora.tenants.manager import Tenant, TenantManager
+from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.plan import Plan
+from trustlora.tenants.tenant import Tenant
+
+_SECONDS_TO_STORE_AN_ALARM = 2
 
 _Value = TypeVar("_Value")
 
@@ -56,13 +59,14 @@ class InferencePipeline:
 
         A request's only image raises its error. `alpha` is for this request alone.
         """
-        tenant, monitors = self._tenants.get(name), self._tenants.monitors
-        plan, trust = tenant.plan, trust or tenant.plan.policy.trust
-        # Taken first, so that a request under an overtaken policy still heeds that policy's alarm.
-        monitor = observer = monitors.drift_monitor(name, plan)
+        own = tenant = self._tenants.get(name)
         if alpha is not None:
-            # Scores under another α say nothing of drift, so nothing observes them.
-            plan, observer = await asyncio.to_thread(self._tenants.plan_at, tenant, alpha), None
+            is_checked = own.plan.threshold is not None
+            at_alpha = partial(
+                self._tenants.with_changes, own, {"alpha": alpha}, checked=is_checked
+            )
+            tenant = await asyncio.to_thread(at_alpha)
+        plan, trust = tenant.plan, trust or tenant.plan.policy.trust
 
         with self._admission.trust_queue.hold(name, len(files)) if trust else nullcontext():
             self._admission.check(name, len(files), spend=True)
@@ -70,21 +74,35 @@ class InferencePipeline:
             found = await self.classify(tenant.runtime, name, plan, files, needs_pixels=trust)
             if len(files) == 1 and found.errors:
                 raise found.errors[0]
-            if observer:
-                images = [decoded.fingerprint for decoded in found.inputs]
-                monitors.observe(name, observer, images, found.decisions.scores)
-            trusts = await self._trust(tenant, found, observer) if trust and found.inputs else None
+            pictures, percentiles = await self._observe(tenant, own, found)
+            trusts = await self._trust(tenant, own, found, pictures) if trust and pictures else None
 
-        drift = bool(monitor and monitor.alarm)
-        answers = self._answers(tenant, found, top_k, trusts, observer, drift)
+        standing = tenant.standing
+        verdicts = found.verdicts(top_k, withheld_for=standing.withholds_for)
+        answers = [
+            self._answer(tenant, own, verdict, int(label), picture, trusts[row] if trusts else None)
+            for row, (verdict, label, picture) in enumerate(
+                zip(verdicts, found.decisions.labels, pictures, strict=True)
+            )
+        ]
         if answers:
             # The odd TRUST request would drown the latency of the tenant's usual ones.
             seconds = time.perf_counter() - started if trust == plan.policy.trust else None
             pairs = [(answer.label, answer.reason) for answer in answers]
-            counts = tally(pairs, 1 - plan.expected_coverage, seconds, drift=drift)
-            monitors.count(name, [answer.decision for answer in answers], counts)
-        facts = name, tenant.revision, plan.policy.alpha, plan.mix.id, plan.calibration, drift
-        return Prediction(*facts, found.with_errors(answers))
+            counts = tally(pairs, 1 - plan.expected_coverage, seconds, drift=standing.drift)
+            decisions = [answer.decision for answer in answers]
+            self._tenants.monitors.record(tenant.monitor, decisions, percentiles, counts)
+        return Prediction(
+            tenant=name,
+            revision=tenant.revision,
+            alpha=plan.policy.alpha,
+            mix=plan.mix.id,
+            calibration=standing.calibration,
+            calibrated_on=plan.calibrated_on,
+            warning=standing.warning,
+            drift=standing.drift,
+            results=found.with_errors(answers),
+        )
 
     async def classify(
         self,
@@ -112,67 +130,88 @@ class InferencePipeline:
             elif error:
                 raise error
         if not inputs:
-            return Classified(plan, runtime.labels, [], np.zeros((0, 1)), NO_DECISIONS, errors)
+            nothing = np.zeros((0, 1)), np.zeros(0, np.uint8), NO_DECISIONS
+            return Classified(plan, runtime.labels, [], *nothing, errors)
         if not are_finite(results.arrays):
             raise InvalidPolicy(
                 f"The mix {plan.mix.id} overflows the network. Lower the policy's weights, "
                 "or roll the adapter back."
             )
-        outputs = [array.astype(np.float64) for array in results.arrays]
-        decisions = plan.decider.decide(*outputs)
-        return Classified(plan, runtime.labels, [*inputs.values()], outputs[0], decisions, errors)
+        *outputs, thumbnails = results.arrays
+        outputs = [array.astype(np.float64) for array in outputs]
+        decisions, decoded = plan.decider.decide(*outputs), list(inputs.values())
+        return Classified(plan, runtime.labels, decoded, outputs[0], thumbnails, decisions, errors)
+
+    async def _observe(
+        self, tenant: Tenant, own: Tenant, found: Classified
+    ) -> tuple[list[int], list[float]]:
+        """Monitors the images. Returns each one's picture, and the new ones' percentiles."""
+        if not found.inputs:
+            return [], []
+        monitor, monitors, decided = tenant.monitor, self._tenants.monitors, found.decisions
+        fingerprints = [decoded.fingerprint for decoded in found.inputs]
+        view_size = tenant.runtime.preprocessing.view_size
+        pictures = monitor.pictures.identify(fingerprints, found.thumbnails, view_size)
+        percentiles = monitor.observe(tenant.plan, own.plan, pictures, decided.scores)
+        if tenant is own:
+            monitor.count_answers(own.plan, decided.reasons.count(None), len(pictures))
+        if monitor.unsaved and monitors.save_later(monitor):
+            # So that no caller hears of an alarm which a crash or another replica would then deny.
+            # Where the database is slow or down, the background loop stores it later.
+            with suppress(Unavailable, TimeoutError):
+                await asyncio.wait_for(asyncio.to_thread(monitors.save), _SECONDS_TO_STORE_AN_ALARM)
+        return pictures, percentiles
 
     async def _trust(
-        self, tenant: Tenant, found: Classified, observer: DriftMonitor | None
+        self, tenant: Tenant, own: Tenant, found: Classified, pictures: list[int]
     ) -> list[Trust]:
         plan, runtime = found.plan, tenant.runtime
-        pixels, images = zip(*found.inputs, strict=True)
+        pixels = [decoded.image for decoded in found.inputs]
         job = runtime.submit(tenant.name, plan.mix, pixels, trust=True)
         scores, steps = (await _result(job)).complete_arrays()
         if not are_finite([scores]):
             raise InvalidPolicy(f"TRUST overflows under the mix {plan.mix.id}. Lower its weights.")
         reference = await _result(
             runtime.trust_references.find(
-                plan.source, plan.mix, plan.decider.table, may_make=plan is tenant.plan
+                plan.source, plan.mix, plan.decider.table, may_make=tenant is own
             )
         )
-        if observer:
-            observer.observe_trust(images, scores.tolist(), reference)
+        if tenant is own:
+            tenant.monitor.observe_trust(plan, pictures, scores.tolist(), reference)
         places: list[float | None] = [None] * len(scores)
         if reference:
             places = reference.percentiles(scores, plan.decider.rule.traffic).tolist()
         return list(map(Trust, scores.tolist(), places, steps.tolist()))
 
-    def _answers(
+    def _answer(
         self,
         tenant: Tenant,
-        found: Classified,
-        top_k: int,
-        trusts: list[Trust] | None,
-        observer: DriftMonitor | None,
-        drift: bool,
-    ) -> list[Answer]:
-        plan, answers = found.plan, []
-        for row, verdict in enumerate(found.verdicts(top_k, drift=drift)):
-            accepted = verdict.reason is None
-            audit, place = self._feedback.draw_audit(plan, observer, accepted=accepted)
-            record = PredictionRecord(
-                tenant=tenant.name,
-                issued_at=time.time(),
-                revision=tenant.revision,
-                scale=plan.scale,
-                promise=plan.promise,
-                predicted=int(found.decisions.labels[row]),
-                score=verdict.score,
-                confidence=verdict.confidence,
-                accepted=accepted,
-                audit=audit,
-                image=found.inputs[row].fingerprint,
-                **place._asdict(),
-            )
-            signed, trust = self._signer.sign(record), trusts[row] if trusts else None
-            answers.append(Answer(**vars(verdict), id=signed, audit=audit, trust=trust))
-        return answers
+        own: Tenant,
+        verdict: Verdict,
+        label: int,
+        picture: int,
+        trust: Trust | None,
+    ) -> Answer:
+        plan, accepted = tenant.plan, verdict.reason is None
+        audit, place = self._feedback.draw_audit(tenant, accepted=accepted, is_own=tenant is own)
+        record = PredictionRecord(
+            tenant=tenant.name,
+            issued_at=time.time(),
+            revision=tenant.revision,
+            scale=plan.scale,
+            promise=plan.promise,
+            reference=plan.reference,
+            max_risk=plan.policy.max_risk,
+            predicted=label,
+            score=verdict.score,
+            confidence=verdict.confidence,
+            accepted=accepted,
+            withheld=verdict.reason in ("drift", "broken"),
+            audit=audit,
+            image=picture,
+            **place._asdict(),
+        )
+        return Answer(**vars(verdict), id=self._signer.sign(record), audit=audit, trust=trust)
 
 
 async def _result(future: Future[_Value]) -> _Value:

@@ -9,7 +9,7 @@ from trustlora.decision.arrays import Floats
 from trustlora.decision.curve import Sample
 from trustlora.decision.decider import Decider
 from trustlora.decision.table import Table
-from trustlora.decision.traffic import Kind
+from trustlora.decision.traffic import Kind, Traffic
 from trustlora.monitoring.accuracy import AccuracyModel
 
 _QUANTILES = 1000
@@ -24,6 +24,9 @@ class Baseline:
     """The number of independent images that it is worth. At 0 nothing can be compared with it."""
     accuracy: float
     accuracy_model: AccuracyModel | None
+    traffic: Traffic
+    scale: str = "0"
+    """In hex. Live scores can be compared with one another only where this is equal."""
 
     @classmethod
     def of(cls, decider: Decider) -> Self:
@@ -33,13 +36,14 @@ class Baseline:
         if decider.audited is not None:
             sample, size = decider.audited.sample(rule), len(decider.audited)
         elif table.is_empty:
-            return cls(np.zeros(0), 0, 0.0, None)
+            return cls(np.zeros(0), 0, 0.0, None, rule.traffic)
         else:
             sample, size = usual, _independent_images(table, usual)
         model = None if table.is_empty else AccuracyModel.fit(usual, table.kinds)
         steps = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
         quantiles = np.quantile(sample.scores, steps, weights=sample.weights, method="inverted_cdf")
-        return cls(quantiles, size, float(np.average(~sample.wrong, weights=sample.weights)), model)
+        accuracy = float(np.average(~sample.wrong, weights=sample.weights))
+        return cls(quantiles, size, accuracy, model, rule.traffic)
 
     def percentiles(self, scores: Floats) -> Floats:
         """Each score's place from 0 to 1. A tie takes the higher, so it never looks like drift."""

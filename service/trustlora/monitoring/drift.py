@@ -49,25 +49,38 @@ def distance(percentiles: Floats) -> float:
 class DriftTest:
     """The alarm on a moving window of distinct images, raised when too many score low."""
 
-    def __init__(self, reference_size: int) -> None:
-        self.limit = alarm_limit(reference_size)
-        # Lower than the limit, or an alarm near it would come and go with every image.
-        self._clears_at = (self.limit + LOW_SHARE * WINDOW) / 2
-        self.window = Window(WINDOW, columns=3)
-        self.low = 0
+    def __init__(self) -> None:
+        self.window = Window(WINDOW, columns=4)
+        self.limit = self.low = 0
         self.alarm = False
-        self.onset: float | None = None
-        """While the alarm is up: when the shift seems to have begun, if the window saw that."""
+        self.onset = 0.0
+        """While the alarm is up: when the shift seems to have begun, as far as the window sees."""
+        self._added_under_limit = 0
 
-    def add(self, image: int, percentile: float, score: float, now: float) -> bool:
-        """Adds an image. False for a repeat, which is no new evidence."""
-        is_new = self.window.add(image, percentile, score, now)
+    @property
+    def is_normal(self) -> bool:
+        """Well under the limit, or an alarm near it would come and go with every image."""
+        return self.low <= (self.limit + LOW_SHARE * WINDOW) / 2
+
+    def add(
+        self,
+        image: int,
+        percentile: float,
+        now: float,
+        limit: int,
+        score: float = 0,
+        scale: int = 0,
+    ) -> bool:
+        """Adds an image, with its baseline's `alarm_limit`. False for a repeat."""
+        # Scores beside a thinner baseline keep its higher limit for as long as they are here.
+        if limit >= self.limit or self._added_under_limit >= WINDOW:
+            self.limit, self._added_under_limit = limit, 0
+        is_new = self.window.add(image, percentile, now, score, scale)
+        self._added_under_limit += is_new
         self.low = self.window.count_under(LOW_SHARE)
-        if self.alarm and self.low <= self._clears_at:
-            self.alarm, self.onset = False, None
-        elif not self.alarm and self.low >= self.limit:
-            percentiles, _, times = self.window.columns()
-            start = last_rise(percentiles < LOW_SHARE)
-            has_history = start > 0 or self.window.offered > WINDOW
-            self.alarm, self.onset = True, float(times[start]) if has_history else None
+        if self.alarm:
+            self.alarm = not self.is_normal
+        elif self.low >= self.limit:
+            percentiles, times, *_ = self.window.columns()
+            self.alarm, self.onset = True, float(times[last_rise(percentiles < LOW_SHARE)])
         return is_new

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 import numpy as np
 
 from trustlora.decision.arrays import Floats
-from trustlora.decision.traffic import Traffic
 from trustlora.decision.trust import TrustReference
 from trustlora.monitoring import drift
 from trustlora.monitoring.baseline import Baseline
@@ -35,6 +35,8 @@ class Drift:
     estimated_accuracy: float | None
     expected_accuracy: float
     trust_mmd: float | None
+    since: datetime | None = None
+    """While the alarm is up: about when the traffic shifted."""
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,17 @@ class ScoreHistogram:
 
 
 class DriftMonitor:
-    """One tenant's recent scores against one baseline, in a fixed amount of memory."""
+    """One tenant's recent scores, in a fixed amount of memory.
 
-    def __init__(self, baseline: Baseline, traffic: Traffic) -> None:
-        self.baseline = baseline
-        self._traffic = traffic
-        self._test = drift.DriftTest(max(baseline.size, 1))
-        self._trust = Window(_TRUST_WINDOW, columns=1)
+    Each score is kept as its percentile in its own plan's baseline. Those stay comparable when α or
+    an adapter changes, so the alarm goes on across plans. Raw scores are read only on one scale.
+    """
+
+    def __init__(self) -> None:
+        self._test = drift.DriftTest()
+        self._trust = Window(_TRUST_WINDOW, columns=2)
         self._trust_reference: TrustReference | None = None
-        self._reading: Drift | None = None
+        self._reading: tuple[Baseline, Drift] | None = None
         self._lock = threading.Lock()
 
     @property
@@ -63,67 +67,83 @@ class DriftMonitor:
         return self._test.alarm
 
     @property
-    def onset(self) -> float | None:
+    def onset(self) -> float:
         return self._test.onset
 
-    def observe(self, images: Sequence[int], scores: Floats, now: float) -> list[float]:
-        """Adds n images' fingerprints and scores, and returns the percentiles of the new images."""
-        if not self.baseline.size:
+    def is_normal_since(self, start: float) -> bool:
+        """Whether a whole window of images that all came after `start` shows no drift."""
+        window = self._test.window
+        return self._test.is_normal and len(window) == drift.WINDOW and window.oldest[1] > start
+
+    def observe(
+        self, baseline: Baseline, images: Sequence[int], scores: Floats, now: float
+    ) -> list[float]:
+        """Adds n pictures and their scores, and returns the percentiles of the new pictures."""
+        if not baseline.size:
             return []
-        percentiles = self.baseline.percentiles(scores).tolist()
+        limit, scale = drift.alarm_limit(baseline.size), int(baseline.scale, 16)
+        rows = zip(images, baseline.percentiles(scores).tolist(), scores, strict=True)
         with self._lock:
             self._reading = None
-            rows = zip(images, percentiles, scores, strict=True)
-            return [row[1] for row in rows if self._test.add(*row, now)]
+            return [p for i, p, score in rows if self._test.add(i, p, now, limit, score, scale)]
 
     def observe_trust(
-        self, images: Sequence[int], scores: Sequence[float], reference: TrustReference | None
+        self,
+        baseline: Baseline,
+        images: Sequence[int],
+        scores: Sequence[float],
+        reference: TrustReference | None,
     ) -> None:
         with self._lock:
             self._reading, self._trust_reference = None, reference
             for image, score in zip(images, scores, strict=True):
-                self._trust.add(image, score)
+                self._trust.add(image, score, int(baseline.scale, 16))
 
-    def reading(self) -> Drift:
+    def reading(self, baseline: Baseline) -> Drift:
         with self._lock:
-            self._reading = self._reading or self._read()
-            return self._reading
+            if not self._reading or self._reading[0] is not baseline:
+                self._reading = baseline, self._read(baseline)
+            return self._reading[1]
 
-    def histogram(self) -> ScoreHistogram:
-        if not self.baseline.size:
+    def histogram(self, baseline: Baseline) -> ScoreHistogram:
+        if not baseline.size:
             return ScoreHistogram([], [], [])
         with self._lock:
-            _, scores, _ = self._test.window.columns()
-        usual = self.baseline.quantiles
-        low, high = np.quantile(usual, [0.002, 0.998])
+            scores = _on_scale(self._test.window, baseline)
+        low, high = np.quantile(baseline.quantiles, [0.002, 0.998])
         edges = np.linspace(low, max(high, low + 1e-3), _BINS + 1)
 
         def shares(values: Floats) -> list[float]:
             counts, _ = np.histogram(values.clip(edges[0], edges[-1]), edges)
             return (counts / max(len(values), 1)).tolist()
 
-        return ScoreHistogram(edges.tolist(), shares(usual), shares(scores))
+        return ScoreHistogram(edges.tolist(), shares(baseline.quantiles), shares(scores))
 
-    def _read(self) -> Drift:
-        percentiles, scores, _ = self._test.window.columns()
-        needed = max(drift.FEWEST_SCORES - len(scores), 0)
-        model = self.baseline.accuracy_model
+    def _read(self, baseline: Baseline) -> Drift:
+        percentiles, scores = self._test.window.columns()[0], _on_scale(self._test.window, baseline)
+        needed = max(drift.FEWEST_SCORES - len(percentiles), 0)
+        model = baseline.accuracy_model if len(scores) >= drift.FEWEST_SCORES else None
         return Drift(
             alarm=self._test.alarm,
-            images=len(scores),
+            images=len(percentiles),
             images_needed=needed,
             window=drift.WINDOW,
             low_scores=self._test.low,
-            low_score_limit=self._test.limit,
+            low_score_limit=self._test.limit or drift.alarm_limit(max(baseline.size, 1)),
             distance=None if needed else drift.distance(percentiles),
-            estimated_accuracy=model.estimate(scores) if model and not needed else None,
-            expected_accuracy=self.baseline.accuracy,
-            trust_mmd=self._mmd(),
+            estimated_accuracy=model.estimate(scores) if model else None,
+            expected_accuracy=baseline.accuracy,
+            trust_mmd=self._mmd(baseline),
         )
 
-    def _mmd(self) -> float | None:
-        reference = self._trust_reference
-        if reference is None or len(self._trust) < _FEWEST_TRUST_SCORES:
+    def _mmd(self, baseline: Baseline) -> float | None:
+        reference, scores = self._trust_reference, _on_scale(self._trust, baseline)
+        if reference is None or len(scores) < _FEWEST_TRUST_SCORES:
             return None
-        weights = self._traffic.weights(reference.kinds)
-        return trust_mmd(self._trust.columns()[0], reference.scores, weights)
+        return trust_mmd(scores, reference.scores, baseline.traffic.weights(reference.kinds))
+
+
+def _on_scale(window: Window, baseline: Baseline) -> Floats:
+    """The scores on a baseline's scale, from a window whose last columns are score and scale."""
+    *_, scores, scales = window.columns()
+    return scores[scales == int(baseline.scale, 16)]

@@ -31,17 +31,9 @@ class Metrics:
         histogram = partial(Histogram, namespace="trustlora", registry=self.registry)
 
         self._predictions = counter("predictions", "Images answered.", ["tenant", "decision"])
-        self._expected_rejection = gauge(
-            "expected_rejection_ratio", "The share that calibration expects to reject.", ["tenant"]
-        )
-        self._certified = gauge("certified", "1 while the threshold is certified.", ["tenant"])
-        self._uncalibrated = gauge(
-            "uncalibrated", "1 while the rule cannot be kept and all is rejected.", ["tenant"]
-        )
         self._percentiles = histogram(
             "score_percentile", "Scores' places among calibration's.", ["tenant"], buckets=_TENTHS
         )
-        self._tenants: set[str] = set()
 
         self._request_seconds = histogram(
             "request_duration_seconds", "Time to answer.", ["route", "status"], buckets=_SECONDS
@@ -79,32 +71,19 @@ class Metrics:
         if status in _LIMIT_STATUSES:
             self._refusals.labels(status).inc()
 
-    def set_tenant(
-        self, tenant: str, expected_coverage: float | None, *, certified: bool, uncalibrated: bool
-    ) -> None:
+    def add_tenant(self, tenant: str) -> None:
         for decision in _DECISIONS:
             self._predictions.labels(tenant, decision)
-        if expected_coverage is None:
-            self._expected_rejection.remove(tenant)
-        else:
-            self._expected_rejection.labels(tenant).set(1 - expected_coverage)
-        self._certified.labels(tenant).set(certified)
-        self._uncalibrated.labels(tenant).set(uncalibrated)
-        self._tenants.add(tenant)
 
-    def count_predictions(self, tenant: str, decisions: Iterable[str]) -> None:
+    def count_predictions(
+        self, tenant: str, decisions: Iterable[str], percentiles: Iterable[float]
+    ) -> None:
         for decision in decisions:
             self._predictions.labels(tenant, decision).inc()
-
-    def observe_percentiles(self, tenant: str, percentiles: Iterable[float]) -> None:
-        # A request that outlives its tenant must not bring the series back.
-        for percentile in percentiles if tenant in self._tenants else ():
+        for percentile in percentiles:
             self._percentiles.labels(tenant).observe(percentile)
 
     def drop_tenant(self, tenant: str) -> None:
-        self._tenants.discard(tenant)
         for decision in _DECISIONS:
             self._predictions.remove(tenant, decision)
-        for gauge in (self._expected_rejection, self._certified, self._uncalibrated):
-            gauge.remove(tenant)
         self._percentiles.remove(tenant)

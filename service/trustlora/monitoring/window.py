@@ -21,6 +21,11 @@ class Window:
     def __len__(self) -> int:
         return min(self._added, len(self._images))
 
+    @property
+    def oldest(self) -> Floats:
+        """The first row, of a window that is full."""
+        return self._rows[self._added % len(self._images)]
+
     def add(self, image: int, *values: float) -> bool:
         """Adds an image's row. False for a repeat, which keeps its place and its first values."""
         self.offered += 1

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from trustlora.errors import Conflict, InvalidAdapter, InvalidModel
+from trustlora.errors import InvalidAdapter, InvalidModel
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.peft_files import parse_adapter, serialise_adapter
 from trustlora.model.folder import Model
@@ -22,7 +22,7 @@ class AdapterRegistry:
     def __init__(self, model: Model, database: Database) -> None:
         self._model = model
         self.store = AdapterStore(database, model.digest)
-        uploads = {name: self._load(name, version) for name, version in self.store.active().items()}
+        uploads = {name: self.load(name, version) for name, version in self.store.active().items()}
         self.active: Mapping[str, Adapter] = {**model.adapters, **uploads}
         """By name. It is replaced and never changed, so a holder sees one moment's versions."""
 
@@ -34,43 +34,35 @@ class AdapterRegistry:
         number = self.store.active().get(name, _MODELS_OWN_VERSION)
         return next(version for version in versions if version.version == number), versions
 
-    def add(self, name: str, adapter: Adapter) -> None:
-        """Stores an adapter as the name's next version, and makes it the active one."""
-        number, previous = 1, None
-        if name in self.active:
-            if self.active[name].digest == adapter.digest:
-                return  # A retried upload must not become the rollback's target.
-            current, versions = self.versions(name)
-            number, previous = versions[-1].version + 1, current.version
+    def next_version(self, name: str, adapter: Adapter) -> Version:
+        """The version that an upload would be."""
+        if name not in self.active:
+            return Version(1, adapter.digest, None, datetime.now(UTC))
+        current, versions = self.versions(name)
+        return Version(versions[-1].version + 1, adapter.digest, current.version, datetime.now(UTC))
+
+    def store_upload(self, name: str, version: Version, adapter: Adapter) -> None:
         # Written anew, so that it carries layer names that outlast a transformers upgrade.
         files = serialise_adapter(adapter, self._model.layers, self._model.manifest.backbone.name)
-        self.store.add(name, Version(number, adapter.digest, previous, datetime.now(UTC)), *files)
-        self._activate(name, adapter)
-
-    def roll_back(self, name: str) -> None:
-        if (previous := self.versions(name)[0].previous) is None:
-            raise Conflict(f"The adapter {name} is at its first version.")
-        adapter = self._load(name, previous)
-        self.store.activate(name, previous)
-        self._activate(name, adapter)
-
-    def delete(self, name: str) -> None:
-        self.store.delete(name)
-        self._activate(name, None)
+        self.store.add(name, version, *files)
 
     def follow(self, name: str) -> None:
         """Takes up the stored version, which another replica may have changed."""
         if not (number := self.store.active().get(name)):
-            return self._activate(name, self._model.adapters.get(name))
+            return self.activate(name, self._model.adapters.get(name))
         digest = next((v.digest for v in self.store.versions(name) if v.version == number), "")
         if name not in self.active or self.active[name].digest != digest:
-            self._activate(name, self._load(name, number))
+            self.activate(name, self.load(name, number))
 
-    def _activate(self, name: str, adapter: Adapter | None) -> None:
+    def activate(self, name: str, adapter: Adapter | None) -> None:
+        self.active = self.with_one(name, adapter)
+
+    def with_one(self, name: str, adapter: Adapter | None) -> dict[str, Adapter]:
+        """The active adapters, with one replaced, added, or for None removed."""
         others = {other: own for other, own in self.active.items() if other != name}
-        self.active = others | ({name: adapter} if adapter else {})
+        return others | ({name: adapter} if adapter else {})
 
-    def _load(self, name: str, version: int) -> Adapter:
+    def load(self, name: str, version: int) -> Adapter:
         if name in self._model.adapters and version == _MODELS_OWN_VERSION:
             return self._model.adapters[name]
         try:

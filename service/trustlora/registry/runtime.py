@@ -70,7 +70,8 @@ class ModelRuntime:
     def run_in_background(self, mix: Mix, views: list[Pixels], *, trust: bool = False) -> Arrays:
         """Runs calibration views behind tenants' jobs, and waits for their outputs."""
         pixels = list(map(self.preprocessing.enlarge, views))
-        return self.submit(None, mix, pixels, trust=trust).result().complete_arrays()
+        arrays = self.submit(None, mix, pixels, trust=trust).result().complete_arrays()
+        return arrays if trust else arrays[:-1]  # Without the thumbnails.
 
     def runs_finitely(self, mix: Mix) -> bool:
         """Whether a mix gives finite outputs for an image of noise."""

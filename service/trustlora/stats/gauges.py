@@ -1,4 +1,4 @@
-"""Tenants' statistics as Prometheus gauges, worked out when they are scraped."""
+"""Tenants' standing and statistics as Prometheus gauges, worked out when they are scraped."""
 
 from collections.abc import Iterator
 
@@ -7,12 +7,14 @@ from prometheus_client.registry import Collector
 
 from trustlora.feedback.audit import Audit
 from trustlora.feedback.state import FeedbackState
-from trustlora.monitoring.drift_monitor import Drift
+from trustlora.stats.reader import drift_of
 from trustlora.tenants.manager import TenantManager
-
-_Values = dict[str, float | None]
+from trustlora.tenants.tenant import Tenant
 
 _MEANINGS = {
+    "certified": "1 while replies say `certified`.",
+    "uncalibrated": "1 while the rule cannot be kept and all is rejected.",
+    "expected_rejection_ratio": "The share that calibration expects to reject.",
     "max_risk_ratio": "The policy's max_risk.",
     "score_drift": "One-sided distance of the latest scores from calibration's.",
     "drift_alarm": "1 while too many of the latest scores are low for chance.",
@@ -27,15 +29,18 @@ _MEANINGS = {
 }
 
 
-def _values(max_risk: float | None, drift: Drift | None, audit: Audit | None) -> _Values:
-    values: _Values = {"max_risk_ratio": max_risk}
-    if drift:
-        values |= {
-            "score_drift": drift.distance,
-            "drift_alarm": None if drift.images_needed else drift.alarm,
-            "estimated_accuracy_ratio": drift.estimated_accuracy,
-            "trust_mmd": drift.trust_mmd,
-        }
+def _values(tenant: Tenant, audit: Audit | None) -> dict[str, float | None]:
+    plan, drift = tenant.plan, drift_of(tenant)
+    values: dict[str, float | None] = {
+        "certified": tenant.standing.calibration == "certified",
+        "uncalibrated": plan.threshold is None,
+        "expected_rejection_ratio": 1 - plan.expected_coverage if plan.baseline.size else None,
+        "max_risk_ratio": plan.policy.max_risk,
+        "score_drift": drift.distance,
+        "drift_alarm": None if drift.images_needed and not drift.alarm else drift.alarm,
+        "estimated_accuracy_ratio": drift.estimated_accuracy,
+        "trust_mmd": drift.trust_mmd,
+    }
     if audit:
         is_judged = audit.verdict is not None and audit.accepted_error is not None
         values |= {
@@ -44,13 +49,13 @@ def _values(max_risk: float | None, drift: Drift | None, audit: Audit | None) ->
             "accepted_error_low_ratio": audit.accepted_error_low,
             "accepted_error_high_ratio": audit.accepted_error_high,
             "audited_accepted_labels": audit.accepted_labels,
-            "risk_alarm": 1 if audit.verdict == "broken" else 0 if is_judged else None,
+            "risk_alarm": 0 if is_judged else None,
         }
-    return values
+    return values | ({"risk_alarm": 1} if tenant.is_broken else {})
 
 
 class TenantGauges(Collector):
-    """The Prometheus collector of each tenant's drift and audit."""
+    """The Prometheus collector of each tenant's standing, drift and audit."""
 
     def __init__(self, tenants: TenantManager, feedback: FeedbackState) -> None:
         self._tenants = tenants
@@ -61,11 +66,15 @@ class TenantGauges(Collector):
             name: GaugeMetricFamily(f"trustlora_{name}", meaning, labels=["tenant"])
             for name, meaning in _MEANINGS.items()
         }
+        warnings = GaugeMetricFamily(
+            "trustlora_warning",
+            "1 for the warning that replies give.",
+            labels=["tenant", "warning"],
+        )
         for tenant in self._tenants.all():
-            monitor = self._tenants.monitors.drift_monitor(tenant.name, tenant.plan)
-            drift = monitor.reading() if monitor else None
-            audit = self._feedback.last_known_audit(tenant.name, tenant.plan)
-            for name, value in _values(tenant.plan.policy.max_risk, drift, audit).items():
+            for name, value in _values(tenant, self._feedback.audit_if_readable(tenant)).items():
                 if value is not None:
                     families[name].add_metric([tenant.name], float(value))
-        yield from families.values()
+            if warning := tenant.standing.warning:
+                warnings.add_metric([tenant.name, warning], 1)
+        yield from (*families.values(), warnings)

@@ -3,20 +3,20 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
-from trustlora.errors import NotFound
 from trustlora.feedback.audit import Audit
 from trustlora.feedback.state import FeedbackState
 from trustlora.monitoring.activity import Counts, Span, latency, of_kind, total
-from trustlora.monitoring.drift_monitor import Drift, DriftMonitor, ScoreHistogram
-from trustlora.tenants.manager import Tenant, TenantManager
+from trustlora.monitoring.drift_monitor import Drift, ScoreHistogram
+from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.policy import Policy
+from trustlora.tenants.tenant import Tenant
 
-Health = Literal["uncalibrated", "broken", "drift", "ok"]
+Health = Literal["uncalibrated", "broken", "drift", "repeats", "ok"]
 """The worst thing that is true of a tenant. The worst comes first."""
 
 _MOST_CHANGES = 100
@@ -54,11 +54,12 @@ class LabelCount:
 
 @dataclass(frozen=True)
 class PolicyChange:
-    """One revision of a tenant's policy, as a chart marks it."""
+    """An entry of a tenant's history, as a chart marks it."""
 
     time: datetime
     revision: int
     action: str
+    cause: str | None
     changed: dict[str, Any]
     """The fields that differ from the revision before, with their new values."""
 
@@ -92,37 +93,24 @@ class StatsReader:
 
     def __init__(self, tenants: TenantManager, feedback: FeedbackState) -> None:
         self._tenants = tenants
-        self._monitors = tenants.monitors
+        self._activity = tenants.monitors.activity
         self._feedback = feedback
 
     def overview(
         self, span: Span, containing: str, most: int, only: str | None
     ) -> tuple[list[Summary], int]:
         """Summaries with the worst health first, and the number of tenants that match in all."""
-        ranked = []
-        for tenant in self._tenants.all() if only is None else [self._tenants.get(only)]:
-            monitor = self._monitors.drift_monitor(tenant.name, tenant.plan)
-            if monitor and containing.lower() in tenant.name.lower():
-                audit = self._feedback.last_known_audit(tenant.name, tenant.plan)
-                ranked.append(
-                    (get_args(Health).index(_health(tenant, monitor, audit)), tenant, monitor)
-                )
-        shown = sorted(ranked, key=lambda entry: entry[0])[:most]
+        tenants = self._tenants.all() if only is None else [self._tenants.get(only)]
+        matching = [tenant for tenant in tenants if containing.lower() in tenant.name.lower()]
+        shown = sorted(matching, key=lambda tenant: get_args(Health).index(_health(tenant)))[:most]
         now = time.time()
-        periods = self._monitors.activity.read([tenant.name for _, tenant, _ in shown], span, now)
-        summaries = [
-            self._summary(tenant, monitor, periods[tenant.name], span.starts(now))
-            for _, tenant, monitor in shown
-        ]
-        return summaries, len(ranked)
+        periods = self._activity.read([tenant.name for tenant in shown], span, now)
+        summaries = [self._summary(own, periods[own.name], span.starts(now)) for own in shown]
+        return summaries, len(matching)
 
     def details(self, name: str, span: Span) -> Details:
-        with self._tenants.state_lock:
-            tenant = self._tenants.get(name)
-            if not (monitor := self._monitors.drift_monitor(name, tenant.plan)):
-                raise NotFound(f"There is no tenant named {name!r}.")
-        now = time.time()
-        starts, periods = span.starts(now), self._monitors.activity.read([name], span, now)[name]
+        tenant, now = self._tenants.get(name), time.time()
+        starts, periods = span.starts(now), self._activity.read([name], span, now)[name]
         overall = total(periods.values())
         accepted, rejected = of_kind(overall, "accepted"), of_kind(overall, "rejected")
         labels = [
@@ -130,42 +118,44 @@ class StatsReader:
             for label, _ in (Counter(accepted) + Counter(rejected)).most_common()
         ]
         return Details(
-            self._summary(tenant, monitor, periods, starts),
+            self._summary(tenant, periods, starts),
             [_moment(start, periods.get(start, {})) for start in starts],
             of_kind(overall, "reason"),
             labels,
             [change for change in self._changes(name) if change.time.timestamp() >= starts[0]],
-            monitor.histogram(),
+            tenant.monitor.window(tenant.plan).histogram(tenant.plan.baseline),
         )
 
-    def _summary(
-        self, tenant: Tenant, monitor: DriftMonitor, periods: Mapping[int, Counts], starts: range
-    ) -> Summary:
-        audit = self._feedback.audit(tenant.name, tenant.plan)
+    def _summary(self, tenant: Tenant, periods: Mapping[int, Counts], starts: range) -> Summary:
         return Summary(
             tenant,
-            _health(tenant, monitor, audit),
+            _health(tenant),
             _rates(total(periods.values())),
             [_rates(periods[s]).rejection_ratio if s in periods else None for s in starts],
-            monitor.reading(),
-            audit,
+            drift_of(tenant),
+            self._feedback.audit(tenant),
         )
 
     def _changes(self, name: str) -> Iterable[PolicyChange]:
         # A revision from an earlier release lacks the newer fields, which is no change.
         unset = {name: field.default for name, field in Policy.model_fields.items()}
-        for before, after in pairwise(self._tenants.history(name, _MOST_CHANGES + 1)):
+        latest = self._tenants.store.history(name, _MOST_CHANGES + 1, newest_first=True)
+        for before, after in pairwise(reversed(latest)):
             was = unset | before.policy
             changed = {key: value for key, value in after.policy.items() if was.get(key) != value}
-            yield PolicyChange(after.created_at, after.revision, after.action, changed)
+            yield PolicyChange(after.created_at, after.revision, after.action, after.cause, changed)
 
 
-def _health(tenant: Tenant, monitor: DriftMonitor, audit: Audit | None) -> Health:
-    if tenant.plan.threshold is None:
-        return "uncalibrated"
-    if audit and audit.verdict == "broken":
-        return "broken"
-    return "drift" if monitor.alarm else "ok"
+def drift_of(tenant: Tenant) -> Drift:
+    """This replica's window of a tenant's scores, with the alarm that all replicas share."""
+    plan, monitor = tenant.plan, tenant.monitor
+    alarm = monitor.alarms.against(plan)
+    since = datetime.fromtimestamp(alarm.onset, UTC) if alarm else None
+    return replace(monitor.window(plan).reading(plan.baseline), alarm=bool(alarm), since=since)
+
+
+def _health(tenant: Tenant) -> Health:
+    return "uncalibrated" if tenant.plan.threshold is None else tenant.standing.warning or "ok"
 
 
 def _rates(counts: Counts) -> Rates:

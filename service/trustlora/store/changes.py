@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Double, cast, delete, func, se
 from trustlora.store.database import Database, upsert
 from trustlora.store.tables import changes, replicas
 
-Kind = Literal["adapter", "tables", "tenant", "access", "labels"]
+Kind = Literal["adapter", "tables", "tenant", "access", "labels", "alarms"]
 _ALIVE_SECONDS = 5
 _FORGOTTEN_SECONDS = 3600
 

@@ -53,13 +53,27 @@ class Database:
         if not self.is_up:
             raise Unavailable("The database cannot be reached. Nothing changed. Retry shortly.")
 
-    def transaction(self) -> AbstractContextManager[Connection]:
-        """A write transaction, durable once it exits. It waits for the write lock first."""
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        """A write transaction, durable once it exits. It waits for the write lock first.
+
+        Whatever this thread reads or writes inside it is part of it.
+        """
+        if (outer := getattr(self._turn, "transaction", None)) is not None:
+            yield outer
+            return
         lock = f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})"
-        return self._begin(lock if self.is_shared else "BEGIN IMMEDIATE")
+        with self._begin(lock if self.is_shared else "BEGIN IMMEDIATE") as connection:
+            self._turn.transaction = connection
+            try:
+                yield connection
+            finally:
+                self._turn.transaction = None
 
     def reading(self) -> AbstractContextManager[Connection]:
         """A read-only transaction, which sees one moment's state."""
+        if (outer := getattr(self._turn, "transaction", None)) is not None:
+            return nullcontext(outer)
         snapshot = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
         return self._begin(snapshot if self.is_shared else "BEGIN")
 

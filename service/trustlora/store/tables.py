@@ -14,6 +14,7 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    false,
 )
 
 metadata = MetaData()
@@ -28,6 +29,30 @@ tenant_revisions = Table(
     Column("key", String(64)),
     Column("action", String(32), nullable=False),
     Column("policy", JSON(none_as_null=True)),
+    Column("cause", Text),
+    Column("impact", JSON(none_as_null=True)),
+)
+
+# What affected a tenant and left its policy as it was, such as a hot swap.
+tenant_events = Table(
+    "tenant_events",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("revision", Integer, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("key", String(64)),
+    Column("action", String(32), nullable=False),
+    Column("cause", Text, nullable=False),
+    Column("impact", JSON, nullable=False),
+    Index("tenant_events_by_number", "number"),
+)
+
+alarms = Table(
+    "alarms",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("content", JSON, nullable=False),
 )
 
 # Uploads only: a model folder's own adapter is version 1 and has no row.
@@ -53,6 +78,14 @@ calibration_tables = Table(
     Column("mix", String(64), primary_key=True),
     Column("is_fallback", Boolean, nullable=False),
     Column("content", LargeBinary, nullable=False),
+)
+
+table_uses = Table(
+    "table_uses",
+    metadata,
+    Column("images", String(64), primary_key=True),
+    Column("mix", String(64), primary_key=True),
+    Column("used_at", Double, nullable=False),
 )
 
 tenant_calibrations = Table(
@@ -109,7 +142,17 @@ feedback = Table(
     Column("label", Text),
     Column("wrong", Boolean, nullable=False),
     Column("used", Boolean, nullable=False),
+    # Both are null for the ids of a release that did not record them.
+    Column("reference", String(16)),
+    Column("max_risk", Double),
+    # Rejected only because an alarm was up.
+    Column("withheld", Boolean, nullable=False, server_default=false()),
+    # Another label for the same picture counts in its place.
+    Column("repeated", Boolean, nullable=False, server_default=false()),
     Index("feedback_by_promise", "tenant", "promise", "audit", "issued_at"),
+    Index("feedback_by_reference", "tenant", "reference", "issued_at"),
+    Index("feedback_by_scale", "tenant", "scale", "issued_at"),
+    Index("feedback_by_image", "tenant", "image"),
 )
 
 recalibrations = Table(

@@ -1,22 +1,41 @@
-"""Storage for tenants' policies, as a log of revisions."""
+"""Stores tenants as a log of policy revisions, and of the other events that affected them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, func, insert, select, tuple_
+from sqlalchemy import Row, delete, func, insert, literal, select, tuple_, union_all
 
+from trustlora.store import tables
 from trustlora.store.calibrations import forget_tenant
 from trustlora.store.changes import announce
 from trustlora.store.database import Database
-from trustlora.store.tables import activity, feedback, keys, rate_limits, recalibration_tries
+from trustlora.store.tables import tenant_events as events
 from trustlora.store.tables import tenant_revisions as log
+
+RECALIBRATE = "recalibrate"
+_DELETED_WITH_A_TENANT = (
+    *(tables.feedback, tables.recalibration_tries, tables.activity, tables.keys),
+    *(tables.rate_limits, tables.alarms, events),
+)
+
+Position = tuple[int, int]
+"""An entry's place in a tenant's history: its revision, and its `number`."""
+
+
+@dataclass(frozen=True)
+class Author:
+    """What was done, why, and with which key."""
+
+    action: str
+    cause: str | None = None
+    key: str | None = None
 
 
 @dataclass(frozen=True)
 class Revision:
-    """One entry in a tenant's history: its policy, and when, how and by which key it was set."""
+    """An entry of a tenant's history: a revision of its policy, or an event under one."""
 
     tenant: str
     revision: int
@@ -24,43 +43,59 @@ class Revision:
     key: str | None
     action: str
     policy: dict[str, Any]
+    cause: str | None
+    impact: dict[str, Any] | None
+    number: int = 0
+    """0 for the revision itself. Events' numbers rise with time."""
 
 
 class TenantStore:
-    """The repository of tenants' policies: an append-only log, whose last revision is in force."""
+    """The tenants in the database. A tenant is its last revision."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.transaction = database.transaction
 
     def append(
         self,
         tenant: str,
         policy: dict[str, Any] | None,
-        action: str,
-        key: str | None,
-        along: Callable[[Connection], None] = lambda _: None,
+        author: Author,
+        impact: dict[str, Any] | None = None,
     ) -> int:
-        """Adds a revision and returns its number. A `policy` of None deletes the tenant.
+        """Stores a revision, and returns its number. No policy deletes the tenant.
 
-        Numbers go on after a deletion, so no old ETag matches a new tenant of that name. `along`
-        writes what must be stored with the revision or not at all.
+        Numbers go on after a deletion, so no old ETag matches a new tenant of that name.
         """
         with self._database.transaction() as connection:
             last = connection.scalar(select(func.max(log.c.revision)).where(log.c.tenant == tenant))
             revision = (last or 0) + 1
             row = {"tenant": tenant, "revision": revision, "created_at": datetime.now(UTC)}
-            connection.execute(insert(log).values(**row, key=key, action=action, policy=policy))
+            connection.execute(
+                insert(log), row | asdict(author) | {"policy": policy, "impact": impact}
+            )
             if policy is None:
                 forget_tenant(connection, tenant)
-                for table in (feedback, recalibration_tries, activity, keys, rate_limits):
+                for table in _DELETED_WITH_A_TENANT:
                     connection.execute(delete(table).filter_by(tenant=tenant))
                 announce(connection, "access", [tenant])
-            along(connection)
             announce(connection, "tenant", [tenant])
         return revision
 
+    def add_event(self, author: Author, impacts: Mapping[tuple[str, int], dict[str, Any]]) -> None:
+        """Records a change that left policies as they were. `impacts` is by tenant and revision."""
+        with self._database.transaction() as connection:
+            number = (connection.scalar(select(func.max(events.c.number))) or 0) + 1
+            shared = asdict(author) | {"number": number, "created_at": datetime.now(UTC)}
+            rows = [
+                shared | {"tenant": tenant, "revision": revision, "impact": impact}
+                for (tenant, revision), impact in impacts.items()
+            ]
+            if rows:
+                connection.execute(insert(events), rows)
+
     def current(self, tenant: str | None = None) -> list[tuple[Revision, int]]:
-        """One or every tenant's last revision, and the number of its first since any deletion."""
+        """One tenant's last revision or everyone's, each with its first since any deletion."""
         latest = select(log.c.tenant, func.max(log.c.revision)).group_by(log.c.tenant)
         latest = latest if tenant is None else latest.where(log.c.tenant == tenant)
         query = select(log).where(
@@ -70,17 +105,49 @@ class TenantStore:
             deleted = {r[0]: r[1] for r in connection.execute(latest.where(log.c.policy.is_(None)))}
             return [(_revision(r), deleted.get(r.tenant, 0) + 1) for r in connection.execute(query)]
 
-    def history(self, tenant: str, most: int | None = None) -> list[Revision]:
-        """A tenant's last `most` revisions, oldest first.
-
-        None are from an earlier tenant of the same name.
-        """
-        own = log.c.tenant == tenant
-        deleted = select(func.max(log.c.revision)).where(own, log.c.policy.is_(None))
+    def last_policy_action(self, tenant: str) -> str | None:
+        """The action that last set a tenant's policy."""
+        query = select(log.c.action).where(log.c.tenant == tenant, log.c.action != RECALIBRATE)
         with self._database.reading() as connection:
-            since = connection.scalar(deleted) or 0
-            query = select(log).where(own, log.c.revision > since).order_by(log.c.revision.desc())
-            return [_revision(row) for row in connection.execute(query.limit(most))][::-1]
+            return connection.scalar(query.order_by(log.c.revision.desc()).limit(1))
+
+    def history(
+        self,
+        tenant: str,
+        limit: int | None = None,
+        after: Position | None = None,
+        *,
+        newest_first: bool = False,
+    ) -> list[Revision]:
+        """A tenant's revisions and events, with none from an earlier tenant of the same name."""
+        own = log.c.tenant == tenant
+        deleted = select(func.coalesce(func.max(log.c.revision), 0)).where(
+            own, log.c.policy.is_(None)
+        )
+        is_under = (events.c.tenant == log.c.tenant) & (events.c.revision == log.c.revision)
+        as_revisions = [events.c.get(column.name, column) for column in log.c]
+        entries = union_all(
+            select(log, literal(0).label("number")).where(own),
+            select(*as_revisions, events.c.number).join_from(events, log, is_under).where(own),
+        ).subquery()
+        order = entries.c.revision, entries.c.number
+        query = select(entries).where(entries.c.revision > deleted.scalar_subquery())
+        if after:
+            query = query.where(tuple_(*order) < after if newest_first else tuple_(*order) > after)
+        query = query.order_by(*(column.desc() if newest_first else column for column in order))
+        with self._database.reading() as connection:
+            return list(map(_revision, connection.execute(query.limit(limit))))
+
+    def prune(self, before: datetime) -> int:
+        """Deletes older history, and returns how many entries. What defines a tenant stays."""
+        sets_policy = log.c.policy.is_not(None), log.c.action != RECALIBRATE
+        latest = select(log.c.tenant, func.max(log.c.revision)).group_by(log.c.tenant)
+        needed = latest, latest.where(*sets_policy), select(events.c.tenant, events.c.revision)
+        is_spare = [tuple_(log.c.tenant, log.c.revision).not_in(query) for query in needed]
+        with self._database.transaction() as connection:
+            count = connection.execute(delete(events).where(events.c.created_at < before)).rowcount
+            old = delete(log).where(log.c.created_at < before, log.c.policy.is_not(None), *is_spare)
+            return count + connection.execute(old).rowcount
 
 
 def _revision(row: Row[Any]) -> Revision:

@@ -1,11 +1,15 @@
 """Changes to adapters, as tenants feel them: upload, hot swap, rollback and deletion."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from trustlora.errors import Conflict, InvalidAdapter, NotFound, some
+from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import parse_adapter
 from trustlora.store.adapters import Version
+from trustlora.tenants.impact import Proposal, TenantImpact, WriteContext
 from trustlora.tenants.manager import TenantManager
 
 
@@ -20,57 +24,69 @@ class AdapterInfo:
     rank: int
     """The largest of its layers'."""
     used_by: list[str]
+    tenants: int
+    """How many use it. In a page of adapters, `used_by` names only the first hundred."""
     versions: list[Version]
 
 
+Changed = tuple[AdapterInfo, list[TenantImpact]]
+"""An adapter after a change, or as a dry run would have left it, and the change's impact."""
+
+
 class AdapterManager:
-    """Changes the adapter registry under the write lock, and plans the affected tenants anew."""
+    """Turns each change to an adapter into a proposal for the tenants that use it."""
 
     def __init__(self, tenants: TenantManager) -> None:
         self._tenants = tenants
         self._runtime = tenants.runtime
         self._registry = tenants.runtime.adapters
 
-    def all(self) -> list[AdapterInfo]:
-        with self._tenants.state_lock:
-            return [self.get(name) for name in sorted(self._registry.active)]
+    def names(self) -> list[str]:
+        return sorted(self._registry.active)
 
     def get(self, name: str) -> AdapterInfo:
         with self._tenants.state_lock:
             if not (adapter := self._registry.active.get(name)):
                 raise NotFound(f"There is no adapter named {name}.")
             active, versions = self._registry.versions(name)
-            users = [
-                tenant.name
-                for tenant in self._tenants.all()
-                if name in tenant.plan.policy.adapters_named
-                or tenant.plan.policy.coefficients.get(name)
-            ]
-            rank = max(factors.rank for factors in adapter.factors.values())
-            layers = len(adapter.factors)
-            return AdapterInfo(name, active.version, adapter.digest, layers, rank, users, versions)
+            return self._describe(name, adapter, active.version, versions)
 
-    def upload(self, name: str, config: bytes, weights: bytes) -> tuple[AdapterInfo, bool]:
-        """Checks and stores PEFT's two files. Returns the adapter, and whether its name is new."""
+    def check_upload(self, name: str, config: bytes, weights: bytes) -> Adapter:
+        """The adapter in PEFT's two files, if it fits the model and runs."""
         model = self._runtime.model
         adapter = parse_adapter(config, weights, model.layers)
         if not self._runtime.runs_finitely(Mix.of(model.digest, {name: adapter}, {name: 1})):
             raise InvalidAdapter(
                 "The adapter's values are so large that the outputs are non-finite."
             )
-        with self._tenants.writing():
-            is_new = name not in self._registry.active
-            self._registry.add(name, adapter)
-            self._tenants.follow_adapters()
-            return self.get(name), is_new
+        return adapter
 
-    def roll_back(self, name: str) -> AdapterInfo:
+    def upload(self, name: str, adapter: Adapter, writer: WriteContext) -> tuple[Changed, bool]:
+        """Makes an adapter the name's next version. It also returns whether the name is new."""
         with self._tenants.writing():
-            self._registry.roll_back(self.get(name).name)
-            self._tenants.follow_adapters()
-            return self.get(name)
+            present = self._registry.active.get(name)
+            if present and present.digest == adapter.digest:
+                return (self.get(name), []), False  # A retry must not become the rollback's target.
+            version = self._registry.next_version(name, adapter)
+            earlier = self._registry.versions(name)[1] if present else []
+            info = self._describe(name, adapter, version.version, [*earlier, version])
+            cause = f"The adapter {name} went from version {version.previous} to {version.version}."
+            cause = cause if present else f"The adapter {name} was uploaded."
+            store = partial(self._registry.store_upload, name, version, adapter)
+            return (info, self._commit("swap", cause, name, adapter, store, writer)), not present
 
-    def delete(self, name: str) -> None:
+    def roll_back(self, name: str, writer: WriteContext) -> Changed:
+        with self._tenants.writing():
+            present = self.get(name)
+            if (number := self._registry.versions(name)[0].previous) is None:
+                raise Conflict(f"The adapter {name} is at its first version.")
+            adapter = self._registry.load(name, number)
+            cause = f"The adapter {name} went back from version {present.version} to {number}."
+            store = partial(self._registry.store.activate, name, number)
+            impact = self._commit("rollback", cause, name, adapter, store, writer)
+            return self._describe(name, adapter, number, present.versions), impact
+
+    def delete(self, name: str, writer: WriteContext) -> list[TenantImpact]:
         with self._tenants.writing():
             users = self.get(name).used_by
             if name in self._runtime.model.adapters:
@@ -79,9 +95,31 @@ class AdapterManager:
                 raise Conflict(
                     f"The adapter {name} is in use. Remove it from the policy of: {some(users)}"
                 )
-            self._registry.delete(name)
-            self._tenants.follow_adapters()
+            cause, store = f"The adapter {name} was deleted.", self._registry.store.delete
+            return self._commit("delete_adapter", cause, name, None, partial(store, name), writer)
 
     def follow(self, name: str) -> None:
         self._registry.follow(name)
         self._tenants.follow_adapters()
+
+    def _commit(
+        self,
+        action: str,
+        cause: str,
+        name: str,
+        adapter: Adapter | None,
+        store: Callable[[], None],
+        writer: WriteContext,
+    ) -> list[TenantImpact]:
+        after = self._tenants.propose_adapters(self._registry.with_one(name, adapter))
+        apply = partial(self._registry.activate, name, adapter)
+        proposal = Proposal(action, cause, after, f"adapter {name}", store=store, apply=apply)
+        return self._tenants.commit(proposal, writer)
+
+    def _describe(
+        self, name: str, adapter: Adapter, version: int, versions: list[Version]
+    ) -> AdapterInfo:
+        users = [tenant.name for tenant in self._tenants.all() if name in tenant.plan.adapters]
+        rank = max(factors.rank for factors in adapter.factors.values())
+        layers = len(adapter.factors)
+        return AdapterInfo(name, version, adapter.digest, layers, rank, users, len(users), versions)

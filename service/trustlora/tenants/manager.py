@@ -1,66 +1,40 @@
-"""The tenants, and every change to them."""
+"""The tenants in memory, and the one way in which a change to them is made."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any, Protocol
-
-from sqlalchemy import Connection
 
 from trustlora.calibration.sets import CalibrationSet
 from trustlora.decision.audited import AuditedLabels
-from trustlora.errors import Conflict, NotFound, StaleRevision
+from trustlora.errors import Conflict, NotFound, StaleRevision, Unavailable, some
 from trustlora.lora.adapter import Adapter
 from trustlora.registry.runtime import ModelRuntime
 from trustlora.settings import DEFAULT_TENANT
-from trustlora.store.tenants import Revision, TenantStore
-from trustlora.tenants.monitors import TenantMonitors
+from trustlora.store.tenants import Author, TenantStore
+from trustlora.tenants.impact import Proposal, TablesPending, TenantImpact, WriteContext, assess
+from trustlora.tenants.monitors import TenantMonitors, TrafficMonitor
 from trustlora.tenants.plan import Plan, Planner
 from trustlora.tenants.policy import Policy, amend
 from trustlora.tenants.replication import Replication
-from trustlora.tenants.stored_policies import (
-    RECALIBRATE,
-    default_action,
-    stored_policy,
-)
+from trustlora.tenants.stored_policies import default_action, stored_policy
+from trustlora.tenants.tenant import Basis, Tenant
 
-Basis = tuple[CalibrationSet, AuditedLabels | None]
-"""What sets a tenant's thresholds: its calibration set, and any labels of a recalibration."""
+_Plans = dict[tuple[str, Basis], Plan]
+"""Plans by their policy's JSON and their basis, so that each distinct policy is planned once."""
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Tenant:
-    """A tenant at one moment. It never changes, so a request that holds one is whole."""
-
-    name: str
-    revision: int
-    runtime: ModelRuntime
-    plan: Plan
-    adapters: Mapping[str, Adapter]
-    """The adapter versions behind `plan`."""
-    basis: Basis
-    first_revision: int
-    """Lower ones were an earlier tenant's, of the same name."""
-
-
-@dataclass(frozen=True)
-class WriteContext:
-    """Who makes a change, and what they expect to be changing."""
-
-    key: str | None = None
-    if_match: Collection[str] | None = None
-    """Revision numbers, or "*" for any."""
-    may_create: bool = True
-
-
 class TenantFeedback(Protocol):
-    """What planning needs from the feedback package, which lies above this one."""
+    """What tenants need from the feedback package, which lies above this one."""
 
     recalibrations: dict[str, AuditedLabels]
 
+    def is_broken(self, tenant: str, plan: Plan, since: float) -> bool: ...
+    def adopt_old_labels(self, tenant: str, plan: Plan) -> None: ...
+    def set_recalibration(self, tenant: str, labels: AuditedLabels | None) -> None: ...
     def follow(self, tenant: str) -> None: ...
     def forget(self, tenant: str) -> None: ...
 
@@ -68,7 +42,8 @@ class TenantFeedback(Protocol):
 class TenantManager:
     """All tenants, stored durably and served from memory.
 
-    Reads take no lock: a write stores first, and then replaces one immutable `Tenant`.
+    Reads take no lock. Every write makes a `Proposal` under `writing` and passes it to `commit`,
+    which stores it and then replaces each immutable `Tenant` that it affects.
     """
 
     def __init__(
@@ -78,38 +53,46 @@ class TenantManager:
         feedback: TenantFeedback,
         monitors: TenantMonitors,
         replication: Replication,
-        limit: int,
     ) -> None:
+        self.store = store
         self.runtime = runtime
         self.planner = Planner(runtime.model)
         self.monitors = monitors
         self.state_lock = replication.state_lock
         self.writing = replication.writing
         """Held for adapter changes too, so that no policy can name an adapter as it is deleted."""
-        self._store = store
+        self.other_alphas: set[tuple[CalibrationSet, str]] = set()
+        """The tables that `?alpha=` has used, until retention takes note of them."""
         self._feedback = feedback
         self._calibrations = runtime.calibrations
-        self._limit = limit
         self._tenants: dict[str, Tenant] = {}
+        self._plans: list[Plan] | None = None
         self._is_serving = False
+        plans: _Plans = {}
         for stored, first in store.current():
-            plan = self._plan(stored.tenant, stored_policy(stored))
-            self._publish(stored.tenant, stored.revision, plan, first)
+            tenant = self._planned(stored.tenant, stored_policy(stored), plans)
+            self._publish(replace(tenant, revision=stored.revision, first_revision=first))
         if default_action(store, self.planner.defaults):
-            self._publish(DEFAULT_TENANT, 0, self._plan(DEFAULT_TENANT, self.planner.defaults), 1)
+            tenant = self._planned(DEFAULT_TENANT, self.planner.defaults, plans)
+            self._publish(replace(tenant, revision=0, first_revision=1))
 
     def start(self) -> None:
-        """Stores `default`'s policy if that is due, and begins to log tenants' trouble."""
+        """Stores what is due at a service's start, and begins to log tenants' trouble."""
         with self.writing():
-            if action := default_action(self._store, self.planner.defaults):
-                self._store.append(DEFAULT_TENANT, self.planner.defaults.model_dump(), action, None)
+            if action := default_action(self.store, self.planner.defaults):
+                author = Author(action, "It follows the defaults of the model being served.")
+                self.store.append(DEFAULT_TENANT, self.planner.defaults.model_dump(), author)
             self.follow(DEFAULT_TENANT)
+            for tenant in self.all():
+                self._feedback.adopt_old_labels(tenant.name, tenant.plan)
         self._is_serving = True
-        for tenant in self.all():
-            _warn_of_change(None, tenant)
+        _log_changes([(None, tenant) for tenant in self.all()])
 
     def __contains__(self, name: str) -> bool:
         return name in self._tenants
+
+    def __len__(self) -> int:
+        return len(self._tenants)
 
     def all(self) -> list[Tenant]:
         return sorted(self._tenants.copy().values(), key=lambda tenant: tenant.name)
@@ -119,160 +102,12 @@ class TenantManager:
             raise NotFound(f"There is no tenant named {name[:80]!r}. Create it first.")
         return tenant
 
-    def history(self, name: str, most: int | None = None) -> list[Revision]:
-        return self._store.history(self.get(name).name, most)
-
-    def plan_at(self, tenant: Tenant, alpha: float) -> Plan:
-        return self.plan_with(tenant, {"alpha": alpha}, checked=tenant.plan.threshold is not None)
-
-    def plan_with(self, tenant: Tenant, changes: Mapping[str, Any], *, checked: bool) -> Plan:
-        """The plan that `patch` would give a tenant. Nothing is stored."""
-        policy = amend(tenant.plan.policy, changes, self.planner.defaults)
-        plan = self.planner.checked_plan if checked else self.planner.plan
-        audited = self._feedback.recalibrations.get(tenant.name)
-        return plan(policy, tenant.adapters, tenant.plan.source, audited)
-
-    def put(
-        self, name: str, fields: Mapping[str, Any], writer: WriteContext
-    ) -> tuple[Tenant, bool]:
-        """Creates a tenant or replaces its policy. Returns it, and whether it is new."""
-        defaults = self.planner.defaults
-        with self.writing():
-            is_new = name not in self._tenants
-            if not writer.may_create:
-                self.get(name)
-            self.check_revision(name, writer)
-            if is_new and len(self._tenants) >= self._limit:
-                raise Conflict(
-                    f"There are {self._limit:,} tenants. Delete one, or raise --max-tenants."
-                )
-            plan = self._plan(name, amend(defaults, fields, defaults), checked=True)
-            return self._save(name, plan, "create" if is_new else "replace", writer), is_new
-
-    def patch(
-        self, name: str, changes: Mapping[str, Any], writer: WriteContext, action: str = "update"
-    ) -> Tenant:
-        return self._change(name, lambda _: changes, action, writer)
-
-    def set_negated(self, name: str, adapter: str, negated: bool, writer: WriteContext) -> Tenant:
-        def changes(policy: Policy) -> dict[str, Any]:
-            if adapter not in self.runtime.adapters.active and adapter not in policy.negate:
-                raise NotFound(f"There is no adapter named {adapter}.")
-            others = [other for other in policy.negate if other != adapter]
-            return {"negate": [*others, adapter] if negated else others}
-
-        return self._change(name, changes, "negate" if negated else "unnegate", writer)
-
-    def delete(self, name: str, writer: WriteContext) -> None:
-        with self.writing():
-            self.get(name)
-            self.check_revision(name, writer)
-            if name == DEFAULT_TENANT:
-                raise Conflict("The tenant `default` always exists. An empty PUT resets it.")
-            with self._dropping(name):
-                self._store.append(name, None, "delete", writer.key)
-
-    def recalibrated(
-        self,
-        name: str,
-        plan: Plan,
-        store_labels: Callable[[Connection], None],
-        writer: WriteContext,
-    ) -> Tenant:
-        """Stores a recalibration as a new revision, so that the history shows when it was."""
-        assert plan.decider.audited is not None
-        with self.writing():
-            policy = plan.policy.model_dump()
-            revision = self._store.append(name, policy, RECALIBRATE, writer.key, store_labels)
-            self._feedback.recalibrations[name] = plan.decider.audited
-            return self._publish(name, revision, plan)
-
-    def drop_calibration(self, name: str, writer: WriteContext) -> Tenant:
-        """Puts a tenant back on the model's tables, from its own images or a recalibration."""
-        with self.writing():
-            self.get(name)
-            self.check_revision(name, writer)
-            self._calibrations.store.take_from_tenant(name)
-            self.follow(name)
-            return self.get(name)
-
-    def follow(self, name: str) -> None:
-        """Takes up what is stored for a tenant, if that is news."""
-        stored, first = next(iter(self._store.current(name)), (None, None))
-        present = self._tenants.get(name)
-        if present and present.first_revision != first:
-            with self._dropping(name):
-                present = None
-        if not stored:
-            return
-        policy = stored_policy(stored)
-        self._calibrations.follow(name)
-        self._feedback.follow(name)
-        basis = self._basis(name)
-        if not present or (present.revision, *present.basis) != (stored.revision, *basis):
-            self._publish(name, stored.revision, self._plan(name, policy), first)
-        if present and present.basis != basis:
-            self.planner.release_tables()
-
-    def follow_adapters(self) -> None:
-        """Plans anew the tenants that use an adapter whose active version has changed."""
-        adapters = self.runtime.adapters.active
-
-        def is_touched(tenant: Tenant) -> bool:
-            in_play = {*tenant.plan.policy.coefficients, *tenant.plan.policy.negate}
-            return any(adapters.get(name) is not tenant.adapters.get(name) for name in in_play)
-
-        with self.state_lock:
-            self._replan(is_touched)
-            for tenant in self.all():
-                self._tenants[tenant.name] = replace(tenant, adapters=adapters)
-
-    def follow_table(self, source: CalibrationSet, mix: str) -> None:
-        """Plans anew the tenants of a mix whose table has come. Their revisions stay."""
-        self.planner.release_tables()
-        self._replan(lambda tenant: tenant.plan.source is source and tenant.plan.mix.id == mix)
-
-    def follow_stored_tables(self, images: str) -> None:
-        """Takes up the tables that another replica has made from these images."""
-        if source := self._calibrations.on_images(images):
-            for mix in source.follow():
-                self.follow_table(source, mix)
-
-    @contextmanager
-    def _dropping(self, name: str) -> Iterator[None]:
-        with self.monitors.dropping(name):
-            yield
-            del self._tenants[name]
-        self._calibrations.forget(name)
-        self._feedback.forget(name)
-
-    def _replan(self, is_affected: Callable[[Tenant], bool]) -> None:
-        with self.state_lock:
-            for tenant in filter(is_affected, self.all()):
-                plan = self._plan(tenant.name, tenant.plan.policy)
-                if tenant.plan.calibration == "certified" != plan.calibration:
-                    _log.warning("Tenant %s is no longer certified.", tenant.name)
-                self._publish(tenant.name, tenant.revision, plan)
-
-    def _plan(self, name: str, policy: Policy, *, checked: bool = False) -> Plan:
-        plan = self.planner.checked_plan if checked else self.planner.plan
-        return plan(policy, self.runtime.adapters.active, *self._basis(name))
-
-    def _basis(self, name: str) -> Basis:
-        return self._calibrations.of(name), self._feedback.recalibrations.get(name)
-
-    def _change(
-        self,
-        name: str,
-        changes: Callable[[Policy], Mapping[str, Any]],
-        action: str,
-        writer: WriteContext,
-    ) -> Tenant:
-        with self.writing():
-            policy = self.get(name).plan.policy
-            self.check_revision(name, writer)
-            amended = amend(policy, changes(policy), self.planner.defaults)
-            return self._save(name, self._plan(name, amended, checked=True), action, writer)
+    def plans(self) -> list[Plan]:
+        """The distinct plans in use."""
+        with self.state_lock if self._plans is None else nullcontext():
+            if (plans := self._plans) is None:
+                plans = self._plans = [*{id(t.plan): t.plan for t in self.all()}.values()]
+            return plans
 
     def check_revision(self, name: str, writer: WriteContext) -> None:
         if writer.if_match is None:
@@ -284,29 +119,203 @@ class TenantManager:
                 f"The tenant {name} is now at revision {tenant.revision}. Read it again, and retry."
             )
 
-    def _save(self, name: str, plan: Plan, action: str, writer: WriteContext) -> Tenant:
-        current = self._tenants.get(name)
-        if current and current.plan.policy == plan.policy:
-            return current
-        if current and self._store.history(name, most=1)[0].revision != current.revision:
-            raise Conflict(f"This replica cannot read {name}'s last change. Its log says why.")
-        revision = self._store.append(name, plan.policy.model_dump(), action, writer.key)
-        return self._publish(name, revision, plan)
+    def propose(
+        self,
+        name: str,
+        policy: Policy,
+        *,
+        basis: Basis | None = None,
+        monitor: TrafficMonitor | None = None,
+    ) -> Tenant:
+        """A tenant as it would be with this policy, and perhaps another basis or monitor."""
+        return self._planned(name, policy, {}, basis=basis, monitor=monitor)
 
-    def _publish(self, name: str, revision: int, plan: Plan, first: int | None = None) -> Tenant:
-        before, adapters = self._tenants.get(name), self.runtime.adapters.active
-        first = before.first_revision if before else first or revision
-        tenant = Tenant(name, revision, self.runtime, plan, adapters, self._basis(name), first)
-        if self._is_serving:
-            _warn_of_change(before, tenant)
-        self.monitors.follow(name, plan)
-        self._tenants[name] = tenant
+    def propose_checked(self, name: str, policy: Policy, writer: WriteContext) -> Tenant:
+        """As `propose`, but it raises for a policy that cannot be kept, so that its asker hears."""
+        tenant = self.propose(name, policy)
+        if writer.must_certify and tenant.plan.awaits_table:  # A borrowed table must not judge it.
+            raise TablesPending(f"tenant {name}", [tenant.plan])
+        self.planner.check(tenant.plan)
         return tenant
 
+    def propose_adapters(self, adapters: Mapping[str, Adapter]) -> dict[str, Tenant]:
+        """The tenants that these adapter versions would affect, as they would then be."""
+        plans: _Plans = {}
+        affected = {id(plan) for plan in self.plans() if not plan.is_made_of(adapters)}
+        return {
+            tenant.name: self._planned(tenant.name, tenant.plan.policy, plans, adapters=adapters)
+            for tenant in self._tenants.values()
+            if id(tenant.plan) in affected
+        }
 
-def _warn_of_change(before: Tenant | None, after: Tenant) -> None:
-    plan = after.plan
-    if plan.threshold is None:
-        _log.warning("Tenant %s rejects everything: %s", after.name, plan.why_nothing_is_accepted)
-    if before and before.plan.decider.audited and not plan.decider.audited:
-        _log.warning("Tenant %s has left its recalibration, and is on its table.", after.name)
+    def with_changes(self, tenant: Tenant, changes: Mapping[str, Any], *, checked: bool) -> Tenant:
+        """A tenant under an amended policy, for one request. Nothing is stored."""
+        policy = amend(tenant.plan.policy, changes, self.planner.defaults)
+        plan = self.planner.plan(policy, self.runtime.adapters.active, *tenant.basis)
+        if checked:
+            self.planner.check(plan)
+        if plan.is_exact:
+            self.other_alphas.add((plan.source, plan.mix.id))
+        return replace(tenant, plan=plan, is_broken=self._is_broken(tenant.monitor, plan))
+
+    def commit(self, proposal: Proposal, writer: WriteContext) -> list[TenantImpact]:
+        """Works out a proposal's impact, and unless it is a dry run, makes it and records it."""
+        impact = assess(proposal, self._tenants, must_certify=writer.must_certify)
+        if writer.dry_run:
+            return impact
+        author, after = Author(proposal.action, proposal.cause, writer.key), dict(proposal.after)
+        deleted = next((name for name, tenant in after.items() if tenant is None), None)
+        with self._dropping(deleted) if deleted else nullcontext(), self.store.transaction():
+            proposal.store()
+            if proposal.is_revision:
+                after[impact[0].tenant] = self._store_revision(proposal, author, impact[0])
+            else:
+                revisions = ((own.tenant, self._tenants[own.tenant].revision) for own in impact)
+                records = (own.as_json() for own in impact)
+                self.store.add_event(author, dict(zip(revisions, records, strict=True)))
+        proposal.apply()
+        self._publish(*filter(None, after.values()))
+        return impact
+
+    def forget_basis(self, name: str) -> None:
+        """Forgets a tenant's own images and its recalibration, once they have left the database."""
+        self._calibrations.forget(name)
+        self._feedback.set_recalibration(name, None)
+
+    def follow(self, name: str) -> None:
+        """Takes up what is stored for a tenant, and the labels that it has been given."""
+        stored, first = next(iter(self.store.current(name)), (None, 0))
+        present = self._tenants.get(name)
+        if present and present.first_revision != first:
+            with self._dropping(name):
+                present = None
+        if not stored:
+            return
+        policy = stored_policy(stored)
+        self._calibrations.follow(name)
+        self._feedback.follow(name)
+        monitor, basis = self.monitors.follow(name), self._basis(name)
+        is_same = present and (present.revision, present.basis) == (stored.revision, basis)
+        plan = present.plan if present and is_same else self.propose(name, policy).plan
+        is_broken = self._feedback.is_broken(name, plan, monitor.alarms.ended_at)
+        facts = name, stored.revision, first, self.runtime
+        self._publish(Tenant(*facts, plan, basis, monitor, is_broken))
+
+    def follow_adapters(self) -> None:
+        """Plans anew the tenants that use an adapter whose active version has changed."""
+        self._publish(*self.propose_adapters(self.runtime.adapters.active).values())
+
+    def follow_table(self, source: CalibrationSet, mix: str, is_first: bool = False) -> None:
+        """Plans anew the tenants of a mix whose table has come or gone. Their revisions stay.
+
+        The replica that was first to store the table records in their histories what it did.
+        """
+
+        def proposal() -> Proposal:
+            plans: _Plans = {}
+            after = {
+                tenant.name: self._planned(tenant.name, tenant.plan.policy, plans)
+                for tenant in self._tenants.values()
+                if tenant.plan.source is source and tenant.plan.mix.id == mix
+            }
+            return Proposal("table", "The exact table of its mix was made.", after, f"mix {mix}")
+
+        self.planner.release_tables()
+        if is_first:
+            with suppress(Unavailable), self.writing():
+                self.commit(proposal(), WriteContext())
+                return
+        with self.state_lock:
+            self._publish(*filter(None, proposal().after.values()))
+
+    def follow_stored_tables(self, images: str) -> None:
+        """Takes up the tables that another replica has made from these images."""
+        if source := self._calibrations.on_images(images):
+            for mix in source.follow():
+                self.follow_table(source, mix)
+
+    def _planned(
+        self,
+        name: str,
+        policy: Policy,
+        plans: _Plans,
+        *,
+        adapters: Mapping[str, Adapter] | None = None,
+        basis: Basis | None = None,
+        monitor: TrafficMonitor | None = None,
+    ) -> Tenant:
+        basis, monitor = basis or self._basis(name), monitor or self.monitors.of(name)
+        if (key := (policy.model_dump_json(), basis)) not in plans:
+            adapters = self.runtime.adapters.active if adapters is None else adapters
+            plans[key] = self.planner.plan(policy, adapters, *basis)
+        present, plan = self._tenants.get(name), plans[key]
+        revisions = (present.revision, present.first_revision) if present else (0, 0)
+        is_broken = self._is_broken(monitor, plan)
+        return Tenant(name, *revisions, self.runtime, plan, basis, monitor, is_broken)
+
+    def _basis(self, name: str) -> Basis:
+        return self._calibrations.of(name), self._feedback.recalibrations.get(name)
+
+    def _is_broken(self, monitor: TrafficMonitor, plan: Plan) -> bool:
+        try:
+            return self._feedback.is_broken(monitor.tenant, plan, monitor.alarms.ended_at)
+        except Unavailable:
+            # What is known of its present plan is the best guess, unless a recalibration hides it.
+            present = self._tenants.get(monitor.tenant)
+            if present is None:
+                raise
+            return present.is_broken or bool(present.plan.decider.audited)
+
+    def _store_revision(
+        self, proposal: Proposal, author: Author, impact: TenantImpact
+    ) -> Tenant | None:
+        name = impact.tenant
+        present, tenant = self._tenants.get(name), proposal.after[name]
+        if present and tenant and self.store.current(name)[0][0].revision != present.revision:
+            raise Conflict(f"This replica cannot read {name}'s last change. Its log says why.")
+        policy = tenant.plan.policy.model_dump() if tenant else None
+        revision = self.store.append(name, policy, author, impact.as_json())
+        first = present.first_revision if present else revision
+        return tenant and replace(tenant, revision=revision, first_revision=first)
+
+    @contextmanager
+    def _dropping(self, name: str) -> Iterator[None]:
+        with self.monitors.dropping(name):
+            yield
+            del self._tenants[name]
+        self._plans = None
+        self._calibrations.forget(name)
+        self._feedback.forget(name)
+
+    def _publish(self, *tenants: Tenant) -> None:
+        pairs = [(self._tenants.get(tenant.name), tenant) for tenant in tenants]
+        for before, tenant in pairs:
+            self.monitors.register(tenant.monitor)
+            self._tenants[tenant.name] = tenant
+            if not before or before.plan is not tenant.plan:
+                self._plans = None
+            if before and before.basis != tenant.basis:
+                self.planner.release_tables()
+        if self._is_serving:
+            _log_changes(pairs)
+
+
+def _log_changes(pairs: list[tuple[Tenant | None, Tenant]]) -> None:
+    """Logs a line for each kind of trouble that has begun, however many tenants have it."""
+    troubles: dict[str, Callable[[Tenant], object]] = {
+        "Audited labels show max_risk broken for": lambda tenant: tenant.is_broken,
+        "Every answer is rejected for": lambda tenant: tenant.plan.threshold is None,
+        "There is no longer a certificate for": lambda t: t.plan.calibration != "certified",
+        "A recalibration is no longer in force for": lambda t: not t.plan.decider.audited,
+    }
+    for text, has_it in troubles.items():
+        is_a_loss = "no longer" in text
+        begun = [
+            after
+            for before, after in pairs
+            if has_it(after) and (not has_it(before) if before else not is_a_loss)
+        ]
+        if begun:
+            first = begun[0].plan
+            why = f" {first.why_nothing_is_accepted}" if first.threshold is None else ""
+            _log.warning("%s %s.%s", text, some([tenant.name for tenant in begun]), why)

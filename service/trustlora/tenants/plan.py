@@ -7,19 +7,32 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Literal
+from weakref import WeakKeyDictionary
 
-from trustlora.calibration.sets import CalibrationSet
+from trustlora.calibration.sets import CalibrationSet, Owner
 from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
 from trustlora.decision.scores import get_score
 from trustlora.decision.table import Table
-from trustlora.decision.thresholds import Standing, explain_refusal
+from trustlora.decision.thresholds import Calibration, explain_refusal
 from trustlora.errors import InvalidPolicy, Uncertifiable, some
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
 from trustlora.model.folder import Model
+from trustlora.monitoring.baseline import Baseline
 from trustlora.tenants.policy import Policy
+
+# A plan's reference is seven bytes in hex, of which the first is its kind. Ids and labels hold it.
+TABLES = "00" * 7
+_RECALIBRATED, _BORROWED = "01", "02"
+
+_baselines: WeakKeyDictionary[Decider, Baseline] = WeakKeyDictionary()
+
+
+def is_borrowed(reference: str) -> bool:
+    return reference.startswith(_BORROWED)
 
 
 def short_digest(*parts: object) -> str:
@@ -44,9 +57,18 @@ class Plan:
     mix: Mix
     source: CalibrationSet
     decider: Decider
-    calibration: Standing
+    calibration: Calibration
+    """What its table or labels support. Evidence from the traffic may lower what replies say."""
+    reference: str
+    """Identifies the traffic that its threshold is for, which live traffic is compared with.
+
+    That is `TABLES` for the calibration images, whatever the mix. A recalibration has one of its
+    own, and so has a mix whose scores can only be placed on another mix's table.
+    """
     policy_error: str | None
     """What the policy names that the model lacks."""
+    adapters: Mapping[str, Adapter | None]
+    """The version of each adapter that the policy uses, or None where there is none."""
 
     @cached_property
     def scale(self) -> str:
@@ -70,6 +92,19 @@ class Plan:
     def expected_coverage(self) -> float:
         return self.decider.expected_coverage
 
+    @cached_property
+    def baseline(self) -> Baseline:
+        if self.decider not in _baselines:
+            _baselines[self.decider] = Baseline.of(self.decider)
+        return replace(_baselines[self.decider], scale=self.scale)
+
+    @property
+    def calibrated_on(self) -> Literal[Owner, "feedback"]:
+        return "feedback" if self.decider.audited else self.source.owner
+
+    def is_made_of(self, adapters: Mapping[str, Adapter]) -> bool:
+        return all(adapters.get(name) is own for name, own in self.adapters.items())
+
     @property
     def is_exact(self) -> bool:
         return self.decider.table.mix == self.mix.id
@@ -82,6 +117,16 @@ class Plan:
     def why_nothing_is_accepted(self) -> str:
         decider = self.decider
         return self.policy_error or explain_refusal(decider.table, decider.rule, decider.audited)
+
+    @property
+    def why_not_certified(self) -> str:
+        if self.threshold is None:
+            return self.why_nothing_is_accepted
+        if self.policy.threshold is not None:
+            return "A plain `threshold` promises nothing. Set max_risk or coverage."
+        if not (self.is_exact or self.decider.audited):
+            return "The mix has no table, and none can be made without calibration images."
+        return "The calibration images do not certify the rule, so it is only an estimate."
 
 
 class Planner:
@@ -127,22 +172,20 @@ class Planner:
             borrowed = next((t for t in others if _scale(mix, t, rule) == audited.scale), None)
             table, audited = (borrowed, audited) if borrowed else (table, None)
         decider = self._decider(table, rule, audited, rejects_all=policy_error is not None)
-        standing, is_borrowed = decider.threshold.standing, not (exact or audited)
-        if is_borrowed and not self._is_on_the_dial(mix):
-            standing = "none"
-        elif is_borrowed and standing == "certified":
+        standing, reference = decider.threshold.standing, TABLES
+        if audited:
+            reference = _RECALIBRATED + audited.digest
+        elif not (exact or self._is_on_the_dial(mix)):
+            standing, reference = "none", _BORROWED + _scale(mix, table, rule)
+        elif not exact and standing == "certified":
             standing = "estimated"
-        return Plan(policy, chosen, mix, source, decider, standing, policy_error)
+        in_use = policy.adapters_named.union(n for n, c in policy.coefficients.items() if c)
+        used = {name: adapters.get(name) for name in in_use}
+        return Plan(policy, chosen, mix, source, decider, standing, reference, policy_error, used)
 
-    def checked_plan(
-        self,
-        policy: Policy,
-        adapters: Mapping[str, Adapter],
-        source: CalibrationSet | None = None,
-        audited: AuditedLabels | None = None,
-    ) -> Plan:
-        """As `plan`, but it raises for a policy that cannot be kept, so that its asker hears."""
-        plan = self.plan(policy, adapters, source, audited)
+    def check(self, plan: Plan) -> None:
+        """Raises if a plan's policy cannot be kept, so that whoever asks for it hears why."""
+        policy = plan.policy
         if plan.policy_error:
             raise InvalidPolicy(plan.policy_error)
         if idle := sorted(set(policy.negate) - policy.coefficients.keys()):
@@ -153,7 +196,6 @@ class Planner:
         awaits_labels = policy.allow_estimate and plan.decider.table.is_empty
         if plan.threshold is None and not awaits_labels:
             raise Uncertifiable(plan.why_nothing_is_accepted)
-        return plan
 
     def release_tables(self) -> None:
         """Lets go of the tables that only the cache of thresholds still holds."""

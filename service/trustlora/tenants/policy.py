@@ -22,6 +22,9 @@ from trustlora.model.manifest import ROUNDING, TrafficShares
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 RULES: tuple[RuleName, ...] = get_args(RuleName)
 
+KEPT_BY_PUT = ("on_broken",)
+"""Fields that programs written for earlier releases do not know, and so must not reset."""
+
 _Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 _Hundredths = AfterValidator(lambda value: round(value, 2))
 _Set = AfterValidator(lambda names: sorted(set(names)))
@@ -62,6 +65,11 @@ class Policy(BaseModel):
     )
     on_drift: Literal["flag", "reject"] = Field(
         "flag", description="`reject` sends everything to people while the drift alarm is up."
+    )
+    on_broken: Literal["flag", "reject"] = Field(
+        "flag",
+        description="`reject` sends everything to people while the audit is `broken`. "
+        "A PUT that omits it keeps it.",
     )
     trust: bool = Field(False, strict=True, description="Add a TRUST score to every answer.")
 

@@ -7,7 +7,6 @@ from trustlora.settings import DEFAULT_TENANT
 from trustlora.store.tenants import Revision, TenantStore
 from trustlora.tenants.policy import Policy
 
-RECALIBRATE = "recalibrate"
 _OWN_ACTIONS = ("create", "reset")
 
 
@@ -31,7 +30,7 @@ def policy_at_start(store: TenantStore, tenant: str, defaults: Policy) -> Policy
 def default_action(store: TenantStore, defaults: Policy) -> str | None:
     """The history's action if `default` must take the model's defaults, which it follows until
     someone changes it."""
-    if not (history := store.history(DEFAULT_TENANT)):
+    if not (current := store.current(DEFAULT_TENANT)):
         return "create"
-    is_untouched = [r.action for r in history if r.action != RECALIBRATE][-1] in _OWN_ACTIONS
-    return "reset" if is_untouched and stored_policy(history[-1]) != defaults else None
+    is_untouched = store.last_policy_action(DEFAULT_TENANT) in _OWN_ACTIONS
+    return "reset" if is_untouched and stored_policy(current[0][0]) != defaults else None

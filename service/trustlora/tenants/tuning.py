@@ -6,14 +6,16 @@ from trustlora.calibration.background import Calibrator
 from trustlora.calibration.tables import dial_alphas
 from trustlora.decision.tune import Point, best_point, tuning_curve
 from trustlora.errors import Conflict, InvalidPolicy
-from trustlora.tenants.manager import Tenant, TenantManager, WriteContext
+from trustlora.tenants.edits import Edited, TenantEditor
+from trustlora.tenants.impact import WriteContext
+from trustlora.tenants.manager import TenantManager
+from trustlora.tenants.tenant import Tenant
 
 
 @dataclass(frozen=True)
 class Tuning:
     """The outcome of tuning: the best α, the curve behind it, and any α that awaits its table."""
 
-    tenant: Tenant
     alpha: float | None
     """None while tables are pending."""
     curve: list[Point]
@@ -23,18 +25,20 @@ class Tuning:
 class Tuner:
     """Compares a tenant's rule across the tables on the α dial."""
 
-    def __init__(self, tenants: TenantManager, calibrator: Calibrator) -> None:
+    def __init__(
+        self, tenants: TenantManager, editor: TenantEditor, calibrator: Calibrator
+    ) -> None:
         self._tenants = tenants
+        self._editor = editor
         self._calibrator = calibrator
 
-    def tune(self, name: str, writer: WriteContext, *, apply: bool) -> Tuning:
+    def tune(self, name: str, writer: WriteContext, *, apply: bool) -> tuple[Tuning, Edited]:
         with self._tenants.writing() if apply else self._tenants.state_lock:
-            tuning = self._measure(self._tenants.get(name))
+            tuning = self._measure(tenant := self._tenants.get(name))
             if not apply or tuning.alpha is None:
-                return tuning
+                return tuning, Edited(tenant, [])
             # If this α does not certify, that is the answer. Trying the next would spend the 5%.
-            tenant = self._tenants.patch(name, {"alpha": tuning.alpha}, writer, action="tune")
-            return Tuning(tenant, tuning.alpha, tuning.curve, [])
+            return tuning, self._editor.patch(name, {"alpha": tuning.alpha}, writer, action="tune")
 
     def _measure(self, tenant: Tenant) -> Tuning:
         present = tenant.plan
@@ -42,7 +46,9 @@ class Tuner:
             raise InvalidPolicy(present.policy_error)
         plans = {
             alpha: self._tenants.planner.plan(
-                present.policy.model_copy(update={"alpha": alpha}), tenant.adapters, present.source
+                present.policy.model_copy(update={"alpha": alpha}),
+                tenant.runtime.adapters.active,
+                present.source,
             )
             for alpha in sorted({*dial_alphas(present.source.fallbacks), present.policy.alpha})
         }
@@ -51,8 +57,8 @@ class Tuner:
                 "α changes nothing here: the model has no adapters, or `weights` sets both."
             )
         if pending := {alpha: plan for alpha, plan in plans.items() if plan.awaits_table}:
-            self._calibrator.request(tenant.name, pending.values())
-            return Tuning(tenant, None, [], list(pending))
+            self._calibrator.request(f"tuning {tenant.name}", pending.values())
+            return Tuning(None, [], list(pending))
         tables = {alpha: plan.decider.table for alpha, plan in plans.items() if plan.is_exact}
         if len(tables) < 2:
             raise Conflict(
@@ -61,4 +67,4 @@ class Tuner:
             )
         rule = present.decider.rule
         curve = tuning_curve(tables, rule)
-        return Tuning(tenant, best_point(curve, rule, present.policy.alpha).alpha, curve, [])
+        return Tuning(best_point(curve, rule, present.policy.alpha).alpha, curve, [])

@@ -1,7 +1,7 @@
 """Authentication and authorization. With no admin key, programs on this machine are admins."""
 
 import secrets
-from functools import lru_cache
+from functools import lru_cache, partial
 from urllib.parse import urlsplit
 
 from pydantic import SecretStr
@@ -29,12 +29,14 @@ class AuthMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         _authorize(self._service, scope)
+        # A copy, since the router changes the scope's paths, and so that it does not hold itself.
+        authorize = scope["authorize"] = partial(_authorize, self._service, dict(scope))
 
         async def receive_while_authorized() -> Message:
             """Checks the key again at the body's end, or a slow body would keep a revoked one."""
             message = await receive()
             if message["type"] == "http.request" and not message.get("more_body"):
-                _authorize(self._service, scope)
+                authorize()
             return message
 
         is_revocable = scope.get("caller", _ANYONE).tenant is not None

@@ -79,8 +79,8 @@ def reply(
         else:
             tensors.append(tensor | {"data": values})
     threshold = next((r.threshold for r in results if isinstance(r, Answer)), None)
-    facts = {name: value for name, value in vars(prediction).items() if name != "results"}
-    parameters = facts | ({} if threshold is None else {"threshold": threshold})
+    facts = vars(prediction) | {"threshold": threshold, "results": None}
+    parameters = {name: value for name, value in facts.items() if value is not None}
     text = to_json(opening | {"parameters": parameters, "outputs": tensors})
     if not binary:
         return Response(text, media_type="application/json")

@@ -1,6 +1,7 @@
 """Adapters: upload, hot swap, rollback and deletion."""
 
 from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -8,12 +9,15 @@ from starlette.concurrency import run_in_threadpool
 from trustlora.api.bodies import read_adapter_files
 from trustlora.api.callers import Caller
 from trustlora.api.dependencies import AdapterName, TheCaller, TheService
-from trustlora.api.schemas import AdapterList
+from trustlora.api.paging import After, Limit, cut_page
+from trustlora.api.schemas import AdapterList, ChangedAdapter
+from trustlora.api.writes import DRY_RUN_OF_A_DELETION, TheWrite
 from trustlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from trustlora.tenants.adapters import AdapterInfo
 
 router = APIRouter(prefix="/v1/adapters", tags=["Adapters"])
 
+_MOST_USERS_IN_A_PAGE = 100
 _PARTS = {
     "type": "object",
     "required": ["config", "weights"],
@@ -27,13 +31,21 @@ _UPLOAD_BODY = {
 }
 
 
-def _as_seen_by(caller: Caller, info: AdapterInfo) -> AdapterInfo:
-    return replace(info, used_by=[user for user in info.used_by if caller.tenant in (None, user)])
+def _as_seen_by(caller: Caller, info: AdapterInfo, most: int | None = None) -> AdapterInfo:
+    users = [user for user in info.used_by if caller.tenant in (None, user)]
+    return replace(info, used_by=users[:most], tenants=len(users))
 
 
 @router.get("")
-def list_adapters(caller: TheCaller, service: TheService) -> AdapterList:
-    return AdapterList(adapters=[_as_seen_by(caller, info) for info in service.adapters.all()])
+def list_adapters(
+    caller: TheCaller, service: TheService, limit: Limit = None, after: After = None
+) -> AdapterList:
+    with service.tenants.state_lock:
+        later = [name for name in service.adapters.names() if name > (after or "")]
+        names, page = cut_page(later, limit, str)
+        infos = list(map(service.adapters.get, names))
+    most = limit and _MOST_USERS_IN_A_PAGE
+    return AdapterList(adapters=[_as_seen_by(caller, info, most) for info in infos], **page)
 
 
 @router.get("/{name}")
@@ -41,24 +53,28 @@ def get_adapter(name: AdapterName, caller: TheCaller, service: TheService) -> Ad
     return _as_seen_by(caller, service.adapters.get(name))
 
 
-@router.put("/{name}", openapi_extra=_UPLOAD_BODY, responses={201: {"model": AdapterInfo}})
+@router.put("/{name}", openapi_extra=_UPLOAD_BODY, responses={201: {"model": ChangedAdapter}})
 async def upload_adapter(
-    name: AdapterName, request: Request, service: TheService, response: Response
-) -> AdapterInfo:
+    name: AdapterName, request: Request, write: TheWrite, service: TheService, response: Response
+) -> ChangedAdapter:
     """Store PEFT's two files as a new version. Under an existing name that is a hot swap."""
-    config, weights = await read_adapter_files(request, service.settings)
-    info, is_new = await run_in_threadpool(service.adapters.upload, name, config, weights)
-    response.status_code = 201 if is_new else 200
-    return info
+    files = await read_adapter_files(request, service.settings)
+    adapter = await run_in_threadpool(service.adapters.check_upload, name, *files)
+    (info, impact), is_new = await write.run(partial(service.adapters.upload, name, adapter))
+    response.status_code = 201 if is_new and not write.context.dry_run else 200
+    return ChangedAdapter(**vars(info), **write.facts(impact))
 
 
 @router.post("/{name}/rollback")
-def roll_back_adapter(name: AdapterName, service: TheService) -> AdapterInfo:
+async def roll_back_adapter(
+    name: AdapterName, write: TheWrite, service: TheService
+) -> ChangedAdapter:
     """Go back to the version that the present one replaced."""
-    return service.adapters.roll_back(name)
+    info, impact = await write.run(partial(service.adapters.roll_back, name))
+    return ChangedAdapter(**vars(info), **write.facts(impact))
 
 
-@router.delete("/{name}", status_code=204)
-def delete_adapter(name: AdapterName, service: TheService) -> None:
+@router.delete("/{name}", status_code=204, responses=DRY_RUN_OF_A_DELETION)
+async def delete_adapter(name: AdapterName, write: TheWrite, service: TheService) -> Response:
     """Delete every version of an upload. One that a policy names gets 409."""
-    service.adapters.delete(name)
+    return write.deletion_reply(await write.run(partial(service.adapters.delete, name)))

@@ -1,5 +1,6 @@
 """Statistics, feedback and recalibration."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -7,8 +8,8 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 
 from trustlora.api.bodies import read_object
-from trustlora.api.dependencies import TenantName, TheCaller, TheService, TheWriter
-from trustlora.api.schemas import Failure, tenant_reply
+from trustlora.api.dependencies import TenantName, TheCaller, TheService
+from trustlora.api.schemas import Failure, set_etag
 from trustlora.api.stats_schemas import (
     FeedbackReply,
     Overview,
@@ -16,6 +17,7 @@ from trustlora.api.stats_schemas import (
     TenantStats,
     TenantSummary,
 )
+from trustlora.api.writes import TheWrite, only
 from trustlora.errors import InvalidInput, TooLarge, TrustLoraError
 from trustlora.feedback.labels import Item
 from trustlora.monitoring.activity import SPANS, SpanName
@@ -41,16 +43,6 @@ class OverviewQuery(StatsQuery):
 
     name: str = Field("", max_length=64, description="Only tenants whose name contains this.")
     limit: int = Field(50, ge=1, le=200)
-
-
-class RecalibrateQuery(BaseModel):
-    """The options of a recalibration."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    since: AwareDatetime | None = Field(
-        None, description="Use answers from this time on. Default: from the last shift."
-    )
 
 
 @router.get("/stats")
@@ -86,7 +78,9 @@ async def give_feedback(
     """
     items = _items(await read_object(request, most_bytes=_MOST_ITEMS * 1024))
     only_for = caller.tenant or x_tenant
-    outcomes, audits = await run_in_threadpool(service.labels.record, items, only_for)
+    outcomes, audits = await run_in_threadpool(
+        service.labels.record, items, only_for, caller.key_id
+    )
     results = [Failure.of(o) if isinstance(o, TrustLoraError) else o for o in outcomes]
     refused = sum(isinstance(result, Failure) for result in results)
     return FeedbackReply(
@@ -94,21 +88,26 @@ async def give_feedback(
     )
 
 
-@router.post("/tenants/{name}/recalibrate")
-def recalibrate(
+@router.post("/tenants/{name}/recalibrate", dependencies=[only("since")])
+async def recalibrate(
     name: TenantName,
-    query: Annotated[RecalibrateQuery, Query()],
-    writer: TheWriter,
+    write: TheWrite,
     service: TheService,
     response: Response,
+    since: Annotated[
+        AwareDatetime | None,
+        Query(description="Use answers from this time on. Default: from the last shift."),
+    ] = None,
 ) -> RecalibrationReply:
     """Set the threshold from the tenant's own audited labels. Each is used once."""
-    done = service.recalibrator.recalibrate(name, writer, query.since)
-    return RecalibrationReply(
-        **dict(tenant_reply(done.tenant, response)),
+    done = await write.run(partial(service.recalibrator.recalibrate, name, since=since))
+    set_etag(done.edited.tenant, response)
+    return RecalibrationReply.of(
+        done.edited.tenant,
         labels_used=done.labels_used,
         labels_passed_over=done.labels_passed_over,
         since=done.since,
+        **write.facts(done.edited.impact),
     )
 
 

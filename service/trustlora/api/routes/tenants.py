@@ -1,15 +1,25 @@
 """Tenants, their history, negation and tuning."""
 
-from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
 
 from trustlora.api.bodies import read_object
-from trustlora.api.dependencies import AdapterName, TenantName, TheCaller, TheService, TheWriter
-from trustlora.api.schemas import Change, History, TenantList, TenantReply, TuneReply, tenant_reply
+from trustlora.api.dependencies import AdapterName, TenantName, TheCaller, TheService
+from trustlora.api.paging import After, Limit, cut_page
+from trustlora.api.schemas import (
+    Change,
+    EditedTenant,
+    History,
+    TenantList,
+    TenantReply,
+    TuneReply,
+    set_etag,
+)
 from trustlora.api.stats_schemas import RecalibrationReply
+from trustlora.api.writes import DRY_RUN_OF_A_DELETION, TheWrite, Write, only
+from trustlora.tenants.edits import Edited
 from trustlora.tenants.policy import Policy
 
 router = APIRouter(prefix="/v1/tenants", tags=["Tenants"])
@@ -43,112 +53,132 @@ async def _policy_fields(request: Request) -> dict[str, Any]:
 _Fields = Annotated[dict[str, Any], Depends(_policy_fields)]
 
 
+def _edited(edited: Edited, write: Write, response: Response) -> EditedTenant:
+    set_etag(edited.tenant, response)
+    return EditedTenant.of(edited.tenant, **write.facts(edited.impact))
+
+
 @router.get("")
-def list_tenants(caller: TheCaller, service: TheService) -> TenantList:
+def list_tenants(
+    caller: TheCaller, service: TheService, limit: Limit = None, after: After = None
+) -> TenantList:
     tenants = [service.tenants.get(caller.tenant)] if caller.tenant else service.tenants.all()
-    return TenantList(tenants=list(map(TenantReply.of, tenants)))
+    later = [tenant for tenant in tenants if tenant.name > (after or "")]
+    shown, page = cut_page(later, limit, lambda tenant: tenant.name)
+    return TenantList(tenants=list(map(TenantReply.of, shown)), **page)
 
 
 @router.get("/{name}")
 def get_tenant(name: TenantName, service: TheService, response: Response) -> TenantReply:
-    return tenant_reply(service.tenants.get(name), response)
+    set_etag(tenant := service.tenants.get(name), response)
+    return TenantReply.of(tenant)
 
 
-@router.put("/{name}", openapi_extra=_POLICY_BODY, responses={201: {"model": TenantReply}})
-def put_tenant(
-    name: TenantName, fields: _Fields, writer: TheWriter, service: TheService, response: Response
-) -> TenantReply:
+@router.put("/{name}", openapi_extra=_POLICY_BODY, responses={201: {"model": EditedTenant}})
+async def put_tenant(
+    name: TenantName, fields: _Fields, write: TheWrite, service: TheService, response: Response
+) -> EditedTenant:
     """Create a tenant, or replace its policy. Omitted fields go back to their defaults."""
-    tenant, is_new = service.tenants.put(name, fields, writer)
-    response.status_code = 201 if is_new else 200
-    return tenant_reply(tenant, response)
+    edited = await write.run(partial(service.editor.put, name, fields))
+    if edited.impact[0].before is None and not write.context.dry_run:
+        response.status_code = 201
+    return _edited(edited, write, response)
 
 
 @router.patch("/{name}", openapi_extra=_POLICY_BODY)
-def patch_tenant(
-    name: TenantName, fields: _Fields, writer: TheWriter, service: TheService, response: Response
-) -> TenantReply:
+async def patch_tenant(
+    name: TenantName, fields: _Fields, write: TheWrite, service: TheService, response: Response
+) -> EditedTenant:
     """Change some fields. Null resets one, and setting a rule clears the other two."""
-    return tenant_reply(service.tenants.patch(name, fields, writer), response)
+    return _edited(await write.run(partial(service.editor.patch, name, fields)), write, response)
 
 
 @router.post("/{name}/preview", openapi_extra=_POLICY_BODY)
 def preview_tenant(name: TenantName, fields: _Fields, service: TheService) -> TenantReply:
-    """What a PATCH with this body would reply, or why it would be refused. Nothing changes."""
+    """The tenant as a PATCH with this body would leave it. Nothing changes."""
     tenant = service.tenants.get(name)
-    plan = service.tenants.plan_with(tenant, fields, checked=True)
-    return TenantReply.of(replace(tenant, plan=plan))
+    return TenantReply.of(service.tenants.with_changes(tenant, fields, checked=True))
 
 
-@router.delete("/{name}", status_code=204)
-def delete_tenant(name: TenantName, writer: TheWriter, service: TheService) -> None:
-    service.tenants.delete(name, writer)
+@router.delete("/{name}", status_code=204, responses=DRY_RUN_OF_A_DELETION)
+async def delete_tenant(name: TenantName, write: TheWrite, service: TheService) -> Response:
+    return write.deletion_reply(await write.run(partial(service.editor.delete, name)))
 
 
 @router.get("/{name}/history")
-def tenant_history(name: TenantName, service: TheService) -> History:
-    revisions = service.tenants.history(name)
-    return History(revisions=[Change.model_validate(r, from_attributes=True) for r in revisions])
+def tenant_history(
+    name: TenantName,
+    service: TheService,
+    limit: Limit = None,
+    after: Annotated[str | None, Query(pattern=r"^[0-9]{1,9}-[0-9]{1,18}$")] = None,
+    newest_first: bool = False,
+) -> History:
+    """Its revisions, and the other changes that affected it. `after` is a page's `next`."""
+    revision, _, number = (after or "").partition("-")
+    start = (int(revision), int(number)) if after else None
+    entries = service.tenants.store.history(
+        service.tenants.get(name).name, limit and limit + 1, start, newest_first=newest_first
+    )
+    shown, page = cut_page(entries, limit, lambda entry: f"{entry.revision}-{entry.number}")
+    return History(
+        revisions=[Change.model_validate(e, from_attributes=True) for e in shown], **page
+    )
 
 
 @router.put("/{name}/negate/{adapter}")
-def negate(
-    name: TenantName,
-    adapter: AdapterName,
-    writer: TheWriter,
-    service: TheService,
-    response: Response,
-) -> TenantReply:
+async def negate(
+    name: TenantName, adapter: AdapterName, write: TheWrite, service: TheService, response: Response
+) -> EditedTenant:
     """Subtract an adapter instead of adding it, which takes its skill away."""
-    return tenant_reply(service.tenants.set_negated(name, adapter, True, writer), response)
+    edited = await write.run(partial(service.editor.set_negated, name, adapter, True))
+    return _edited(edited, write, response)
 
 
 @router.delete("/{name}/negate/{adapter}")
-def undo_negation(
+async def undo_negation(
+    name: TenantName, adapter: AdapterName, write: TheWrite, service: TheService, response: Response
+) -> EditedTenant:
+    edited = await write.run(partial(service.editor.set_negated, name, adapter, False))
+    return _edited(edited, write, response)
+
+
+@router.post("/{name}/tune", responses={202: {"model": TuneReply}}, dependencies=[only("apply")])
+async def tune(
     name: TenantName,
-    adapter: AdapterName,
-    writer: TheWriter,
+    write: TheWrite,
     service: TheService,
     response: Response,
-) -> TenantReply:
-    return tenant_reply(service.tenants.set_negated(name, adapter, False, writer), response)
-
-
-class TuneQuery(BaseModel):
-    """The options of tuning."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    apply: bool = Field(False, description="Also set the tenant's α.")
-
-
-@router.post("/{name}/tune", responses={202: {"model": TuneReply}})
-def tune(
-    name: TenantName,
-    query: Annotated[TuneQuery, Query()],
-    writer: TheWriter,
-    service: TheService,
-    response: Response,
+    apply: Annotated[bool, Query(description="Also set the tenant's α.")] = False,
 ) -> TuneReply:
     """The α that accepts most under the tenant's rule and traffic.
 
     202 means that tables are being made first: ask again.
     """
-    tuning = service.tuner.tune(name, writer, apply=query.apply)
+    tuning, edited = await write.run(partial(service.tuner.tune, name, apply=apply))
     if tuning.pending:
         response.status_code, response.headers["Retry-After"] = 202, "5"
+    set_etag(edited.tenant, response)
     return TuneReply(
         alpha=tuning.alpha,
-        applied=query.apply and not tuning.pending,
+        applied=apply and not (tuning.pending or write.context.dry_run),
         curve=tuning.curve,
         pending=tuning.pending,
-        tenant=tenant_reply(tuning.tenant, response),
+        tenant=TenantReply.of(edited.tenant),
+        **write.facts(edited.impact),
     )
 
 
 @router.delete("/{name}/calibration")
-def drop_calibration(
-    name: TenantName, writer: TheWriter, service: TheService, response: Response
-) -> TenantReply:
+async def drop_calibration(
+    name: TenantName, write: TheWrite, service: TheService, response: Response
+) -> EditedTenant:
     """Use the model's tables again, instead of its own images or a `recalibrate`."""
-    return tenant_reply(service.tenants.drop_calibration(name, writer), response)
+    return _edited(await write.run(partial(service.editor.drop_calibration, name)), write, response)
+
+
+@router.delete("/{name}/alarm")
+async def end_alarm(
+    name: TenantName, write: TheWrite, service: TheService, response: Response
+) -> EditedTenant:
+    """Set aside the evidence so far: a drift alarm, and a broken audit. The history says who."""
+    return _edited(await write.run(partial(service.editor.end_alarms, name)), write, response)

@@ -1,0 +1,39 @@
+"""Retention: deletes old labels, old history and unused tables, as far as the settings ask."""
+
+import logging
+import time
+from datetime import UTC, datetime
+
+from trustlora.feedback.state import FeedbackState
+from trustlora.settings import Settings
+from trustlora.store.database import Database
+from trustlora.store.table_uses import find_unused_tables
+from trustlora.tenants.manager import TenantManager
+
+_DAY = 86_400
+
+_log = logging.getLogger(__name__)
+
+
+def prune(
+    settings: Settings, database: Database, tenants: TenantManager, feedback: FeedbackState
+) -> None:
+    """Deletes what is past its age. Nothing that a standing or a threshold rests on is touched."""
+    now, labels, entries, tables = time.time(), 0, 0, 0
+    with tenants.writing():
+        if days := settings.keep_labels_days:
+            # Their labels are the evidence against them, or come back if a recalibration is undone.
+            sparing = [t.name for t in tenants.all() if t.is_broken or t.basis[1] is not None]
+            labels = feedback.label_store.prune(now - days * _DAY, sparing)
+        if days := settings.keep_history_days:
+            entries = tenants.store.prune(datetime.fromtimestamp(max(now - days * _DAY, 0), UTC))
+        if days := settings.keep_unused_tables_days:
+            used, tenants.other_alphas = tenants.other_alphas, set()
+            used = used.copy() | {(plan.source, plan.mix.id) for plan in tenants.plans()}
+            in_use = {(source.images.name, mix) for source, mix in used if source.images}
+            unused = find_unused_tables(database, in_use, now, now - days * _DAY)
+            for images, mixes in unused.items():
+                tenants.runtime.calibrations.store.delete_tables(images, mixes)
+                tables += len(mixes)
+    if labels or entries or tables:
+        _log.info("Deleted %d labels, %d history entries and %d tables.", labels, entries, tables)
