@@ -4,22 +4,42 @@ import contextlib
 import io
 import math
 import warnings
+from typing import NamedTuple
 
-import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, GifImagePlugin, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from trustlora.errors import InvalidImage, TooLarge
+from trustlora.images.cost import decoding_cost, webp_cost
 from trustlora.images.preprocess import REDUCTION, Reduction
-from trustlora.settings import MAX_IMAGE_PIXELS
+from trustlora.images.rgb import to_rgb
+from trustlora.settings import MAX_IMAGE_PIXELS, MIB
+
+
+class _StillGif(GifImagePlugin.GifImageFile):
+    """A GIF reader for the first frame. Pillow's fills a canvas for the second as it opens."""
+
+    @property
+    def disposal_method(self) -> int:
+        return 0
+
+    @disposal_method.setter
+    def disposal_method(self, _: int) -> None:
+        pass
+
 
 pillow_heif.register_heif_opener()
+Image.register_open("STILL GIF", _StillGif, lambda start: start[:6] in (b"GIF87a", b"GIF89a"))
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
+# glibc takes Pillow's usual 16 MiB blocks from a thread's heap, clears them while the GIL is held,
+# and may keep them. Blocks of this size come clear from the system, and go back to it.
+Image.core.set_block_size(64 * MIB)  # type: ignore[attr-defined]
+
 # An allow-list, since some of Pillow's other readers run external programs (EPS runs Ghostscript).
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF")
-_WIDE_MODES = {"I", "F", "I;16", "I;16B", "I;16L", "I;16N"}
+_READERS = tuple("STILL GIF" if name == "GIF" else name for name in _FORMATS)
 
 
 def decode(
@@ -30,28 +50,68 @@ def decode(
     With `enough_edge` a large JPEG may come out smaller, though no edge under that. A
     `max_pixels` of None is for a file that has been checked, and leaves the limit as it is.
     """
-    if not data:
-        raise InvalidImage("The image is empty (0 bytes).")
-    # The check must be Pillow's own, since some readers allocate as they open. It warns at this
-    # number and refuses at twice it.
-    if max_pixels is not None:
-        Image.MAX_IMAGE_PIXELS = math.ceil(max_pixels / 2)
-    try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        reduction = _reduce(image, enough_edge) if enough_edge else None
-        _load(image)
-        picture = _to_rgb(_upright(image))
+    return EncodedImage(data, max_pixels, enough_edge).decode()
+
+
+class _Opened(NamedTuple):
+    image: ImageFile.ImageFile
+    full_size: tuple[int, int]
+    reduction: Reduction | None
+
+
+class EncodedImage:
+    """An image file whose cost can be asked before it is decoded, for one reading of its header.
+
+    The arguments are those of `decode`, and either method may raise its errors.
+    """
+
+    def __init__(self, data: bytes, max_pixels: int | None, enough_edge: int | None) -> None:
+        self._data, self._max_pixels, self._enough_edge = data, max_pixels, enough_edge
+        self._opened: _Opened | None = None
+
+    def cost(self) -> int:
+        """The memory that decoding will take, in pixels (see `trustlora.images.cost`)."""
+        if cost := webp_cost(self._data, self._max_pixels or MAX_IMAGE_PIXELS):
+            return cost
+        try:
+            self._opened = self._opened or self._open()
+            return decoding_cost(self._opened.image, self._data, self._opened.full_size)
+        except Exception as error:
+            raise self._refusal(error) from error
+
+    def decode(self) -> Image.Image:
+        """The first frame, of which this object keeps nothing."""
+        try:
+            (image, _, reduction), self._opened = self._opened or self._open(), None
+            _load(image)
+            picture = to_rgb(_upright(image))
+        except Exception as error:
+            raise self._refusal(error) from error
         picture.info[REDUCTION] = reduction
         return picture
-    except Image.DecompressionBombError:
-        raise TooLarge(
-            f"The image has over {max_pixels or MAX_IMAGE_PIXELS:,} pixels. "
-            "Shrink it, or raise --max-image-pixels."
-        ) from None
-    except UnidentifiedImageError:
-        raise InvalidImage(f"Not an image in a known format ({', '.join(_FORMATS)}).") from None
-    except Exception as error:  # Decoders signal damage with nearly every exception type.
-        raise InvalidImage(f"The image is damaged and cannot be decoded: {error}") from error
+
+    def _open(self) -> _Opened:
+        # The check must be Pillow's own, since some readers allocate as they open. It warns at this
+        # number and refuses at twice it.
+        if self._max_pixels is not None:
+            Image.MAX_IMAGE_PIXELS = math.ceil(self._max_pixels / 2)
+        image = Image.open(io.BytesIO(self._data), formats=_READERS)
+        full_size = image.size
+        reduction = _reduce(image, self._enough_edge) if self._enough_edge else None
+        return _Opened(image, full_size, reduction)
+
+    def _refusal(self, error: Exception) -> InvalidImage | TooLarge:
+        if not self._data:
+            return InvalidImage("The image is empty (0 bytes).")
+        if isinstance(error, Image.DecompressionBombError):
+            return TooLarge(
+                f"The image has over {self._max_pixels or MAX_IMAGE_PIXELS:,} pixels. "
+                "Shrink it, or raise --max-image-pixels."
+            )
+        if isinstance(error, UnidentifiedImageError):
+            return InvalidImage(f"Not an image in a known format ({', '.join(_FORMATS)}).")
+        # Decoders signal damage with nearly every exception type.
+        return InvalidImage(f"The image is damaged and cannot be decoded: {error}")
 
 
 def _reduce(image: Image.Image, enough_edge: int) -> Reduction | None:
@@ -91,27 +151,3 @@ def _upright(image: Image.Image) -> Image.Image:
     with contextlib.suppress(Exception):  # Damaged EXIF is no reason to refuse sound pixels.
         ImageOps.exif_transpose(image, in_place=True)
     return image
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode in _WIDE_MODES:
-        image = _narrow(image)
-    if image.has_transparency_data:
-        layer = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.new("RGB", layer.size, "white")
-        image.paste(layer, mask=layer)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _narrow(image: Image.Image) -> Image.Image:
-    """Scale wide grey to 8 bits, where Pillow's `convert` would clip it."""
-    values = np.asarray(image)
-    levels = np.nan_to_num(values.astype(np.float32), copy=False)
-    if image.mode != "F" or levels.max() > 255:
-        levels /= 257
-    elif levels.max() <= 1:
-        levels *= 255
-    grey = levels.round().clip(0, 255).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
