@@ -1,6 +1,6 @@
-"""Puts the service through bad requests, kills, a flood and replication, and reports what held.
+"""Puts the service through bad requests, kills, floods and replication, and reports what held.
 
-    python -m benchmarks.operations PHOTOS WORK [--parts refusals kills overload replicas]
+    python -m benchmarks.operations PHOTOS WORK [--parts refusals kills overload decoding replicas]
 
 It needs the `bench` extra and Linux. `replicas` needs --database-url, of an empty PostgreSQL
 database. The service's log goes to stderr.
@@ -9,7 +9,7 @@ database. The service's log goes to stderr.
 import argparse
 from pathlib import Path
 
-from benchmarks.operations import kills, overload, refusals, replicas
+from benchmarks.operations import decoding, kills, overload, refusals, replicas
 from benchmarks.serving.models import model_folder
 
 
@@ -17,7 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("work", type=Path)
-    names = ["refusals", "kills", "overload", "replicas"]
+    names = ["refusals", "kills", "overload", "decoding", "replicas"]
     parser.add_argument("--parts", nargs="+", choices=names, default=names)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--flood-seconds", type=float, default=600)
@@ -31,6 +31,7 @@ def main() -> None:
         "refusals": refusals.measure(starter, files[0]),
         "kills": kills.measure(tiny, options.kills),
         "overload": overload.measure(starter, files, options.flood_seconds),
+        "decoding": decoding.measure(starter, files, options.work / "decoding"),
         "replicas": replicas.measure(starter, options.database_url),
     }
     for name in options.parts:
