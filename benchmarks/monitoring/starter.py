@@ -86,12 +86,15 @@ def drift(pools: Pools, starter: Starter) -> Iterator[str]:
             if (delay := until(monitor, starter.baseline, shifted, True)) < np.inf:
                 raised.append(delay)
                 monitor.observe(starter.baseline, shifted.image[delay:], shifted.score[delay:], 0)
-                cleared.append(until(monitor, starter.baseline, starter.stream(DEFAULT, 2000, random), False))
+                cleared.append(
+                    until(monitor, starter.baseline, starter.stream(DEFAULT, 2000, random), False)
+                )
         yield row(name, f"{len(raised)} of {RUNS}", spread(raised), spread(cleared))
     for alpha in (0, 0.62, 0.88):
         other = Starter(pools, alpha)
         delays = [
-            until(DriftMonitor(), other.baseline, other.stream(DEFAULT, 900, random), True) for _ in range(RUNS)
+            until(DriftMonitor(), other.baseline, other.stream(DEFAULT, 900, random), True)
+            for _ in range(RUNS)
         ]
         yield row(f"α changes to {alpha}", f"{np.isfinite(delays).sum()} of {RUNS}", "", "")
 

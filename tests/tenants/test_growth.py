@@ -105,7 +105,9 @@ def test_an_unused_table_goes_after_its_time_and_is_made_again_when_it_is_wanted
 ):
     with serving(model_with_images, tmp_path) as client:
         for name, alpha in (("kept", 0.31), ("left", 0.32), ("left", 0.33)):
-            client.put(f"/v1/tenants/{name}?wait=certified", json={"alpha": alpha}).raise_for_status()
+            client.put(
+                f"/v1/tenants/{name}?wait=certified", json={"alpha": alpha}
+            ).raise_for_status()
         client.policy("left")
         stream = Stream(client)
         prune_after(client, 0)

@@ -79,7 +79,10 @@ def test_while_a_table_is_made_no_other_mixs_coverage_is_shown(client, poor, mon
     assert tenant["expected_coverage"] == 0
     accepted = [result["decision"] == "accept" for result in Stream(client).send(200)]
     tenant = client.get("/v1/tenants/default").json()
-    assert (tenant["coverage_basis"], tenant["expected_coverage"]) == ("observed", sum(accepted) / 200)
+    assert (tenant["coverage_basis"], tenant["expected_coverage"]) == (
+        "observed",
+        sum(accepted) / 200,
+    )
 
 
 def test_waiting_for_a_certificate_refuses_a_poor_swap_and_serves_on_meanwhile(client, poor):
@@ -105,7 +108,11 @@ def test_a_change_that_waits_goes_live_certified_and_never_borrows(client, uploa
         while not waiting.done():
             assert stream.claim() == ("certified", None)
     reply = waiting.result().json()
-    assert (reply["calibration"], reply["calibrating"], reply["revision"]) == ("certified", False, 2)
+    assert (reply["calibration"], reply["calibrating"], reply["revision"]) == (
+        "certified",
+        False,
+        2,
+    )
     swapped = client.put("/v1/adapters/night", files=uploads[1], params=WAIT).json()
     assert swapped["impact"][0]["after"]["calibration"] == "certified"
 

@@ -134,6 +134,8 @@ def test_no_reply_is_certified_against_the_evidence_and_dry_runs_tell_the_truth(
         def picture(self):
             return self.stream.picture(unknown=0)[0]
 
-    quick = settings(max_examples=8, stateful_step_count=14, suppress_health_check=list(HealthCheck))
+    quick = settings(
+        max_examples=8, stateful_step_count=14, suppress_health_check=list(HealthCheck)
+    )
     run_state_machine_as_test(Changes, settings=quick)
     assert seen >= {"certified", "drift", "broken", "recalibrated"}

@@ -53,8 +53,12 @@ async def explain_image(
                 raise found.errors[0]
             standing = each.standing
             (verdict,) = found.verdicts(_TOP, withheld_for=standing.withholds_for)
-            claims = plan.policy.alpha, standing.calibration, standing.warning
-            by_mix[plan.mix.id] = Outcome(*vars(verdict).values(), *claims)
+            by_mix[plan.mix.id] = Outcome(
+                **vars(verdict),
+                alpha=plan.policy.alpha,
+                calibration=standing.calibration,
+                warning=standing.warning,
+            )
     image = await asyncio.to_thread(_data_url, np.asarray(found.inputs[0].image))
     by_alpha = sorted(by_mix.values(), key=lambda outcome: outcome.alpha)
     return Explanation(image, by_mix[tenant.plan.mix.id], by_alpha)

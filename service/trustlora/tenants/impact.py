@@ -100,8 +100,8 @@ def assess(
     """A proposal's impact. With `must_certify` it raises unless the change is safe to make."""
     pairs = {name: (present.get(name), after) for name, after in sorted(proposal.after.items())}
     impact = [
-        TenantImpact(name, before and Outlook.of(before), after and Outlook.of(after))
-        for name, (before, after) in pairs.items()
+        TenantImpact(name, *(Outlook.of(tenant) if tenant else None for tenant in pair))
+        for name, pair in pairs.items()
     ]
     if must_certify:
         changed = {name: (before, after) for name, (before, after) in pairs.items() if after}
