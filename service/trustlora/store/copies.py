@@ -14,6 +14,7 @@ from trustlora.errors import Conflict, InvalidInput, NotFound
 from trustlora.store.database import Database
 from trustlora.store.location import Location, name_of
 from trustlora.store.opening import open_database
+from trustlora.store.sqlite_file import connect_to_existing
 from trustlora.store.tables import changes, metadata, replicas, tenant_revisions
 
 
@@ -62,8 +63,10 @@ def scratch_copy(source: Location | None) -> Iterator[Database]:
 def _snapshot(source: Location, file: Path) -> None:
     if isinstance(source, Path):
         try:
-            with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(file)) as new:
+            with closing(connect_to_existing(source)) as old, closing(sqlite3.connect(file)) as new:
                 old.backup(new)
+                # Without its stamp, a service never takes the copy for its own file.
+                new.execute("PRAGMA user_version=0")
         except sqlite3.Error as error:
             raise InvalidInput(f"The database {source} cannot be copied: {error}.") from error
         return

@@ -1,6 +1,7 @@
 """Transactions that behave alike on SQLite and PostgreSQL: one writer at a time."""
 
 import logging
+import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,11 +12,13 @@ from sqlalchemy import Connection, Engine, Table, exc
 from sqlalchemy.dialects import postgresql, sqlite
 
 from trustlora.errors import Unavailable
+from trustlora.store.sqlite_file import FileDisplaced, SqliteFile
 
 # PostgreSQL's advisory locks. Every release must use these numbers.
 _WRITE_LOCK, _TURN_LOCK = 0x7472_7573_0001, 0x7472_7573_0002
 _DEFECTS = (exc.IntegrityError, exc.ProgrammingError, exc.DataError)
 _SECONDS_BETWEEN_COMPLAINTS = 30
+_UNREACHABLE = "The database cannot be reached. Nothing changed. Retry shortly."
 
 _log = logging.getLogger(__name__)
 
@@ -25,24 +28,32 @@ class Database:
 
     This is the one back-off after an outage: from a failed `probe` until one succeeds, every use
     fails at once. So no caller waits out a time-out, and none needs a timer of its own.
+
+    A SQLite `file` that is no longer at its path is such an outage. Each use checks that too.
     """
 
-    def __init__(self, name: str, engine: Engine) -> None:
+    def __init__(self, name: str, engine: Engine, file: SqliteFile | None = None) -> None:
         self.name = name
         self.is_shared = engine.dialect.name == "postgresql"
         """Whether other replicas may be using it."""
         self.is_up = True
         """As the last `probe` found it."""
         self._engine = engine
+        self._file = file
+        self._why_down = _UNREACHABLE
         self._turn = threading.local()
         self._complain_from = 0.0
 
     def probe(self) -> None:
         """Tries the database, and sets `is_up`. A service calls this several times a second."""
         try:
-            with self._failing_clearly(), self._engine.connect() as connection:
-                connection.exec_driver_sql("SELECT 1 FROM alembic_version")
-        except Unavailable:
+            with self._failing_clearly():
+                if self._file:
+                    self._file.probe()
+                with self._engine.connect() as connection:
+                    connection.exec_driver_sql("SELECT 1 FROM alembic_version")
+        except Unavailable as error:
+            self._why_down = str(error) if isinstance(error, FileDisplaced) else _UNREACHABLE
             self.is_up = False
             return
         if not self.is_up:
@@ -51,21 +62,22 @@ class Database:
 
     def check_up(self) -> None:
         if not self.is_up:
-            raise Unavailable("The database cannot be reached. Nothing changed. Retry shortly.")
+            raise Unavailable(self._why_down)
 
     def transaction(self) -> AbstractContextManager[Connection]:
         """A write transaction, durable once it exits. It waits for the write lock first."""
         lock = f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})"
-        return self._begin(lock if self.is_shared else "BEGIN IMMEDIATE")
+        return self._begin(lock if self.is_shared else "BEGIN IMMEDIATE", writes=True)
 
     def reading(self) -> AbstractContextManager[Connection]:
         """A read-only transaction, which sees one moment's state."""
         snapshot = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
-        return self._begin(snapshot if self.is_shared else "BEGIN")
+        return self._begin(snapshot if self.is_shared else "BEGIN", writes=False)
 
     def unlocked(self) -> AbstractContextManager[Connection]:
         """A write transaction with no lock, for rows that only this process writes."""
-        return self._begin("SET LOCAL synchronous_commit = off" if self.is_shared else "BEGIN")
+        lazily = "SET LOCAL synchronous_commit = off"
+        return self._begin(lazily if self.is_shared else "BEGIN IMMEDIATE", writes=True)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -90,18 +102,26 @@ class Database:
                 _end_turn(connection)
 
     @contextmanager
-    def _begin(self, statement: str) -> Iterator[Connection]:
+    def _begin(self, statement: str, *, writes: bool) -> Iterator[Connection]:
         self.check_up()
+        with self._failing_clearly():
+            if self._file:
+                self._file.check()
+            with self._connected() as connection, connection.begin():
+                connection.exec_driver_sql(statement)
+                if self._file and writes:
+                    self._file.stamp(connection.exec_driver_sql)
+                yield connection
+                if self._file and writes:
+                    self._file.check()
+            if self._file and writes:
+                self._file.finish_write()
+
+    def _connected(self) -> AbstractContextManager[Connection]:
         held: Connection | None = getattr(self._turn, "connection", None)
         if held is not None and held.invalidated:
             raise Unavailable("The connection to the database was lost. Retry shortly.")
-        with (
-            self._failing_clearly(),
-            self._engine.connect() if held is None else nullcontext(held) as connection,
-            connection.begin(),
-        ):
-            connection.exec_driver_sql(statement)
-            yield connection
+        return self._engine.connect() if held is None else nullcontext(held)
 
     @contextmanager
     def _failing_clearly(self) -> Iterator[None]:
@@ -109,14 +129,19 @@ class Database:
             yield
         except _DEFECTS:
             raise
-        except (exc.DBAPIError, exc.TimeoutError) as error:
-            cause = cause_of(error)
-            if time.monotonic() >= self._complain_from:
-                self._complain_from = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
-                _log.error("The database failed: %s", cause)
+        except FileDisplaced as error:
+            self._complain(str(error))
+            raise
+        except (exc.DBAPIError, exc.TimeoutError, sqlite3.Error) as error:
+            self._complain(cause := cause_of(error))
             # A server's errors name its host and user. And a commit may outlive its connection.
             outcome = ", so a write may not have been stored" if self.is_shared else f" ({cause})"
             raise Unavailable(f"The database failed{outcome}. Retry shortly.") from error
+
+    def _complain(self, cause: str) -> None:
+        if time.monotonic() >= self._complain_from:
+            self._complain_from = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
+            _log.error("The database failed: %s", cause)
 
 
 def _end_turn(connection: Connection) -> None:

@@ -1,13 +1,11 @@
 """Connections to each kind of database, set up so that a commit is durable and no wait endless."""
 
-import sqlite3
-from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Engine, create_engine, event
+from sqlalchemy import URL, Engine, QueuePool, create_engine, event
 
 from trustlora.errors import InvalidInput
-from trustlora.store.location import Location
+from trustlora.store.sqlite_file import SqliteFile
 
 # A server that vanishes without closing its connections is noticed within seconds.
 _LIBPQ_DEFAULTS = {
@@ -27,13 +25,13 @@ _POSTGRES_SESSION = """
 """
 
 
-def connect(location: Location) -> Engine:
+def connect(location: SqliteFile | URL) -> Engine:
     """A SQLAlchemy engine for a SQLite file or a PostgreSQL server."""
     # Parameters are hidden, since errors would otherwise quote secrets and whole adapters.
-    if isinstance(location, Path):
-        engine = create_engine(URL.create("sqlite", database=str(location)), hide_parameters=True)
-        event.listen(engine, "connect", _set_up_sqlite)
-        return engine
+    if isinstance(location, SqliteFile):
+        return create_engine(
+            "sqlite://", creator=location.connect, poolclass=QueuePool, hide_parameters=True
+        )
     url = location.set(query=_LIBPQ_DEFAULTS | dict(location.query))
     try:
         engine = create_engine(url, hide_parameters=True, pool_pre_ping=True, pool_timeout=10)
@@ -41,13 +39,6 @@ def connect(location: Location) -> Engine:
         raise InvalidInput("PostgreSQL needs the `postgres` extra. Install that.") from None
     event.listen(engine, "connect", _set_up_postgres)
     return engine
-
-
-def _set_up_sqlite(connection: sqlite3.Connection, _: object) -> None:
-    # The driver would leave schema changes outside transactions, so we issue BEGIN ourselves.
-    connection.isolation_level = None
-    connection.execute("PRAGMA journal_mode=WAL")
-    connection.execute("PRAGMA synchronous=FULL")
 
 
 def _set_up_postgres(connection: Any, _: object) -> None:

@@ -1,7 +1,8 @@
 """Opens a database and brings it to the current schema."""
 
+import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import alembic.command
@@ -14,6 +15,7 @@ from trustlora.errors import Conflict, InvalidInput, Unavailable
 from trustlora.store.database import Database, cause_of
 from trustlora.store.drivers import connect
 from trustlora.store.location import Location, name_of
+from trustlora.store.sqlite_file import LOCK_SUFFIX, SqliteFile
 
 
 @contextmanager
@@ -27,13 +29,12 @@ def open_database(
     """
     name = name_of(location)
     with ExitStack() as stack:
-        database = Database(name, engine := connect(location))
         try:
             if isinstance(location, Path):
-                location.parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(location, Path) and exclusive:
-                lock = filelock.FileLock(f"{location}.lock", timeout=0, thread_local=False)
-                stack.enter_context(lock)
+                file = stack.enter_context(_open_file(location, exclusive))
+                database = Database(name, engine := connect(file), file)
+            else:
+                database = Database(name, engine := connect(location))
             stack.callback(engine.dispose)
             engine.connect().close()
             if schema:
@@ -45,10 +46,20 @@ def open_database(
             ) from None
         except alembic.util.CommandError as error:
             raise InvalidInput(f"{name} is from a newer release ({error}). Upgrade.") from error
-        except (Unavailable, DBAPIError, OSError) as error:
+        except (Unavailable, DBAPIError, sqlite3.Error, OSError) as error:
             cause = cause_of(error.__cause__ or error)
             raise InvalidInput(f"The database {name} cannot be opened: {cause}.") from error
         yield database
+
+
+@contextmanager
+def _open_file(path: Path, exclusive: bool) -> Iterator[SqliteFile]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        if exclusive:
+            lock = filelock.FileLock(f"{path}{LOCK_SUFFIX}", timeout=0, thread_local=False)
+            stack.enter_context(lock)
+        yield stack.enter_context(closing(SqliteFile(path, exclusive=exclusive)))
 
 
 def _migrate(database: Database, schema: str) -> None:
