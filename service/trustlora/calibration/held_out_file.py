@@ -9,7 +9,7 @@ from numpy.lib import format as npy
 from safetensors.numpy import load, save
 
 from trustlora.calibration.held_out import HeldOut
-from trustlora.datasets.views import UNKNOWN, Examples, ViewFile
+from trustlora.datasets.views import UNKNOWN, CheckedViewFile, Examples, ViewFile
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.peft_files import metadata_of
 from trustlora.model.folder import reading
@@ -55,13 +55,17 @@ def write_held_out(folder: Path, held_out: HeldOut) -> None:
 
 
 def open_held_out(folder: Path, view_size: int, digest: str) -> HeldOut:
-    """Opens a stored calibration set and checks its digest. The caller closes its file."""
+    """Opens a stored calibration set and checks its digest. The caller closes its file.
+
+    The digest is each view's first read, so every later one gives what was checked, or raises.
+    """
     with reading(folder):
         file = (folder / VIEWS_FILE).open("rb")
         try:
             npy.read_magic(file)
             npy.read_array_header_1_0(file)
-            held_out = parse_index((folder / INDEX_FILE).read_bytes(), ViewFile(view_size, file))
+            views = CheckedViewFile(view_size, file)
+            held_out = parse_index((folder / INDEX_FILE).read_bytes(), views)
             if held_out.digest() != digest:
                 raise ValueError("these are not the images that the tables were made from")
         except BaseException:

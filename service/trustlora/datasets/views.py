@@ -1,5 +1,6 @@
 """File-backed storage for views, so that memory does not grow with the number of images."""
 
+import hashlib
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import IO, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from trustlora.errors import InvalidModel
 from trustlora.images.preprocess import Pixels
 
 UNKNOWN = -1
@@ -46,12 +48,36 @@ class ViewFile:
             return self._count - 1
 
     def __getitem__(self, index: int) -> Pixels:
+        return np.frombuffer(self._read(int(index)), np.uint8).reshape(self._shape)
+
+    def _read(self, index: int) -> bytes:
         with self._seeking:
-            self._file.seek(self._start + int(index) * self._stride)
-            return np.frombuffer(self._file.read(self._stride), np.uint8).reshape(self._shape)
+            self._file.seek(self._start + index * self._stride)
+            return self._file.read(self._stride)
 
     def close(self) -> None:
         self._file.close()
+
+
+class CheckedViewFile(ViewFile):
+    """A `ViewFile` in a model's folder, which gives each view as it was first read, or raises.
+
+    It keeps a hash of each view. A private copy would not do: the temporary folder may be memory.
+    """
+
+    def __init__(self, view_size: int, file: IO[bytes]) -> None:
+        super().__init__(view_size, file)
+        self._hashes: dict[int, bytes] = {}
+
+    def _read(self, index: int) -> bytes:
+        content = super()._read(index)
+        found = hashlib.sha256(content).digest()
+        if self._hashes.setdefault(index, found) != found:
+            raise InvalidModel(
+                f"{self._file.name} has changed since the model was loaded. Restart the service, "
+                "and give each model a folder of its own."
+            )
+        return content
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Backbone(nn.Module):
         except Exception as error:  # Both libraries raise many types for a folder they dislike.
             cause = str(error).strip().partition("\n")[0]
             raise InvalidModel(f"The backbone {source.name} cannot be loaded: {cause}") from error
+        _copy_into_memory(self.module)
         self.eval().requires_grad_(False)
         self.layers = _find_layers(self.module, source)
 
@@ -90,6 +91,12 @@ class Backbone(nn.Module):
 
 
 _Loaded = tuple[nn.Module, Callable[[Any], Tensor]]
+
+
+def _copy_into_memory(module: nn.Module) -> None:
+    """The libraries may leave tensors mapped from the checkpoint, where they change with it."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        tensor.data = tensor.data.clone()
 
 
 def _load_timm(source: Source, as_classifier: bool) -> _Loaded:

@@ -119,14 +119,15 @@ def _load_backbone(folder: Path, reference: BackboneReference) -> Backbone:
         source = local_source(folder / (reference.bundled or reference.name))
     else:
         source = hub_source(reference.name, reference.revision)
-    if source.digest() != reference.sha256:
-        raise InvalidModel(
-            f"The weights in {source.folder} are not those that the model was trained on. "
-            "Restore them, or delete a damaged download to fetch it again."
-        )
-    backbone = Backbone(source, as_classifier=reference.is_classifier)
-    if reference.is_classifier:
-        backbone.split_off_head()
+    with source.unchanged():
+        if source.digest() != reference.sha256:
+            raise InvalidModel(
+                f"The weights in {source.folder} are not those that the model was trained on. "
+                "Restore them, or delete a damaged download to fetch it again."
+            )
+        backbone = Backbone(source, as_classifier=reference.is_classifier)
+        if reference.is_classifier:
+            backbone.split_off_head()
     return backbone
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +41,28 @@ class Source:
                 while chunk := file.read(1 << 20):
                     digest.update(chunk)
         return digest.hexdigest()
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises `InvalidModel` on leaving if any of its files was written to meanwhile."""
+        before = self._versions()
+        try:
+            yield
+        finally:  # After a failure too, since the change is then its cause.
+            if self._versions() != before:
+                raise InvalidModel(
+                    f"The files in {self.folder} changed while they were being loaded. "
+                    "Start again once nothing writes to them."
+                )
+
+    def _versions(self) -> dict[Path, tuple[int, ...]]:
+        versions: dict[Path, tuple[int, ...]] = {}
+        for path in (path for pattern in _FILES for path in self.folder.glob(pattern)):
+            with suppress(FileNotFoundError):
+                # A copy can keep the time of modification, but not that of the last change.
+                file = path.stat()
+                versions[path] = file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
+        return versions
 
     def with_tokenizer(self) -> "Source":
         """This source, once its tokenizer is fetched too. Only training needs one."""
