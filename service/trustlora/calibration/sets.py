@@ -1,8 +1,8 @@
 """Calibration sets: the tables in force, on the model's images or on a tenant's own."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -12,12 +12,14 @@ import numpy as np
 
 from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.held_out_file import open_held_out, parse_index
+from trustlora.calibration.provenance import is_sealed, seal
+from trustlora.calibration.spot_check import SpotCheck
 from trustlora.datasets.views import ViewFile
 from trustlora.decision.table import Table, shared_scores
 from trustlora.errors import InvalidModel, Unavailable
 from trustlora.model.folder import Model
 from trustlora.model.table_file import parse_table, serialise_table
-from trustlora.store.calibrations import CalibrationStore
+from trustlora.store.calibrations import CalibrationStore, content_digest
 from trustlora.store.database import Database
 
 Owner = Literal["model", "tenant"]
@@ -32,6 +34,8 @@ class CalibrationImages:
     name: str
     open: Callable[[], AbstractContextManager[HeldOut]]
     store: CalibrationStore
+    spot_check: SpotCheck | None = None
+    """Without one, nothing that is stored without a seal is used."""
 
 
 class CalibrationSet:
@@ -48,63 +52,124 @@ class CalibrationSet:
         self.images = images
         self.failed: set[str] = set()
         """Mixes whose table could not be made."""
-        self._stored = set(images.store.mixes(images.name)) if images else set()
+        self._stored = images.store.background_mixes(images.name) if images else set()
         # A table stays in memory only while some plan uses it.
         self._loaded: WeakValueDictionary[str, Table] = WeakValueDictionary()
         self._unstored: dict[str, Table] = {}
-        self._damaged: set[str] = set()
+        # By mix, the digest of a stored table that is not used, and that a new one may replace.
+        self._rejected: dict[str, bytes] = {}
+        self._unchecked: dict[str, bytes] = {}
 
     def table(self, mix: str) -> Table | None:
+        """A mix's own table. One that is damaged, or was made from other inputs, counts as none."""
         table = self.fallbacks.get(mix) or self._unstored.get(mix) or self._loaded.get(mix)
         if table is None and self.images and mix in self._stored:
-            try:
-                stored = parse_table(self.images.store.table(self.images.name, mix))
-                if missing := set(self.scores) - stored.scores.keys():
-                    raise ValueError(f"it was made before the {min(missing)} score was added")
-                table = self._loaded[mix] = stored
-            except Unavailable:
-                pass  # The mix borrows a table until the database is back.
-            except Exception as error:  # It can be made again, so a request need not fail.
-                _log.warning("The stored table of the mix %s cannot be read: %s", mix, error)
-                self._stored.discard(mix)
-                self._damaged.add(mix)
+            with suppress(Unavailable):  # The mix borrows a table until the database is back.
+                table = self._read(self.images, mix)
         return table
 
     def can_make(self, mix: str) -> bool:
         return self.images is not None and mix not in self.failed
 
-    def add(self, table: Table) -> None:
+    def add(self, table: Table) -> bool:
+        """Stores a table that was just made. Returns whether it is the one that the store keeps.
+
+        It is not where another replica's came first, or where the database is down.
+        """
         assert self.images is not None
+        name, mix = self.images.name, table.mix
+        content = seal(serialise_table(table), name, mix)
+        unused = self._unchecked.get(mix) or self._rejected.get(mix)
         try:
-            content, is_damaged = serialise_table(table), table.mix in self._damaged
-            self.images.store.add_table(self.images.name, table.mix, content, replace=is_damaged)
-            self._damaged.discard(table.mix)
-            self._stored.add(table.mix)
+            is_first = self.images.store.add_table(name, mix, content, instead_of=unused)
         except Unavailable:
-            self._unstored[table.mix] = table
+            self._unstored[mix] = table
+            return False
+        self._rejected.pop(mix, None)
+        self._unchecked.pop(mix, None)
+        self._stored.add(mix)
+        return is_first
+
+    def stored_mixes(self) -> set[str]:
+        """The mixes whose tables `prune` can delete, as the database has them now."""
+        return self.images.store.background_mixes(self.images.name) if self.images else set()
+
+    def prune(self, mixes: Iterable[str]) -> None:
+        """Deletes these mixes' stored tables and TRUST references, other than fallbacks'."""
+        if self.images and (mixes := set(mixes) - self.fallbacks.keys()):
+            self.images.store.delete_tables(self.images.name, mixes)
+            for mix in mixes:
+                self._forget(mix)
 
     def follow(self) -> set[str]:
-        """Notes the tables that another replica has stored, and returns their mixes."""
-        assert self.images is not None
-        new = set(self.images.store.mixes(self.images.name)) - self._stored
-        self._stored |= new
-        for mix in new:
+        """Notes the tables that another replica has stored or deleted, and returns their mixes."""
+        known = self._stored.copy()  # First, or one that is added meanwhile would seem deleted.
+        present = self.stored_mixes()
+        self._stored |= present - known
+        for mix in present - known:
             self._unstored.pop(mix, None)
-        return new
+        for mix in known - present:
+            self._forget(mix)
+        return present ^ known
+
+    def _forget(self, mix: str) -> None:
+        self._stored.discard(mix)
+        for by_mix in (self._loaded, self._unstored, self._rejected, self._unchecked):
+            by_mix.pop(mix, None)
+
+    def _read(self, images: CalibrationImages, mix: str) -> Table | None:
+        if (content := images.store.find_table(images.name, mix)) is None:
+            self._forget(mix)
+            return None
+        if (digest := content_digest(content)) != self._rejected.get(mix):
+            self._unchecked.pop(mix, None)
+            try:
+                table = parse_table(content)
+                if missing := set(self.scores) - table.scores.keys():
+                    raise ValueError(f"it was made before the {min(missing)} score was added")
+                if table.mix != mix:
+                    raise ValueError("it is another mix's")
+                if is_sealed(content, images.name, mix) or _check_and_seal(images, table, content):
+                    return self._loaded.setdefault(mix, table)
+                self._unchecked[mix] = digest
+                return None
+            except Unavailable:
+                raise
+            except Exception as error:  # It can be made again, so a request need not fail.
+                _log.warning("The stored table of the mix %s is not used: %s", mix, error)
+        self._rejected[mix] = digest
+        self._stored.discard(mix)  # So that `follow` tells of another replica's new one.
+        return None
+
+
+def _check_and_seal(images: CalibrationImages, table: Table, content: bytes) -> bool:
+    """Seals a stored table that passes the spot check. Returns False if that cannot be run."""
+    if not (images.spot_check and (mix := images.spot_check.mix_of(table))):
+        return False
+    with images.open() as held_out:
+        images.spot_check.check_table(table, mix, held_out)
+    with suppress(Unavailable):  # It is then checked again at its next read.
+        images.store.rewrite_table(images.name, mix.id, content, seal(content, images.name, mix.id))
+    return True
 
 
 class CalibrationSets:
     """One model's calibration sets: its own, and those that tenants have of their own images."""
 
-    def __init__(self, model: Model, database: Database) -> None:
+    def __init__(
+        self, model: Model, database: Database, spot_check: SpotCheck | None = None
+    ) -> None:
         self.store = store = CalibrationStore(database, model.digest)
+        self._spot_check = spot_check
         self._view_size = model.manifest.preprocessing.view_size
         self._held_out, images = None, None
         if kept := model.manifest.held_out:
             # Opened now, so that the folder can be calibrated again while it is being served.
             held_out = open_held_out(model.folder / kept.path, self._view_size, kept.digest)
             self._held_out = held_out
-            images = CalibrationImages(kept.digest, lambda: nullcontext(held_out), store)
+            images = CalibrationImages(
+                kept.digest, lambda: nullcontext(held_out), store, spot_check
+            )
         self.of_model = CalibrationSet("model", model.tables, images)
         self._of_tenants = {n: self._load(n, own) for n, own in store.tenants_sets().items()}
 
@@ -139,9 +204,8 @@ class CalibrationSets:
                 f"The stored calibration of the tenant {tenant} is damaged ({error}). "
                 "Run `trustlora calibrate --tenant` again."
             ) from error
-        return CalibrationSet(
-            "tenant", tables, CalibrationImages(name, partial(self._open, name), self.store)
-        )
+        images = CalibrationImages(name, partial(self._open, name), self.store, self._spot_check)
+        return CalibrationSet("tenant", tables, images)
 
     @contextmanager
     def _open(self, name: str) -> Iterator[HeldOut]:

@@ -4,8 +4,10 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from weakref import WeakKeyDictionary
 
+from trustlora.calibration.provenance import is_sealed, seal
 from trustlora.calibration.sets import CalibrationImages, CalibrationSet
 from trustlora.calibration.tables import run_in_batches
 from trustlora.decision.table import Table
@@ -15,6 +17,7 @@ from trustlora.errors import TrustLoraError, Unavailable
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
 from trustlora.model.table_file import parse_reference, serialise_reference
+from trustlora.store.calibrations import content_digest
 
 # References take minutes each on a CPU. A mix beyond these asks again with its next request.
 _MOST_WAITING = 8
@@ -32,6 +35,7 @@ class TrustReferences:
         self._references = WeakKeyDictionary[CalibrationImages, dict[str, TrustReference]]()
         self._waiting: set[tuple[CalibrationImages, str]] = set()
         self._failed: set[tuple[str, str]] = set()
+        self._rejected: set[bytes] = set()
         self._lock = threading.Lock()
         self._maker = ThreadPoolExecutor(1, "trustlora-trust-reference")
         # It may wait for the database, which ordinary requests' threads must not.
@@ -59,10 +63,11 @@ class TrustReferences:
             own = self._references.get(images, {}).get(mix.id)
             if own or (images, mix.id) in self._waiting or (images.name, mix.id) in self._failed:
                 return own or shipped
-            try:
-                own = _stored(images, mix.id)
-            except Unavailable:
-                return shipped
+        try:
+            own = self._stored(images, mix)
+        except Unavailable:
+            return shipped
+        with self._lock:
             if own:
                 self._keep(images, mix.id, own)
             elif may_make and len(self._waiting) < _MOST_WAITING and not self._is_closing:
@@ -89,7 +94,8 @@ class TrustReferences:
             reference = TrustReference(TRUST, scores, few.kinds)
             with self._lock:
                 self._keep(images, mix.id, reference)
-            images.store.add_trust_reference(images.name, mix.id, serialise_reference(reference))
+            content = seal(serialise_reference(reference), images.name, mix.id)
+            images.store.add_trust_reference(images.name, mix.id, content)
         except Unavailable:
             pass
         except Exception as error:
@@ -100,14 +106,27 @@ class TrustReferences:
             with self._lock:
                 self._waiting.discard((images, mix.id))
 
-
-def _stored(images: CalibrationImages, mix: str) -> TrustReference | None:
-    try:
-        content = images.store.trust_reference(images.name, mix)
-        reference = parse_reference(content) if content else None
-    except Unavailable:
-        raise
-    except Exception as error:  # It can be made again, so a request need not fail.
-        _log.warning("The stored TRUST reference of the mix %s cannot be read: %s", mix, error)
-        return None
-    return reference if reference and reference.settings == TRUST else None
+    def _stored(self, images: CalibrationImages, mix: Mix) -> TrustReference | None:
+        """The stored reference, unless it is damaged, or was made from other inputs."""
+        content = images.store.trust_reference(images.name, mix.id)
+        if not content or (digest := content_digest(content)) in self._rejected:
+            return None
+        try:
+            reference = parse_reference(content)
+            if reference.settings != TRUST:
+                return None
+            if not is_sealed(content, images.name, mix.id):
+                if not images.spot_check:
+                    return None
+                with images.open() as held_out:
+                    images.spot_check.check_reference(reference, mix, held_out)
+                sealed = seal(content, images.name, mix.id)
+                with suppress(Unavailable):  # It is then checked again after a restart.
+                    images.store.rewrite_trust_reference(images.name, mix.id, content, sealed)
+        except Unavailable:
+            raise
+        except Exception as error:  # It can be made again, so a request need not fail.
+            _log.warning("The stored TRUST reference of the mix %s is not used: %s", mix.id, error)
+            self._rejected.add(digest)
+            return None
+        return reference

@@ -1,13 +1,14 @@
 """`ModelRuntime`: everything that belongs to one loaded version of a model."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
 
 from trustlora.calibration.sets import CalibrationSets
+from trustlora.calibration.spot_check import SpotCheck
 from trustlora.calibration.trust_references import TrustReferences
 from trustlora.engine.autotune import choose_backend
 from trustlora.engine.executor import Executor
@@ -54,7 +55,7 @@ class ModelRuntime:
         choice = choose_backend(model, settings)
         self.executor = Executor(choice, steps, scheduler.lanes, scheduler.cache, metrics)
         self.trust_executor = TrustExecutor(model.network, scheduler, metrics)
-        self.calibrations = CalibrationSets(model, database)
+        self.calibrations = CalibrationSets(model, database, SpotCheck(self._run_now, self._mix))
         self.trust_references = TrustReferences(
             partial(self.run_in_background, trust=True), self.trust_executor.batch_size
         )
@@ -71,6 +72,17 @@ class ModelRuntime:
         """Runs calibration views behind tenants' jobs, and waits for their outputs."""
         pixels = list(map(self.preprocessing.enlarge, views))
         return self.submit(None, mix, pixels, trust=trust).result().complete_arrays()
+
+    def _run_now(self, mix: Mix, views: list[Pixels], *, trust: bool = False) -> Arrays:
+        """Runs a few views in a turn of their own, since a start or a request waits for them."""
+        pixels = list(map(self.preprocessing.enlarge, views))
+        return self.submit(_SERVICE, mix, pixels, trust=trust).result().complete_arrays()
+
+    def _mix(self, coefficients: Mapping[str, float]) -> Mix | None:
+        adapters = self.adapters.active
+        if coefficients.keys() - adapters.keys():
+            return None
+        return Mix.of(self.model.digest, adapters, coefficients)
 
     def runs_finitely(self, mix: Mix) -> bool:
         """Whether a mix gives finite outputs for an image of noise."""

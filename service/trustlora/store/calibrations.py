@@ -1,10 +1,11 @@
 """Storage for calibration tables made after `fit`, and for tenants' own calibration images."""
 
+import hashlib
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, Table, delete, insert, select, update
 
 from trustlora.errors import NotFound
 from trustlora.store.changes import announce
@@ -14,6 +15,11 @@ from trustlora.store.tables import calibration_views as views
 from trustlora.store.tables import recalibrations, trust_references
 from trustlora.store.tables import tenant_calibrations as owners
 from trustlora.store.tables import tenant_revisions as log
+
+
+def content_digest(content: bytes) -> bytes:
+    """Identifies a stored table or TRUST reference, so that it need not be kept to be known."""
+    return hashlib.sha256(content).digest()
 
 
 def forget_tenant(connection: Connection, tenant: str, base: str | None = None) -> None:
@@ -60,16 +66,52 @@ class CalibrationStore:
         with self._database.reading() as connection:
             return connection.execute(query).scalar_one()
 
-    def add_table(self, images: str, mix: str, content: bytes, *, replace: bool) -> None:
-        """Stores a mix's table for a set of images.
+    def find_table(self, images: str, mix: str) -> bytes | None:
+        query = select(tables.c.content).filter_by(images=images, mix=mix)
+        with self._database.reading() as connection:
+            return connection.scalar(query)
+
+    def background_mixes(self, images: str) -> set[str]:
+        """The mixes of the stored tables that no other mix falls back on, of whatever base."""
+        return {mix for mix, is_fallback in self.mixes(images).items() if not is_fallback}
+
+    def add_table(
+        self,
+        images: str,
+        mix: str,
+        content: bytes,
+        *,
+        replace: bool = False,
+        instead_of: bytes | None = None,
+    ) -> bool:
+        """Stores a mix's table for a set of images, and returns whether it did.
 
         Without `replace` the first one stays, so that replicas which each made it come to one
-        threshold.
+        threshold. Only one whose `content_digest` is `instead_of` gives way.
         """
         row = {"images": images, "mix": mix}
         with self._database.transaction() as connection:
-            if replace or connection.scalar(select(tables.c.mix).filter_by(**row)) is None:
-                upsert(connection, tables, [row | {"is_fallback": False, "content": content}])
+            present = connection.scalar(select(tables.c.content).filter_by(**row))
+            if not (replace or present is None or content_digest(present) == instead_of):
+                return False
+            upsert(connection, tables, [row | {"is_fallback": False, "content": content}])
+            announce(connection, "tables", [images])
+        return True
+
+    def rewrite_table(self, images: str, mix: str, old: bytes, new: bytes) -> None:
+        """Stores the same table in another form, unless it was replaced or deleted meanwhile."""
+        self._rewrite(tables, images, mix, old, new)
+
+    def delete_tables(self, images: str, mixes: Iterable[str]) -> None:
+        """Deletes these mixes' tables and TRUST references. A fallback keeps both."""
+        fallbacks = select(tables.c.mix).filter_by(images=images, is_fallback=True)
+        with self._database.transaction() as connection:
+            deleted = 0
+            for mix in set(mixes).difference(connection.scalars(fallbacks)):
+                row = {"images": images, "mix": mix}
+                deleted += connection.execute(delete(tables).filter_by(**row)).rowcount
+                connection.execute(delete(trust_references).filter_by(**row))
+            if deleted:
                 announce(connection, "tables", [images])
 
     def trust_reference(self, images: str, mix: str) -> bytes | None:
@@ -82,6 +124,15 @@ class CalibrationStore:
             upsert(
                 connection, trust_references, [{"images": images, "mix": mix, "content": content}]
             )
+
+    def rewrite_trust_reference(self, images: str, mix: str, old: bytes, new: bytes) -> None:
+        """As `rewrite_table`."""
+        self._rewrite(trust_references, images, mix, old, new)
+
+    def _rewrite(self, table: Table, images: str, mix: str, old: bytes, new: bytes) -> None:
+        unchanged = update(table).filter_by(images=images, mix=mix, content=old)
+        with self._database.transaction() as connection:
+            connection.execute(unchanged.values(content=new))
 
     def image_index(self, images: str) -> bytes:
         with self._database.reading() as connection:
