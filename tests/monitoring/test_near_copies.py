@@ -61,5 +61,5 @@ def test_a_scene_that_keeps_coming_is_remembered_and_only_a_stuck_one_is_reporte
     assert not recent.is_stuck
     identities([scene] * 80, recent)
     assert recent.is_stuck
-    identities(mixed[1:2], recent)
+    identities(mixed[1:31], recent)
     assert not recent.is_stuck

@@ -172,13 +172,14 @@ def test_frames_of_one_scene_certify_nothing_and_are_named(site, stream):
     for _ in range(3):
         site.move()
         for _ in range(2):
-            frames = [pictures.encode(pictures.another_frame(scene, random)) for _ in range(50)]
+            frames = [pictures.encode(pictures.another_frame(scene, random, 2)) for _ in range(50)]
             reply = site.predict(*frames)
             stream.label([result | {"truth": "red"} for result in reply["results"]])
     assert (reply["calibration"], reply["warning"]) == ("certified", "repeats")
     assert stream.stats()["health"] == "repeats"
     assert stream.stats()["audit"]["labels"] <= 3
     assert_refused(site.post(f"/v1/{RECALIBRATE}"), 422, "distinct")
+    stream.send(25)
     assert stream.claim() == CERTIFIED
 
 
@@ -190,7 +191,7 @@ def test_a_healthy_tenant_stays_certified_through_edits_and_a_poor_adapter(site,
     # Trouble under a mix that has no table may be that mix's own, so it ends with the mix.
     site.change("PUT", "adapters/semantic", files=uploads[0])
     stream.label(stream.send(250, unknown=0.9))
-    assert (stream.claim(), stream.drift) == (("none", "broken"), True)
+    assert stream.claim() == ("none", "drift")
     site.change("POST", "adapters/semantic/rollback")
     assert stream.claim() == shown(site) == CERTIFIED
 

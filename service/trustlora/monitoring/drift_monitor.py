@@ -70,6 +70,11 @@ class DriftMonitor:
     def onset(self) -> float:
         return self._test.onset
 
+    def times(self) -> Floats:
+        """When each picture in the window first came, (pictures,)."""
+        with self._lock:
+            return self._test.window.columns()[1]
+
     def is_normal_since(self, start: float) -> bool:
         """Whether a whole window of images that all came after `start` shows no drift."""
         window = self._test.window

@@ -13,9 +13,10 @@ _CAPACITY = 500
 # In levels of 255: the noise of a view's pixel that is allowed for, and a flicker of the exposure.
 _NOISE = 6
 _FLICKER = 3
-_LEAST_NOISE = 0.7
+_LEAST_NOISE = 1.2
 # Noise is spread evenly, so no cell differs by much more than the rest. A changed part does.
-_MOST_DEVIATIONS = 3.5
+_MOST_DEVIATIONS = 4.5
+_LEAST_GAP = 2.5
 _LATEST = 100
 _STUCK_FROM = 80
 
@@ -30,7 +31,7 @@ class RecentPictures:
     def __init__(self) -> None:
         self._thumbnails = np.zeros((_CAPACITY, 3 * THUMBNAIL_SIDE**2), np.uint8)
         self._means = np.full(_CAPACITY, np.inf)
-        self._last_seen = np.zeros(_CAPACITY, np.int64)
+        self._first_seen, self._last_seen = np.zeros((2, _CAPACITY), np.int64)
         self._fingerprints = [0] * _CAPACITY
         self._seen = 0
         self._latest: deque[int] = deque()
@@ -38,8 +39,8 @@ class RecentPictures:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether most of the latest images are the last picture, as from a stuck camera."""
-        return bool(self._latest) and self._counts[self._latest[-1]] >= _STUCK_FROM
+        """Whether most of the latest images are one picture, as from a stuck camera."""
+        return max(self._counts.values(), default=0) >= _STUCK_FROM
 
     def identify(self, fingerprints: list[int], thumbnails: Pixels, view_size: int) -> list[int]:
         """Each image's picture: the fingerprint of its first near-copy, or else its own.
@@ -56,7 +57,7 @@ class RecentPictures:
         if place is None:
             place = int(self._last_seen.argmin())
             self._thumbnails[place], self._means[place] = cells, mean
-            self._fingerprints[place] = fingerprint
+            self._fingerprints[place], self._first_seen[place] = fingerprint, self._seen
         self._seen += 1
         self._last_seen[place] = self._seen
         picture = self._fingerprints[place]
@@ -75,10 +76,10 @@ class RecentPictures:
             return None
         gaps = self._thumbnails[places] - cells.astype(np.float32)
         variances = np.einsum("ij,ij->i", gaps, gaps) / len(cells) - offsets[places] ** 2
-        if variances[best := variances.argmin()] > noise**2:
+        if not (is_near := variances <= noise**2).any():
             return None
-        most = max(
-            _MOST_DEVIATIONS * _LEAST_NOISE, 1.25 * _MOST_DEVIATIONS * abs(variances[best]) ** 0.5
-        )
-        is_even = np.abs(gaps[best] - offsets[places[best]]).max() <= most
-        return int(places[best]) if is_even else None
+        places, spreads = places[is_near], np.abs(variances[is_near]) ** 0.5
+        widest = np.abs(gaps[is_near] - offsets[places, None]).max(axis=1)
+        places = places[widest <= np.maximum(_MOST_DEVIATIONS * spreads, _LEAST_GAP)]
+        # The earliest, so that a rare frame which fell outside does not share the scene's frames.
+        return int(places[self._first_seen[places].argmin()]) if len(places) else None

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, reduce
 
+import numpy as np
+
 from trustlora.decision.arrays import Floats
 from trustlora.decision.trust import TrustReference
 from trustlora.monitoring.activity import ActivityLog, Counts
@@ -59,7 +61,9 @@ class TrafficMonitor:
         It raises or clears the alarm, and returns the percentiles of the pictures that are new.
         """
         now, window = time.time(), self._windows.get(plan.reference)
-        if window is None:
+        if window and window.alarm and self._is_outdated(window, plan):
+            window = self._windows[plan.reference] = DriftMonitor()
+        elif window is None:
             if len(self._windows) >= _MOST_WINDOWS:
                 del self._windows[
                     next(r for r in self._windows if r not in (own.reference, TABLES))
@@ -75,7 +79,8 @@ class TrafficMonitor:
             self._change(lambda alarms: alarms.raised(alarm, plan))
             _log.warning("Tenant %s's drift alarm is up: its scores are too low.", self.tenant)
         elif held and not window.alarm and (was_up or window.is_normal_since(held.raised_at)):
-            self._change(lambda alarms: alarms.cleared(plan, now))
+            middle = float(np.median(window.times()))
+            self._change(lambda alarms: alarms.cleared(plan, middle, now))
             _log.warning("Tenant %s's drift alarm cleared.", self.tenant)
         return percentiles
 
@@ -100,6 +105,10 @@ class TrafficMonitor:
         with self._lock:
             del self.unsaved[:saved]
             self.alarms = reduce(lambda alarms, change: change(alarms), self.unsaved, stored)
+
+    def _is_outdated(self, window: DriftMonitor, plan: Plan) -> bool:
+        """Whether another replica has cleared the alarm on traffic newer than all of a window's."""
+        return not self.alarms.against(plan) and window.times().max() < self.alarms.normal_at
 
     def _change(self, change: Callable[[Alarms], Alarms]) -> None:
         with self._lock:

@@ -48,11 +48,13 @@ class Alarms:
 
     drift: tuple[DriftAlarm, ...] = ()
     ended_at: float = 0
+    normal_at: float = 0
+    """The middle of the window that last cleared an alarm. Older scores raise no new one."""
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
         drift = (own | {"cleared_for": tuple(own["cleared_for"])} for own in content["drift"])
-        return cls(tuple(DriftAlarm(**own) for own in drift), content["ended_at"])
+        return cls(**content | {"drift": tuple(DriftAlarm(**own) for own in drift)})
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -68,8 +70,8 @@ class Alarms:
         kept = sorted(self.drift, key=lambda own: not is_borrowed(own.reference))[-_MOST_KEPT:]
         return replace(self, drift=(*(own for own in self.drift if own in kept), alarm))
 
-    def cleared(self, plan: Plan, now: float) -> Self:
-        """After the traffic has looked normal beside a plan's reference, up to `now`."""
+    def cleared(self, plan: Plan, middle: float, now: float) -> Self:
+        """After a window of traffic, up to `now`, has looked normal beside a plan's reference."""
         kept = []
         for alarm in self.drift:
             if alarm.raised_at > now or not alarm.holds_against(plan):
@@ -77,7 +79,7 @@ class Alarms:
             elif plan.reference not in (TABLES, alarm.reference):
                 cleared_for = (*alarm.cleared_for[-_MOST_KEPT:], plan.reference)
                 kept.append(replace(alarm, cleared_for=cleared_for))
-        return replace(self, drift=tuple(kept))
+        return replace(self, drift=tuple(kept), normal_at=max(self.normal_at, middle))
 
 
 @dataclass(frozen=True)
