@@ -185,7 +185,8 @@ def test_every_write_honours_a_dry_run_or_refuses_it(client, uploads):
                 assert (reply.status_code, reply.json()["dry_run"]) == (200, True)
                 honoured.add(f"{method} {template.split('}', 1)[1]}")
             else:
-                assert_refused(reply, 422, "dry")
+                assert "dry" in reply.text, (method, path)
+                assert reply.status_code == 422
                 refused.add(template.rsplit("/", 1)[1])
             assert stored(client) == rows, (method, path)
     assert honoured == {
