@@ -19,8 +19,6 @@ __all__ = [
     "Client",
     "Failure",
     "FeedbackReply",
-    "Impact",
-    "Outlook",
     "Policy",
     "Prediction",
     "Problem",
@@ -148,6 +146,7 @@ class Policy(_Reply):
     threshold: float | None
     calibration: str
     expected_coverage: float
+    coverage_basis: str | None = None
     warning: str | None = None
     impact: list[Impact] = []
     """In the reply to a write."""

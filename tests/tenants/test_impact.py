@@ -77,6 +77,7 @@ def test_while_a_table_is_made_no_other_mixs_coverage_is_shown(client, poor, mon
     tenant = client.get("/v1/tenants/default").json()
     assert (tenant["calibrating"], tenant["coverage_basis"]) == (True, "unknown")
     assert tenant["expected_coverage"] == 0
+    assert ("trustlora_expected_rejection_ratio", "default") not in client.series()
     accepted = [result["decision"] == "accept" for result in Stream(client).send(200)]
     tenant = client.get("/v1/tenants/default").json()
     assert (tenant["coverage_basis"], tenant["expected_coverage"]) == (
@@ -181,6 +182,8 @@ def test_every_write_honours_a_dry_run_or_refuses_it(client, uploads):
             content = {"files": uploads[2]} if is_upload else {"json": {"coverage": 0.5}}
             more = {"apply": "true"} if "tune" in path else {}
             reply = client.request(method, path, params=DRY | more, **content)
+            if template.endswith("/explain"):  # It changes nothing in any case.
+                continue
             if reply.is_success:
                 assert (reply.status_code, reply.json()["dry_run"]) == (200, True)
                 honoured.add(f"{method} {template.split('}', 1)[1]}")
@@ -204,6 +207,11 @@ def test_a_misspelt_dry_run_is_never_taken_for_a_real_write(client, query):
     client.policy("shop")
     assert_refused(client.delete(f"/v1/tenants/shop?{query}"), 422, "dry_run")
     assert client.get("/v1/tenants/shop").is_success
+
+
+def test_a_misspelt_wait_is_never_taken_for_no_wait(client):
+    reply = client.patch("/v1/tenants/default?wait_for=certified", json={"alpha": 1})
+    assert_refused(reply, 422, "?wait=certified")
 
 
 def test_a_dry_run_of_a_creation_or_a_deletion_has_one_side(client):

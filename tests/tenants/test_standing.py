@@ -177,7 +177,8 @@ def test_frames_of_one_scene_certify_nothing_and_are_named(site, stream):
             stream.label([result | {"truth": "red"} for result in reply["results"]])
     assert (reply["calibration"], reply["warning"]) == ("certified", "repeats")
     assert stream.stats()["health"] == "repeats"
-    assert stream.stats()["audit"]["labels"] <= 3
+    assert site.delete(f"/v1/{TENANT}/alarm").json()["warning"] == "repeats"
+    assert 1 <= stream.stats()["audit"]["labels"] <= 3
     assert_refused(site.post(f"/v1/{RECALIBRATE}"), 422, "distinct")
     stream.send(25)
     assert stream.claim() == CERTIFIED
@@ -216,6 +217,8 @@ def test_a_tighter_budget_is_not_certified_against_labels_that_disprove_it(clien
     client.policy(audit_rate=1, max_risk=0.4)
     stream = Stream(client)
     assert stream.label(stream.send(400, unknown=0, confusing=0.25))["verdict"] != "broken"
+    careful = client.patch(f"/v1/{TENANT}?wait=certified", json={"max_risk": 0.08})
+    assert_refused(careful, 409, "audited labels of default")
     assert client.policy(audit_rate=1, max_risk=0.08)["warning"] == "broken"
     assert client.policy(audit_rate=1, max_risk=0.4)["warning"] is None
 

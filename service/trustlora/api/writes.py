@@ -92,9 +92,11 @@ TheWrite = Annotated[Write, Depends(_write)]
 
 
 async def refuse_unheeded_dry_run(request: Request) -> None:
-    """Refuses a write that would be made although its caller asked for a dry run."""
+    """Refuses a write that would go ahead although its caller asked for a dry run, or to wait."""
     if request.method == "GET" or not request.scope["query_string"]:
         return
+    if any(v == "certified" and n != "wait" for n, v in request.query_params.multi_items()):
+        raise InvalidInput("Nothing changed. To wait for a certificate, send ?wait=certified.")
     route = request.scope["route"]
     is_heeded = any(dependency.call is _write for dependency in route.dependant.dependencies)
     given = [(n, v) for n, v in request.query_params.multi_items() if _is_like_dry_run(n)]

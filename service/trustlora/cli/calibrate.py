@@ -46,7 +46,7 @@ def calibrate(
     dry_run: Annotated[bool, option("dry-run", "Show the outcome, and change nothing.")] = False,
     wait: Annotated[
         Literal["certified"] | None,
-        option("wait", "Change nothing, and exit with 1, unless the result is certified."),
+        option("wait", "Change nothing, and exit with 1, unless the new tables certify."),
     ] = None,
     seed: Seed = 0,
     device: DeviceOption = "auto",
@@ -67,6 +67,8 @@ def calibrate(
     from trustlora.model.network import pick_device
     from trustlora.registry.adapters import AdapterRegistry
     from trustlora.store.calibrations import CalibrationStore
+    from trustlora.store.copies import scratch_copy
+    from trustlora.store.location import name_of
     from trustlora.store.opening import open_database
     from trustlora.store.tenants import TenantStore
     from trustlora.tenants.plan import Planner
@@ -79,10 +81,14 @@ def calibrate(
     with ExitStack() as stack:
         if tenant is not None:
             location = existing_database(state_dir, database_url)
-            database = stack.enter_context(open_database(location, exclusive=False))
+            # Opening migrates, which a dry run must not do.
+            opening = scratch_copy if dry_run else partial(open_database, exclusive=False)
+            database = stack.enter_context(opening(location))
             planner = Planner(loaded)
             if not (policy := policy_at_start(TenantStore(database), tenant, planner.defaults)):
-                raise NotFound(f"{database.name} has no tenant named {tenant!r}. Create it first.")
+                raise NotFound(
+                    f"{name_of(location)} has no tenant named {tenant!r}. Create it first."
+                )
         views = stack.enter_context(closing(ViewFile.temporary(manifest.preprocessing.view_size)))
         progress = stack.enter_context(progress_bars())
         reader = Reader(manifest.preprocessing, views, progress, say)

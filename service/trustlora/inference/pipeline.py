@@ -21,7 +21,7 @@ from trustlora.monitoring.activity import tally
 from trustlora.registry.runtime import ModelRuntime
 from trustlora.tenants.admission import AdmissionController
 from trustlora.tenants.manager import TenantManager
-from trustlora.tenants.plan import Plan
+from trustlora.tenants.plan import Plan, is_borrowed
 from trustlora.tenants.tenant import Tenant
 
 _SECONDS_TO_STORE_AN_ALARM = 2
@@ -89,7 +89,8 @@ class InferencePipeline:
             # The odd TRUST request would drown the latency of the tenant's usual ones.
             seconds = time.perf_counter() - started if trust == plan.policy.trust else None
             pairs = [(answer.label, answer.reason) for answer in answers]
-            counts = tally(pairs, 1 - plan.expected_coverage, seconds, drift=standing.drift)
+            expected = tenant.coverage[0] if is_borrowed(plan.reference) else plan.expected_coverage
+            counts = tally(pairs, 1 - expected, seconds, drift=standing.drift)
             decisions = [answer.decision for answer in answers]
             self._tenants.monitors.record(tenant.monitor, decisions, percentiles, counts)
         return Prediction(

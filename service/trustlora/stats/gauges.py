@@ -9,6 +9,7 @@ from trustlora.feedback.audit import Audit
 from trustlora.feedback.state import FeedbackState
 from trustlora.stats.reader import drift_of
 from trustlora.tenants.manager import TenantManager
+from trustlora.tenants.plan import is_borrowed
 from trustlora.tenants.tenant import Tenant
 
 _MEANINGS = {
@@ -31,10 +32,11 @@ _MEANINGS = {
 
 def _values(tenant: Tenant, audit: Audit | None) -> dict[str, float | None]:
     plan, drift = tenant.plan, drift_of(tenant)
+    has_expectation = plan.baseline.size and not is_borrowed(plan.reference)
     values: dict[str, float | None] = {
         "certified": tenant.standing.calibration == "certified",
         "uncalibrated": plan.threshold is None,
-        "expected_rejection_ratio": 1 - plan.expected_coverage if plan.baseline.size else None,
+        "expected_rejection_ratio": 1 - plan.expected_coverage if has_expectation else None,
         "max_risk_ratio": plan.policy.max_risk,
         "score_drift": drift.distance,
         "drift_alarm": None if drift.images_needed and not drift.alarm else drift.alarm,

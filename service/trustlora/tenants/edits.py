@@ -100,7 +100,7 @@ class TenantEditor:
         """Sets aside the evidence so far, in scores and in labels, on a person's word."""
         with self._tenants.writing():
             tenant = self._present(name, writer)
-            if tenant.standing.warning is None:
+            if not (tenant.is_broken or tenant.standing.drift):
                 return self._unchanged(tenant, writer)
             monitor = TrafficMonitor(name, Alarms(ended_at=time.time()))
             after = self._tenants.propose(name, tenant.plan.policy, monitor=monitor)

@@ -111,15 +111,27 @@ def assess(
         if hurt := [name for name in changed if _falls_short(*changed[name], is_about[name])]:
             raise NotCertified(
                 f"Nothing changed, since {some(hurt)} would not be certified. "
-                f"{changed[hurt[0]][1].plan.why_not_certified} To make the change all the same, "
-                "do not wait for a certificate.",
+                f"{_why_not(changed[hurt[0]][1])} To make the change all the same, do not wait "
+                "for a certificate.",
                 impact,
             )
     return impact
 
 
 def _falls_short(before: Tenant | None, after: Tenant, is_subject: bool) -> bool:
-    """The tenant that a change is about must be certified. Any other must lose nothing."""
+    """The tenant that a change is about must get a certificate. Any other must lose nothing.
+
+    An alarm that was up already stops no change, since the change may be the cure.
+    """
+    if before and before.standing.calibration == "certified":
+        return after.standing.calibration != "certified"
     if is_subject or before is None or before.plan.calibration == "certified":
         return after.plan.calibration != "certified"
     return after.plan.threshold is None and before.plan.threshold is not None
+
+
+def _why_not(tenant: Tenant) -> str:
+    if tenant.plan.calibration != "certified":
+        return tenant.plan.why_not_certified
+    evidence = "audited labels" if tenant.is_broken else "recent scores"
+    return f"The {evidence} of {tenant.name} speak against the promise that it would make."
