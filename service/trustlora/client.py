@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -28,6 +28,7 @@ __all__ = [
 ]
 
 _Image = bytes | str | os.PathLike[str]
+_Http = TypeVar("_Http", httpx.Client, httpx.AsyncClient)
 _LONGEST_WAIT = 60
 
 
@@ -140,12 +141,8 @@ class ServiceError(Exception):
         return f"{self.status} {self.code}: {self.message}"
 
 
-class Client:
-    """A synchronous client of the service, which can be used as a context manager.
-
-    `tenant` names the tenant to act for with the admin key. A 429 is retried `retries` times, after
-    its Retry-After.
-    """
+class _BaseClient(Generic[_Http]):
+    _kind: type[_Http]
 
     def __init__(
         self,
@@ -156,9 +153,19 @@ class Client:
         timeout: float = 60,
         retries: int = 5,
     ) -> None:
-        self._http = httpx.Client(base_url=url, headers=_headers(key, tenant), timeout=timeout)
+        self._http: _Http = self._kind(base_url=url, headers=_headers(key, tenant), timeout=timeout)
         self._tenant = tenant
         self._retries = retries
+
+
+class Client(_BaseClient[httpx.Client]):
+    """A synchronous client of the service, which can be used as a context manager.
+
+    `tenant` names the tenant to act for with the admin key. A 429 is retried `retries` times, after
+    its Retry-After.
+    """
+
+    _kind = httpx.Client
 
     def predict(
         self, *images: _Image, alpha: float | None = None, top_k: int = 1, trust: bool = False
@@ -202,21 +209,10 @@ class Client:
         return _fields(response)
 
 
-class AsyncClient:
+class AsyncClient(_BaseClient[httpx.AsyncClient]):
     """An asyncio client of the service, with the arguments and methods of `Client`."""
 
-    def __init__(
-        self,
-        url: str = "http://127.0.0.1:8000",
-        *,
-        key: str | None = None,
-        tenant: str | None = None,
-        timeout: float = 60,
-        retries: int = 5,
-    ) -> None:
-        self._http = httpx.AsyncClient(base_url=url, headers=_headers(key, tenant), timeout=timeout)
-        self._tenant = tenant
-        self._retries = retries
+    _kind = httpx.AsyncClient
 
     async def predict(
         self, *images: _Image, alpha: float | None = None, top_k: int = 1, trust: bool = False

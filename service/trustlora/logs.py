@@ -33,11 +33,8 @@ def _formatter(style: LogFormat) -> logging.Formatter:
 
 @contextmanager
 def logging_as(style: LogFormat) -> Iterator[None]:
-    handler, root, own = (
-        logging.StreamHandler(),
-        logging.getLogger(),
-        logging.getLogger("trustlora"),
-    )
+    handler, root = logging.StreamHandler(), logging.getLogger()
+    own = logging.getLogger("trustlora")
     handler.setFormatter(_formatter(style))
     handler.addFilter(_add_request_id)
     handlers, level = root.handlers, own.level

@@ -84,8 +84,8 @@ def test_a_stored_policy_whose_tables_lack_its_score_rejects_everything(model):
     plan = Planner(model).plan(policy, model.adapters, CalibrationSet("tenant", older))
     assert "own calibration has no msp score" in plan.policy_error
     outputs = model.network(np.zeros((1, 28, 28, 3), np.uint8))
-    (verdict,) = plan.decider.decide(*(output.numpy() for output in outputs))
-    assert verdict.reason == "uncalibrated"
+    decisions = plan.decider.decide(*(output.numpy() for output in outputs))
+    assert list(decisions.reasons) == ["uncalibrated"]
 
 
 def test_after_calibrate_it_is_served_certified_and_evaluated(model, model_folder, tmp_path):

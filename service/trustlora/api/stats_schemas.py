@@ -9,15 +9,7 @@ from trustlora.feedback.audit import Audit
 from trustlora.feedback.labels import Recorded
 from trustlora.monitoring.activity import SPANS, SpanName
 from trustlora.monitoring.drift_monitor import Drift, ScoreHistogram
-from trustlora.stats.reader import (
-    Details,
-    Health,
-    LabelCount,
-    Moment,
-    PolicyChange,
-    Rates,
-    Summary,
-)
+from trustlora.stats.reader import Details, Health, LabelCount, Moment, PolicyChange, Rates, Summary
 
 
 class _Condition(BaseModel):

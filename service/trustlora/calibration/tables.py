@@ -10,6 +10,7 @@ from trustlora.datasets.duplicates import fingerprint
 from trustlora.decision.arrays import Floats
 from trustlora.decision.scorer import compute_score, fit_scorer
 from trustlora.decision.table import Table
+from trustlora.engine.jobs import are_finite
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import trained_on
@@ -47,10 +48,6 @@ def dial_alphas(tables: Mapping[str, Table]) -> list[float]:
     return sorted(c[SEMANTIC] for c in chosen if c and c == coefficients(c[SEMANTIC]))
 
 
-def all_finite(*outputs: Floats) -> bool:
-    return all(np.isfinite(output).all() for output in outputs)
-
-
 def run_in_batches(
     run: Callable[[list[Pixels]], Outputs], views: Iterable[Pixels], size: int
 ) -> Outputs:
@@ -59,7 +56,7 @@ def run_in_batches(
     while batch := list(islice(waiting, size)):
         batches.append(run(batch))
     outputs = tuple(map(np.concatenate, zip(*batches, strict=True)))
-    if not all_finite(*outputs):
+    if not are_finite(outputs):
         raise InvalidInput("The mix overflows the network: its outputs are not finite.")
     return outputs
 

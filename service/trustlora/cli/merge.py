@@ -67,10 +67,7 @@ def merge(
         name, adapter = _find(given, served, loaded)
         if name in sources:
             raise InvalidInput(f"Two of the adapters would be named {name}. Rename one's folder.")
-        sources[name] = (
-            adapter,
-            sample_source(loaded, folder, entries[given], images, seed, say),
-        )
+        sources[name] = (adapter, sample_source(loaded, folder, entries[given], images, seed, say))
     with progress_bars(transient=True) as progress:
         merger = Merger(loaded.network, sources, progress)
         merged = merger.merge(method, per_layer=per_layer, steps=steps, seed=seed)

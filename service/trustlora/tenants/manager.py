@@ -19,11 +19,7 @@ from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.plan import Plan, Planner
 from trustlora.tenants.policy import Policy, amend
 from trustlora.tenants.replication import Replication
-from trustlora.tenants.stored_policies import (
-    RECALIBRATE,
-    default_action,
-    stored_policy,
-)
+from trustlora.tenants.stored_policies import RECALIBRATE, default_action, stored_policy
 
 Basis = tuple[CalibrationSet, AuditedLabels | None]
 """What sets a tenant's thresholds: its calibration set, and any labels of a recalibration."""
@@ -128,9 +124,9 @@ class TenantManager:
     def plan_with(self, tenant: Tenant, changes: Mapping[str, Any], *, checked: bool) -> Plan:
         """The plan that `patch` would give a tenant. Nothing is stored."""
         policy = amend(tenant.plan.policy, changes, self.planner.defaults)
-        plan = self.planner.checked_plan if checked else self.planner.plan
         audited = self._feedback.recalibrations.get(tenant.name)
-        return plan(policy, tenant.adapters, tenant.plan.source, audited)
+        plan = self.planner.plan(policy, tenant.adapters, tenant.plan.source, audited)
+        return self.planner.check(plan) if checked else plan
 
     def put(
         self, name: str, fields: Mapping[str, Any], writer: WriteContext
@@ -146,7 +142,7 @@ class TenantManager:
                 raise Conflict(
                     f"There are {self._limit:,} tenants. Delete one, or raise --max-tenants."
                 )
-            plan = self._plan(name, amend(defaults, fields, defaults), checked=True)
+            plan = self.planner.check(self._plan(name, amend(defaults, fields, defaults)))
             return self._save(name, plan, "create" if is_new else "replace", writer), is_new
 
     def patch(
@@ -254,9 +250,8 @@ class TenantManager:
                     _log.warning("Tenant %s is no longer certified.", tenant.name)
                 self._publish(tenant.name, tenant.revision, plan)
 
-    def _plan(self, name: str, policy: Policy, *, checked: bool = False) -> Plan:
-        plan = self.planner.checked_plan if checked else self.planner.plan
-        return plan(policy, self.runtime.adapters.active, *self._basis(name))
+    def _plan(self, name: str, policy: Policy) -> Plan:
+        return self.planner.plan(policy, self.runtime.adapters.active, *self._basis(name))
 
     def _basis(self, name: str) -> Basis:
         return self._calibrations.of(name), self._feedback.recalibrations.get(name)
@@ -272,7 +267,7 @@ class TenantManager:
             policy = self.get(name).plan.policy
             self.check_revision(name, writer)
             amended = amend(policy, changes(policy), self.planner.defaults)
-            return self._save(name, self._plan(name, amended, checked=True), action, writer)
+            return self._save(name, self.planner.check(self._plan(name, amended)), action, writer)
 
     def check_revision(self, name: str, writer: WriteContext) -> None:
         if writer.if_match is None:

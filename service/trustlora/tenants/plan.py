@@ -134,15 +134,9 @@ class Planner:
             standing = "estimated"
         return Plan(policy, chosen, mix, source, decider, standing, policy_error)
 
-    def checked_plan(
-        self,
-        policy: Policy,
-        adapters: Mapping[str, Adapter],
-        source: CalibrationSet | None = None,
-        audited: AuditedLabels | None = None,
-    ) -> Plan:
-        """As `plan`, but it raises for a policy that cannot be kept, so that its asker hears."""
-        plan = self.plan(policy, adapters, source, audited)
+    def check(self, plan: Plan) -> Plan:
+        """Returns a plan, or raises if its policy cannot be kept, so that its asker hears why."""
+        policy = plan.policy
         if plan.policy_error:
             raise InvalidPolicy(plan.policy_error)
         if idle := sorted(set(policy.negate) - policy.coefficients.keys()):
