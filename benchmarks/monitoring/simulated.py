@@ -11,7 +11,7 @@ from trustlora.decision.decider import Decider
 from trustlora.decision.table import Table
 from trustlora.feedback import betting
 from trustlora.monitoring.baseline import Baseline
-from trustlora.monitoring.drift import LOW_SHARE, WINDOW, alarm_limit
+from trustlora.monitoring.drift import FEWEST_SCORES, LOW_SHARE, WINDOW, alarm_limit
 
 RUN_LENGTH = 100_000
 
@@ -30,7 +30,9 @@ def false_drift_alarms(population: Table, images: int, runs: int) -> float:
         baseline = Baseline.of(Decider(table, rule, rejects_all=True))
         scores = traffic[random.integers(len(traffic), size=RUN_LENGTH)]
         lows = np.cumsum(np.pad(baseline.percentiles(scores) < LOW_SHARE, (WINDOW, 0)))
-        alarms += (lows[WINDOW:] - lows[:-WINDOW]).max() >= alarm_limit(baseline.size)
+        counts, filled = lows[WINDOW:] - lows[:-WINDOW], np.arange(1, RUN_LENGTH + 1)
+        empty = np.maximum(WINDOW - filled, 0) * (filled >= FEWEST_SCORES)
+        alarms += (counts + LOW_SHARE * empty).max() >= alarm_limit(baseline.size)
     return alarms / runs
 
 

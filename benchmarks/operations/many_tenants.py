@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save
 
 from benchmarks.markdown import header, row
 from benchmarks.serving.servers import OURS, started
+from trustlora.model.manifest import read_manifest
 from trustlora.settings import starter_folder
 
 TENANTS = 10_000
@@ -28,7 +29,7 @@ def _timed(client: httpx.Client, what: str, method: str, path: str, **content: A
 
 
 def _upload(scale: float) -> dict[str, bytes]:
-    folder = starter_folder() / "adapters/semantic"
+    folder = starter_folder() / read_manifest(starter_folder()).adapters["semantic"]
     tensors = load_file(folder / "adapter_model.safetensors")
     weights = save({name: tensor * scale for name, tensor in tensors.items()})
     return {"config": (folder / "adapter_config.json").read_bytes(), "weights": weights}

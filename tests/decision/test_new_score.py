@@ -29,10 +29,10 @@ ENERGY = '''\
 from scipy.special import logsumexp
 
 from trustlora.decision.arrays import Floats
-from trustlora.decision.scores.base import Batch, Score
+from trustlora.decision.scores.base import ScoreInputs, Score
 
 
-def energy(batch: Batch[Floats]) -> Floats:
+def energy(batch: ScoreInputs[Floats]) -> Floats:
     return logsumexp(batch.logits, axis=1)
 
 

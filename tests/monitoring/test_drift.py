@@ -33,8 +33,14 @@ def test_the_alarm_first_goes_up_when_a_plain_moving_count_reaches_the_limit(see
     test, low = DriftTest(), np.random.default_rng(seed).random(1200) < rate
     counts = np.convolve(low, np.ones(WINDOW))[: len(low)]
     ever = np.logical_or.accumulate(feed(test, np.where(low, 0.1, 0.6)))
-    assert (ever == np.logical_or.accumulate(counts >= test.limit)).all()
+    empty = np.pad(np.arange(WINDOW - 100, 0, -1), (99, len(low) - WINDOW + 1))
+    assert (ever == np.logical_or.accumulate(counts + 0.2 * empty >= test.limit)).all()
     assert test.low == counts[-1]
+
+
+def test_a_gross_shift_raises_it_as_soon_as_there_are_100_images():
+    states = feed(DriftTest(), np.random.default_rng(0).random(300) / 4)
+    assert states.tolist() == [False] * 99 + [True] * 201
 
 
 def test_a_shift_raises_it_once_says_when_it_began_and_clears():
@@ -49,8 +55,8 @@ def test_a_shift_raises_it_once_says_when_it_began_and_clears():
 
 def test_scores_beside_a_thin_baseline_keep_its_limit_until_they_have_left():
     test, thin = DriftTest(), drift.alarm_limit(100)
-    for number in range(LIMIT + 10):
-        test.add(-1 - number, 0.1, 0, thin)
+    for number in range(WINDOW):
+        test.add(-1 - number, 0.1 if number >= WINDOW - LIMIT - 10 else 0.5, 0, thin)
     assert not feed(test, np.full(WINDOW - 200, 0.5)).any()
     feed(test, np.full(WINDOW, 0.5), first=1000)
     assert test.limit == LIMIT < thin

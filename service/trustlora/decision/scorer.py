@@ -9,7 +9,7 @@ import numpy as np
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.logistic import fit_logistic, log_odds
 from trustlora.decision.scores import SCORE_NAMES, ScoreName, get_score
-from trustlora.decision.scores.base import Batch
+from trustlora.decision.scores.base import ScoreInputs
 from trustlora.decision.scores.fused import usual_range, weaker_signal
 from trustlora.decision.signals import MSP_COLUMN, SIGNAL_COUNT, class_shapes, signals
 from trustlora.decision.traffic import Kind, Traffic
@@ -74,15 +74,15 @@ class Scorer:
         batch = self.batch(*outputs)
         return compute_score(name, batch), log_odds(batch.signals, self.unknown)
 
-    def batch(self, *outputs: Floats) -> Batch[Floats]:
+    def batch(self, *outputs: Floats) -> ScoreInputs[Floats]:
         """What a score reads, from the network's outputs."""
         logits, features, *others = (np.asarray(output, np.float64) for output in outputs)
         by_name = dict(zip(self.head_scores, others, strict=True))
         measured = signals(logits, features, self.means, self.directions)
-        return Batch(logits, features, by_name, measured, self)
+        return ScoreInputs(logits, features, by_name, measured, self)
 
 
-def compute_score(name: ScoreName, batch: Batch[Floats]) -> Floats:
+def compute_score(name: ScoreName, batch: ScoreInputs[Floats]) -> Floats:
     """`(n,)` values of one score, kept within the range that a threshold can have."""
     return get_score(name).compute(batch).clip(LOWEST_SCORE, HIGHEST_SCORE)
 

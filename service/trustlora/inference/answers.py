@@ -1,4 +1,4 @@
-"""The fields of an answer, and the one place that builds them from a request's arrays."""
+"""The fields of an answer, and how those that follow from a request's arrays are built."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -60,7 +60,16 @@ class DriftTest:
     @property
     def is_normal(self) -> bool:
         """Well under the limit, or an alarm near it would come and go with every image."""
-        return self.low <= (self.limit + LOW_SHARE * WINDOW) / 2
+        return self._low_when_full <= (self.limit + LOW_SHARE * WINDOW) / 2
+
+    @property
+    def _low_when_full(self) -> float:
+        """Counts the window's empty places as ordinary traffic, so a gross shift shows early.
+
+        They add no variance, so a window that is part full is the less likely to alarm falsely.
+        """
+        empty = WINDOW - len(self.window) if len(self.window) >= FEWEST_SCORES else 0
+        return self.low + LOW_SHARE * empty
 
     def add(
         self,
@@ -80,7 +89,7 @@ class DriftTest:
         self.low = self.window.count_under(LOW_SHARE)
         if self.alarm:
             self.alarm = not self.is_normal
-        elif self.low >= self.limit:
+        elif self._low_when_full >= self.limit:
             percentiles, times, *_ = self.window.columns()
             self.alarm, self.onset = True, float(times[last_rise(percentiles < LOW_SHARE)])
         return is_new

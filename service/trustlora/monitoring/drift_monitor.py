@@ -31,6 +31,7 @@ class Drift:
     low_scores: int
     """Those in calibration's lowest fifth."""
     low_score_limit: int
+    """For a full window. In one that is part full, a fifth of the empty places count as low."""
     distance: float | None
     estimated_accuracy: float | None
     expected_accuracy: float

@@ -1,4 +1,4 @@
-"""The interface of a score: a function from a `Batch` to one number for each image."""
+"""The interface of a score: a function from a `ScoreInputs` to one number for each image."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ Array = TypeVar("Array")
 
 
 @dataclass(frozen=True)
-class Batch(Generic[Array]):
+class ScoreInputs(Generic[Array]):
     """All that a score may read about `n` images, as NumPy arrays or as torch tensors.
 
     A score must not change them.
@@ -36,10 +36,10 @@ class Batch(Generic[Array]):
 class Score:
     """A way to rank answers. Higher means more reliable."""
 
-    compute: Callable[[Batch[Floats]], Floats]
+    compute: Callable[[ScoreInputs[Floats]], Floats]
     """Returns `(n,)` values, none NaN. Each depends on its own image alone, as a certificate
     assumes. It runs on every request that uses the score."""
-    differentiable: Callable[[Batch[Any]], Any] | None = None
+    differentiable: Callable[[ScoreInputs[Any]], Any] | None = None
     """The same on torch tensors, for `evaluate --perturb score`. This package does not import
     torch, so it is written with the tensors' own methods."""
     is_log_odds: bool = False
@@ -57,7 +57,7 @@ class Score:
 def head_score(name: ScoreName) -> Score:
     """A score that the head computes, since it needs more than logits and features."""
 
-    def read(batch: Batch[Array]) -> Array:
+    def read(batch: ScoreInputs[Array]) -> Array:
         return batch.head_scores[name]
 
     # These come from cosines, whose range is narrow.

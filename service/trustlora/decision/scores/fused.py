@@ -11,7 +11,7 @@ import numpy as np
 
 from trustlora.decision.arrays import Floats
 from trustlora.decision.logistic import log_odds
-from trustlora.decision.scores.base import Batch, Score
+from trustlora.decision.scores.base import Score, ScoreInputs
 from trustlora.decision.signals import DISTANCE_COLUMN, MSP_COLUMN
 
 # 0 would be their mean. A hard minimum did worse on held-out classes that both signals see faintly.
@@ -34,12 +34,12 @@ def weaker_signal(signals: Floats, usual: Floats) -> Floats:
     return -np.logaddexp(*(-_SHARPNESS * standard).T) / _SHARPNESS
 
 
-def fused(batch: Batch[Floats]) -> Floats:
+def fused(batch: ScoreInputs[Floats]) -> Floats:
     signals, fit = batch.signals, batch.scorer
     return log_odds(signals, fit.right) + fit.weaker * weaker_signal(signals, fit.usual)
 
 
-def fused_in_torch(batch: Batch[Any]) -> Any:
+def fused_in_torch(batch: ScoreInputs[Any]) -> Any:
     signals, fit = batch.signals, batch.scorer
     right, usual, weaker = map(signals.new_tensor, (fit.right, fit.usual, fit.weaker))
     pair = signals[:, [MSP_COLUMN, DISTANCE_COLUMN]] * signals.new_tensor([1, -1])
