@@ -29,7 +29,7 @@ ENERGY = '''\
 from scipy.special import logsumexp
 
 from trustlora.decision.arrays import Floats
-from trustlora.decision.scores.base import ScoreInputs, Score
+from trustlora.decision.scores.base import Score, ScoreInputs
 
 
 def energy(batch: ScoreInputs[Floats]) -> Floats:

@@ -126,7 +126,7 @@ def test_no_reply_is_certified_against_the_evidence_and_dry_runs_tell_the_truth(
                 if self.against_recalibration if is_on_labels else self.against_tables:
                     assert claim["calibration"] != "certified"
                     assert claim["warning"]
-                    seen.add(claim["warning"])
+                    seen.update([claim["warning"], claim["drift"] and "drift"])
                 elif not self.has_had_trouble:
                     assert claim["warning"] is None
                     seen.add(claim["calibration"])

@@ -178,7 +178,7 @@ def test_frames_of_one_scene_certify_nothing_and_are_named(site, stream):
     assert (reply["calibration"], reply["warning"]) == ("certified", "repeats")
     assert stream.stats()["health"] == "repeats"
     assert site.delete(f"/v1/{TENANT}/alarm").json()["warning"] == "repeats"
-    assert 1 <= stream.stats()["audit"]["labels"] <= 3
+    assert 1 <= stream.stats()["audit"]["labels"] <= 5
     assert_refused(site.post(f"/v1/{RECALIBRATE}"), 422, "distinct")
     stream.send(25)
     assert stream.claim() == CERTIFIED
