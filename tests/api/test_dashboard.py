@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import pictures
-from tests.support.running import assert_refused, eventually, run_cli, serving
+from tests.support import backbones, pictures
+from tests.support.running import assert_refused, bearer, eventually, run_cli, serving
 from tests.support.traffic import Stream
 from trustlora.model.manifest import read_manifest, write_manifest
 
@@ -51,6 +51,23 @@ def visit(browser):
     assert not problems
 
 
+def answer(page, button, *words):
+    """Presses a button of the dialog, which must say these words."""
+    dialog = page.get_by_role("dialog")
+    for word in words:
+        expect(dialog).to_contain_text(word)
+    dialog.get_by_role("button", name=button, exact=True).click()
+    expect(dialog).to_have_count(0)
+
+
+def upload(page, name, files):
+    page.locator("#upload-name").fill(name)
+    for part, content in files.items():
+        content = content[1] if isinstance(content, tuple) else content
+        page.set_input_files(f"[name={part}]", {"name": part, "mimeType": "", "buffer": content})
+    page.get_by_role("button", name="Upload", exact=True).click()
+
+
 def charted_rejections(page):
     ratios = page.evaluate("document.getElementById('rejection-chart').data?.[0].y ?? []")
     return [ratio for ratio in ratios if ratio is not None]
@@ -74,7 +91,7 @@ def test_moving_alpha_by_keyboard_is_previewed_then_followed_and_the_chart_rises
     image, _ = stream.picture(unknown=0)
     before = client.predict(image)
     assert before["alpha"] == 0.5
-    for _ in range(3):
+    for _ in range(4):
         page.keyboard.press("Tab")
     expect(page.get_by_role("button", name="Apply")).to_be_focused()
     page.keyboard.press("Enter")
@@ -119,7 +136,12 @@ def test_a_broken_promise_is_said_plainly_and_recalibrated_with_a_click(client, 
     stream.label(stream.send(1000, unknown=0.7))
     expect(page.locator("#audit")).to_contain_text("The 10% promise is broken")
     page.get_by_role("button", name="Recalibrate").click()
+    answer(page, "Cancel", "promise broken", "certified")
+    assert client.get("/v1/tenants/default").json()["calibrated_on"] == "model"
+    page.get_by_role("button", name="Recalibrate").click()
+    answer(page, "Recalibrate")
     expect(page.locator("#recalibration")).to_contain_text("(certified)")
+    expect(page.locator("#tenant-warning")).to_be_hidden()
     expect(page.locator("#audit")).to_contain_text("No verdict yet")
 
 
@@ -130,26 +152,173 @@ def test_adapters_are_negated_uploaded_and_rolled_back(client, visit, uploads):
         page.get_by_role("button", name="Negate semantic"),
         page.locator("#adapter-outcome"),
     )
-    for pressed, negated in (("true", ["semantic"]), ("false", [])):
+    for button, pressed, negated in (
+        ("Negate", "true", ["semantic"]),
+        ("Restore", "false", []),
+    ):
         negate.press("Space")
+        answer(page, button)
         expect(negate).to_have_attribute("aria-pressed", pressed)
         expect(negate).to_be_focused()
         assert client.get("/v1/tenants/default").json()["negate"] == negated
 
     page.get_by_text("Upload an adapter").click()
-    page.locator("#upload-name").fill("semantic")
-    for files, words in (({"config": b"{", "weights": b"?"}, "JSON"), (uploads[0], "version 2")):
-        for part, content in files.items():
-            content = content[1] if isinstance(content, tuple) else content
-            page.set_input_files(
-                f"[name={part}]", {"name": part, "mimeType": "", "buffer": content}
-            )
-        page.get_by_role("button", name="Upload", exact=True).click()
-        expect(outcome).to_contain_text(words)
-    page.on("dialog", lambda dialog: dialog.accept())
+    upload(page, "semantic", {"config": b"{", "weights": b"?"})
+    expect(outcome).to_contain_text("JSON")
+    upload(page, "night", uploads[1])
+    answer(page, "Upload", "No tenant is affected")
+    expect(outcome).to_contain_text("Name it in a policy's weights")
+    upload(page, "semantic", uploads[0])
+    answer(page, "Upload anyway", "no table", "Coverage unknown")
+    expect(outcome).to_contain_text("version 2")
     page.get_by_role("button", name="Roll back semantic").click()
+    answer(page, "Roll back", "for every tenant", "certified")
     expect(outcome).to_contain_text("back at version 1")
     assert client.get("/v1/adapters/semantic").json()["version"] == 1
+
+
+@pytest.mark.one_path
+def test_a_warning_shows_everywhere_until_a_person_ends_it(client, visit):
+    client.policy(audit_rate=1)
+    page, stream = visit(client), Stream(client)
+    expect(page.locator("#tenant-rows")).to_contain_text("certified")
+    stream.label(stream.send(120, unknown=0, confusing=0.45))
+    expect(page.locator("#tenant-rows")).to_contain_text("Promise brokenestimated")
+    page.get_by_role("link", name="default").click()
+    warning, trial = page.locator("#tenant-warning"), page.locator("#trial-result")
+    expect(warning).to_contain_text("no answer is certified. Recalibrate")
+    image, _ = stream.picture(unknown=0)
+    page.set_input_files("#trial-file", {"name": "a.png", "mimeType": "", "buffer": image})
+    expect(trial).to_contain_text("estimated, with no bound; promise broken")
+
+    page.get_by_label("On broken").select_option("reject")
+    expect(page.locator("#preview")).to_contain_text("Would accept 0.0%")
+    page.get_by_role("button", name="Apply").click()
+    expect(warning).to_contain_text("all are rejected")
+    expect(trial).to_contain_text("Rejected: broken")
+    stream.send(5, unknown=0)
+    expect(page.locator("#reasons")).to_contain_text("Promise was broken")
+
+    page.get_by_role("button", name="End alarms").click()
+    expect(page.get_by_role("button", name="Cancel")).to_be_focused()
+    page.keyboard.press("Escape")
+    expect(page.locator("#ending")).to_be_empty()
+    assert stream.claim() == ("estimated", "broken")
+    page.get_by_role("button", name="End alarms").click()
+    answer(page, "End alarms", "fixes nothing")
+    expect(warning).to_be_hidden()
+    expect(trial).to_contain_text("certified")
+    assert stream.claim() == ("certified", None)
+    expect(page.locator("#history-rows tr").first).to_contain_text("A person ended its alarms")
+
+    for _ in range(4):
+        client.predict(*[image] * 50)
+    expect(page.locator("#tenant-state")).to_contain_text("Repeated images")
+    expect(warning).to_contain_text("stuck camera")
+
+
+@pytest.mark.one_path
+def test_a_drift_alarm_shows_after_a_restart_and_ends_without_a_certificate(
+    model_folder, tmp_path, visit
+):
+    with serving(model_folder, tmp_path) as client:
+        client.policy(threshold=0.5)
+        Stream(client).send(250, unknown=0.9)
+    with serving(model_folder, tmp_path) as client:
+        page = visit(client, "#/tenants/default")
+        expect(page.locator("#drift")).to_contain_text("The alarm is from earlier images")
+        page.get_by_role("button", name="End alarms").click()
+        answer(page, "End alarms", "drift alarm")
+        expect(page.locator("#drift")).to_contain_text("Too few images")
+        page.close()
+
+
+@pytest.mark.one_path
+def test_a_policy_that_would_not_be_certified_is_applied_only_on_request(client, visit):
+    page = visit(client, "#/tenants/default")
+    page.get_by_role("slider").fill("0.6")
+    for button, alpha, words in (("Cancel", 0.5, "Would"), ("Apply anyway", 0.6, "Expected to")):
+        page.get_by_role("button", name="Apply").click()
+        answer(page, button, "would not be certified", "no table", "estimated")
+        expect(page.locator("#preview")).to_contain_text(f"{words} accept")
+        assert client.get("/v1/tenants/default").json()["alpha"] == alpha
+
+    page.get_by_role("button", name="Negate semantic").click()
+    expect(page.get_by_role("dialog")).to_be_visible()
+    page.evaluate("location.hash = '#/'")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    assert client.get("/v1/tenants/default").json()["negate"] == []
+
+
+@pytest.mark.one_path
+def test_changes_wait_for_their_tables_and_a_poor_adapter_shows_its_harm_first(
+    model_with_images, transformer, tmp_path, visit
+):
+    backbones.peft_adapter(transformer, poor := tmp_path / "poor", 9, strength=3)
+    with serving(model_with_images, tmp_path / "state") as client:
+        page = visit(client, "#/tenants/default")
+        page.get_by_text("Upload an adapter").click()
+        upload(page, "semantic", backbones.adapter_files(poor))
+        expect(page.get_by_role("dialog").locator("td").last).to_contain_text("0.0% accepted")
+        answer(page, "Cancel", "default would not be certified", "Upload anyway")
+        assert client.get("/v1/adapters/semantic").json()["version"] == 1
+
+        page.get_by_role("slider").fill("0.6")
+        page.get_by_role("button", name="Apply").click()
+        expect(page.locator("#history-rows tr")).to_have_count(2)
+        after = page.locator("#history-rows td[data-title=After] small").first
+        expect(after).to_have_text("certified")
+        page.close()
+
+
+@pytest.mark.one_path
+def test_no_other_mixs_coverage_is_shown_as_the_tenants(client, visit, uploads):
+    client.upload("semantic", uploads[0])
+    stream, page = Stream(client), visit(client)
+    stream.send(5)
+    assert client.get("/v1/tenants/default").json()["coverage_basis"] == "borrowed"
+    expect(page.locator("td[data-title=Rejected] small")).to_have_text("\N{EN DASH} expected")
+    page.get_by_role("link", name="default").click()
+    expect(page.locator("#preview")).to_contain_text("Coverage is unknown")
+    expect(page.locator("#figures")).to_contain_text("\N{EN DASH} expected")
+    expect(page.locator("#rejection-chart")).not_to_contain_text("Expected")
+    stream.send(50)
+    expect(page.locator("#preview")).to_contain_text("on its answers so far (no guarantee)")
+    expect(page.locator("#figures")).to_contain_text("\N{EN DASH} expected")
+
+
+@pytest.mark.one_path
+def test_long_lists_come_a_page_at_a_time(model_folder, tmp_path, visit, uploads):
+    with serving(model_folder, tmp_path) as client:
+        for number in range(20):
+            client.policy(f"t{number}")
+            client.upload(f"a{number:02}", uploads[0])
+            client.policy(coverage=(50 + number) / 100)
+        key = client.issue("default")
+        headers, path = bearer(key["key"]), "/v1/tenants/default"
+        client.patch(path, json={"alpha": 1}, headers=headers).raise_for_status()
+        client.policy(alpha=0.25)
+        client.upload("semantic", uploads[1])
+        page, asked = visit(client, "#/tenants/default"), []
+        page.on("request", lambda sent: asked.append(sent.url))
+        rows = page.locator("#history-rows tr")
+        expect(rows).to_have_count(10)
+        for words in ("semantic went from version 1 to 2", "certified", "Coverage unknown"):
+            expect(rows.first).to_contain_text(words)
+        expect(rows.nth(2)).to_contain_text(key["id"])
+        for button, revision in (("Older", 14), ("Older", 4), ("Newer", 14)):
+            page.get_by_role("button", name=button).click()
+            expect(rows.first.locator("th small")).to_have_text(f"Revision {revision}")
+
+        expect(page.locator("#adapters li")).to_have_count(20)
+        page.get_by_role("button", name="Next").click()
+        expect(page.locator("#adapters b")).to_have_text(["covariate", "semantic"])
+        expect(page.locator("#adapters li").last).to_contain_text("21 tenants")
+        page.get_by_role("button", name="Roll back semantic").click()
+        expect(page.get_by_role("dialog").locator("tbody tr")).to_have_count(6)
+        answer(page, "Cancel", "of 21 tenants")
+        assert all("limit=" in url for url in asked if "/history" in url or "/adapters?" in url)
+        page.close()
 
 
 def test_a_dropped_image_is_explained_and_markup_stays_text(model_folder, tmp_path, visit):
@@ -182,6 +351,8 @@ def test_a_dropped_image_is_explained_and_markup_stays_text(model_folder, tmp_pa
 
         page.set_input_files("#trial-file", {"name": MARKUP, "mimeType": "", "buffer": b"text"})
         expect(result).to_contain_text(f"{MARKUP}: ")
+        client.policy(accept_labels=[MARKUP], coverage=0.2)
+        expect(page.locator("#history-rows")).to_contain_text(MARKUP)
         assert page.locator("img[src=x], [onerror]").count() == 0
 
 

@@ -1,6 +1,7 @@
 // Negation for one tenant; upload and rollback for all.
 
-import { call, caller, tenantPath } from "./api.js";
+import { caller, tenantPath } from "./api.js";
+import { WAITING, change, report } from "./changes.js";
 import { byId, el, show, tell } from "./dom.js";
 import { plural } from "./format.js";
 
@@ -8,28 +9,24 @@ export function adaptersPanel(refresh) {
   const outcome = byId("adapter-outcome");
   let name;
 
-  async function act(request, describe) {
-    const asked = name;
-    tell(outcome, "", "Working…");
-    const [tone, text] = await request.then((reply) => ["good", describe(reply)], (error) => ["bad", error.message]);
-    if (asked === name) tell(outcome, tone, text);
-    refresh();
-  }
+  const act = (request, describe) => report(outcome, request, describe, WAITING).then(refresh);
 
   function negate(adapter, isNegated) {
-    const request = call(isNegated ? "DELETE" : "PUT", `${tenantPath(name)}/negate/${adapter.name}`);
+    const [method, verb] = isNegated ? ["DELETE", "Restore"] : ["PUT", "Negate"];
+    const request = change(method, `${tenantPath(name)}/negate/${adapter.name}`, { question: `${verb} ${adapter.name} for ${name}?`, verb });
     act(request, () => `${adapter.name} is ${isNegated ? "no longer" : "now"} negated.`);
   }
 
   function rollBack(adapter) {
-    if (!confirm(`Roll ${adapter.name} back for every tenant that uses it?`)) return;
-    act(call("POST", `adapters/${adapter.name}/rollback`), (reply) => `${reply.name} is back at version ${reply.version}.`);
+    const question = `Roll ${adapter.name} back for every tenant that uses it?`;
+    act(change("POST", `adapters/${adapter.name}/rollback`, { question, verb: "Roll back" }), (reply) => `${reply.name} is back at version ${reply.version}.`);
   }
 
   byId("upload").addEventListener("submit", (event) => {
     event.preventDefault();
-    const request = call("PUT", `adapters/${encodeURIComponent(byId("upload-name").value)}`, { body: new FormData(event.target) });
-    act(request, (reply) => `${reply.name} is at version ${reply.version}.${reply.used_by.length ? "" : " Name it in a policy's weights to use it."}`);
+    const [adapter, body] = [byId("upload-name").value, new FormData(event.target)];
+    const request = change("PUT", `adapters/${encodeURIComponent(adapter)}`, { body, question: `Upload ${adapter}?`, verb: "Upload" });
+    act(request, (reply) => `${reply.name} is at version ${reply.version}.${reply.tenants ? "" : " Name it in a policy's weights to use it."}`);
   });
 
   function item(tenant, adapter) {
@@ -39,7 +36,7 @@ export function adaptersPanel(refresh) {
     const hasPrevious = adapter.versions.some((each) => each.version === adapter.version && each.previous !== null);
     const button = (text, more) =>
       el("button", { type: "button", "data-key": `${text} ${adapter.name}`, "aria-label": `${text} ${adapter.name}`, ...more }, text);
-    const facts = `Version ${adapter.version}, ${weight === undefined ? "not in this mix" : `weight ${weight}`}${isAdmin ? `, ${plural(adapter.used_by.length, "tenant")}` : ""}`;
+    const facts = `Version ${adapter.version}, ${weight === undefined ? "not in this mix" : `weight ${weight}`}${isAdmin ? `, ${plural(adapter.tenants, "tenant")}` : ""}`;
     return el(
       "li",
       { class: "row split" },

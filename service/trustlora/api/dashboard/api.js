@@ -1,9 +1,10 @@
 // Calls to the service. Paths are relative, so the page also works behind a proxy's prefix.
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  /** `impact` comes with a write that was refused for want of a certificate. */
+  constructor(status, message, impact) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, impact });
   }
 }
 
@@ -33,6 +34,6 @@ export async function call(method, path, { json, body, revision } = {}) {
   } catch {
     throw new Refusal(response?.status ?? 0, "The service does not answer. Is it still running?");
   }
-  if (!response.ok) throw new Refusal(response.status, reply.error?.message ?? response.statusText);
+  if (!response.ok) throw new Refusal(response.status, reply.error?.message ?? response.statusText, reply.impact);
   return reply;
 }

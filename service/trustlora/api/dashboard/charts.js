@@ -1,9 +1,20 @@
 // Plotly reads some tags in its texts, so no label or other text of a user's may be passed to it.
 
 import { el, svg } from "./dom.js";
-import { budget, duration, percent } from "./format.js";
+import { budget, duration, expectedRejection, hasOwnTable, percent } from "./format.js";
 
 const FEWEST_PERIODS = 12;
+const ACTIONS = {
+  recalibrate: "recalibrated",
+  calibrate: "calibrated",
+  drop_calibration: "calibration dropped",
+  withdraw_recalibration: "recalibration withdrawn",
+  correct_labels: "labels corrected",
+  swap: "adapter swapped",
+  rollback: "adapter rolled back",
+  table: "new table",
+  end_alarm: "alarms ended",
+};
 
 /** Plotly needs plain colours, and the stylesheet's depend on the theme. */
 function colour(name, opacity = 1) {
@@ -52,7 +63,7 @@ function timeline({ series, step_seconds: step }) {
 }
 
 function describeChange({ action, changed }) {
-  if (action === "recalibrate") return "recalibrated";
+  if (action in ACTIONS) return ACTIONS[action];
   if ("alpha" in changed) return `α ${Number(changed.alpha)}`;
   if (changed.max_risk) return `max_risk ${budget(changed.max_risk)}`;
   return "negate" in changed ? "negation" : "policy";
@@ -75,10 +86,10 @@ export function rejectionChart(element, stats) {
   const tall = { yref: "paper", y0: 0, y1: 1, layer: "below" };
   const note = (x, y, text, tone) => ({ x, y, text, yref: "paper", xanchor: "left", yanchor: "top", showarrow: false, font: { color: colour(tone) } });
   const highest = Math.max(0.1, ...periods.flatMap((period) => [period.rejection_ratio, period.expected_rejection_ratio]));
-  const { rejection_ratio: seen, expected_rejection_ratio: expected } = stats.totals;
+  const [seen, expected] = [stats.totals.rejection_ratio, expectedRejection(stats)];
   draw(element, `Rejection rate over time: ${percent(seen)} in all, against ${percent(expected)} expected.`, [
     line("Rejected", "rejection_ratio", { color: colour("accent"), width: 2.2 }),
-    line("Expected", "expected_rejection_ratio", { color: colour("quiet"), width: 1.4, dash: "dash" }),
+    { ...line("Expected", "expected_rejection_ratio", { color: colour("quiet"), width: 1.4, dash: "dash" }), visible: hasOwnTable(stats.tenant) },
   ], {
     xaxis,
     yaxis: { tickformat: ".0%", hoverformat: ".1%", range: [0, Math.min(1.3 * highest, 1.15)] },

@@ -21,21 +21,39 @@ export function rule(tenant) {
 }
 
 export const STANDINGS = { certified: "certified", estimated: "estimated, with no bound", none: "no guarantee" };
+const WARNINGS = { broken: "Promise broken", drift: "Drift alarm", repeats: "Repeated images" };
+
+export const warningTone = (warning) => (warning === "repeats" ? "warn" : "bad");
+export const warningPill = (warning) => warning && pill(warningTone(warning), WARNINGS[warning]);
+export const standing = ({ calibration, warning }) =>
+  `${STANDINGS[calibration]}${warning ? `; ${WARNINGS[warning].toLowerCase()}` : ""}`;
+
+/** Null where the only figure to be had is from another mix's table. */
+export const ownCoverage = (tenant) => (["borrowed", "unknown"].includes(tenant.coverage_basis) ? null : tenant.expected_coverage);
+
+/** One side of a change's impact. */
+export function outlook(side) {
+  if (!side) return ABSENT;
+  const share = side.expected_coverage === null ? "Coverage unknown" : `${percent(side.expected_coverage)} accepted`;
+  return el("span", {}, share, el("small", {}, standing(side)));
+}
 
 /** False for a model that has seen no images, until the tenant is recalibrated. */
 const hasBaseline = ({ drift }) => drift.expected_accuracy > 0;
 
 export const expectedAccuracy = (summary) => (hasBaseline(summary) ? summary.drift.expected_accuracy : null);
 
+/** Without a table of its own, what the statistics call expected is from another mix's. */
+export const hasOwnTable = (tenant) => ["measured", "interpolated"].includes(tenant.coverage_basis);
+
 export function expectedRejection(summary) {
-  if (!hasBaseline(summary)) return null;
+  if (!hasBaseline(summary) || !hasOwnTable(summary.tenant)) return null;
   return summary.totals.expected_rejection_ratio ?? 1 - summary.tenant.expected_coverage;
 }
 
 export function healthPill({ health, drift }) {
   if (health === "uncalibrated") return pill("bad", "Rejecting everything");
-  if (health === "broken") return pill("bad", "Promise broken");
-  if (health === "drift") return pill("bad", "Drift alarm");
+  if (health !== "ok") return warningPill(health);
   if (!hasBaseline({ drift })) return pill("plain", "Nothing to compare with");
   return drift.images_needed ? pill("plain", "Too few images to judge") : pill("good", "No drift");
 }

@@ -3,7 +3,7 @@
 import { call, caller } from "./api.js";
 import { sparkline } from "./charts.js";
 import { byId, el, show } from "./dom.js";
-import { count, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule } from "./format.js";
+import { STANDINGS, count, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule, standing } from "./format.js";
 
 function row(summary) {
   const { tenant, totals, drift, audit } = summary;
@@ -18,7 +18,7 @@ function row(summary) {
       el("a", { href: `#/tenants/${tenant.name}`, "data-key": tenant.name }, tenant.name),
       el("small", {}, `α ${tenant.alpha}, ${rule(tenant)}`),
     ),
-    el("td", {}, healthPill(summary)),
+    el("td", {}, healthPill(summary), el("small", {}, summary.health === tenant.warning ? STANDINGS[tenant.calibration] : standing(tenant))),
     el("td", {}, sparkline(summary.rejection_ratios, expected)),
     cell("Rejected", percent(totals.rejection_ratio), `${percent(expected)} expected`),
     cell("Estimated accuracy", percent(drift.estimated_accuracy), `${percent(expectedAccuracy(summary))} expected`),

@@ -1,8 +1,9 @@
 // The policy form. An edit is previewed, and changes nothing until it is applied.
 
 import { call, tenantPath } from "./api.js";
+import { WAITING, change } from "./changes.js";
 import { byId, el, tell } from "./dom.js";
-import { STANDINGS, percent, rule } from "./format.js";
+import { ownCoverage, percent, rule, standing } from "./format.js";
 
 const PAUSE_MS = 120;
 
@@ -15,8 +16,8 @@ function parseShare(text) {
 }
 
 export function policyPanel(refresh) {
-  const inputs = { alpha: byId("alpha"), max_risk: byId("max-risk"), on_drift: byId("on-drift") };
-  const readers = { alpha: Number, max_risk: parseShare, on_drift: String };
+  const inputs = { alpha: byId("alpha"), max_risk: byId("max-risk"), on_drift: byId("on-drift"), on_broken: byId("on-broken") };
+  const readers = { alpha: Number, max_risk: parseShare, on_drift: String, on_broken: String };
   const edited = new Set();
   let name, tenant, timer;
   let latest = 0;
@@ -30,14 +31,19 @@ export function policyPanel(refresh) {
   }
 
   function expect(verb, plan, more = "") {
-    if (!plan.expected_coverage && plan.calibration === "none") {
+    if (ownCoverage(plan) === null) {
+      const why = plan.calibrating ? "until this mix's table is made" : "since this mix has no table";
+      return tell(byId("preview"), "warn", `Coverage is unknown ${why} (${standing(plan)}).`);
+    }
+    if (!plan.expected_coverage && plan.calibration === "none" && !plan.warning) {
       return tell(byId("preview"), "warn", "No calibration image would be accepted, or the model has none to go by.");
     }
-    const pending = plan.calibrating ? " Its exact table follows in the background." : "";
+    const pending = plan.calibrating ? " Its exact table is still to be made." : "";
     const isFromLabels = plan.calibrated_on === "feedback";
     const loses = tenant.calibrated_on === "feedback" && !isFromLabels ? " Your recalibration does not carry over to another α." : "";
-    const basis = `on ${isFromLabels ? "traffic like your labels'" : "the stated traffic"} (${STANDINGS[plan.calibration]})`;
-    tell(byId("preview"), loses && "warn", `${verb} `, el("b", {}, percent(plan.expected_coverage)), `${more}, ${basis}.${pending}${loses}`);
+    const traffic = plan.coverage_basis === "observed" ? "its answers so far" : isFromLabels ? "traffic like your labels'" : "the stated traffic";
+    const tone = loses || plan.warning ? "warn" : "";
+    tell(byId("preview"), tone, `${verb} `, el("b", {}, percent(plan.expected_coverage)), `${more}, on ${traffic} (${standing(plan)}).${pending}${loses}`);
   }
 
   function render(present) {
@@ -62,8 +68,9 @@ export function policyPanel(refresh) {
   async function preview() {
     const turn = ++latest;
     try {
-      const plan = await call("POST", `${tenantPath(name)}/preview`, { json: changes() });
-      if (turn === latest) expect("Would accept", plan, ` instead of ${percent(tenant.expected_coverage)}`);
+      const plan = await call("PATCH", `${tenantPath(name)}?dry_run=true`, { json: changes() });
+      const present = plan.impact[0].before.expected_coverage;
+      if (turn === latest) expect("Would accept", plan, present === null ? "" : ` instead of ${percent(present)}`);
     } catch (error) {
       if (turn === latest) tell(byId("preview"), "bad", error.message);
     }
@@ -91,7 +98,10 @@ export function policyPanel(refresh) {
     clearTimeout(timer);
     const turn = ++latest;
     try {
-      const applied = await call("PATCH", tenantPath(name), { json: changes(), revision: tenant.revision });
+      const content = { json: changes(), revision: tenant.revision };
+      tell(byId("preview"), "", WAITING);
+      const applied = await change("PATCH", tenantPath(name), { ...content, question: `Change ${name}'s policy?`, verb: "Apply", isPreviewed: true });
+      if (!applied) return turn === latest && preview();
       if (turn === latest) discardEdits();
       render(applied);
     } catch (error) {

@@ -3,11 +3,14 @@
 import { adaptersPanel } from "./adapters.js";
 import { call, caller, tenantPath } from "./api.js";
 import { latencyChart, rejectionChart, scoreChart } from "./charts.js";
+import { change, report } from "./changes.js";
 import { byId, el, meter, pill, show, tell } from "./dom.js";
-import { STANDINGS, count, duration, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule } from "./format.js";
+import { STANDINGS, count, duration, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule, standing, warningPill, warningTone } from "./format.js";
+import { historyRow } from "./history.js";
+import { pager } from "./pager.js";
 import { policyPanel } from "./policy.js";
 import { trialPanel } from "./trial.js";
-import { auditWords, driftWords } from "./verdicts.js";
+import { auditWords, driftWords, warningWords } from "./verdicts.js";
 
 const MOST_LABELS = 10;
 const REASONS = {
@@ -15,6 +18,7 @@ const REASONS = {
   uncertain: "Probably a mix-up",
   label: "Label is not accepted",
   drift: "Drift alarm was up",
+  broken: "Promise was broken",
   uncalibrated: "Policy cannot be kept",
 };
 
@@ -55,19 +59,21 @@ function labelsTable({ labels }) {
 
 export function tenantPage(refresh) {
   const [policy, adapters, trial] = [policyPanel(refresh), adaptersPanel(refresh), trialPanel()];
+  const adapterPages = pager("adapter-pages", 20, ["Previous", "Next"], refresh);
+  const historyPages = pager("history-pages", 10, ["Newer", "Older"], refresh);
   let name;
 
-  byId("recalibrate").addEventListener("click", async () => {
-    const [outcome, asked] = [byId("recalibration"), name];
-    tell(outcome, "", "Recalibrating…");
-    try {
-      const reply = await call("POST", `${tenantPath(asked)}/recalibrate`);
-      const result = `Set from ${plural(reply.labels_used, "label")}: expect ${percent(reply.expected_coverage)} accepted (${STANDINGS[reply.calibration]}).`;
-      if (asked === name) tell(outcome, "good", result);
-    } catch (error) {
-      if (asked === name) tell(outcome, "bad", error.message);
-    }
-    refresh();
+  byId("recalibrate").addEventListener("click", () => {
+    const asking = { question: `Recalibrate ${name} from its labels?`, words: "This uses the labels up.", verb: "Recalibrate" };
+    const describe = (reply) => `Set from ${plural(reply.labels_used, "label")}: expect ${percent(reply.expected_coverage)} accepted (${standing(reply)}).`;
+    report(byId("recalibration"), change("POST", `${tenantPath(name)}/recalibrate`, asking), describe).then(refresh);
+  });
+
+  byId("end-alarms").addEventListener("click", () => {
+    const words = "This sets aside the scores and labels so far, and fixes nothing. Do it only if their cause is gone. The history records your key.";
+    // It changes no table, and a tenant whose rule is never certified must be able to do it too.
+    const asking = { question: `End ${name}'s alarms?`, words, verb: "End alarms", waits: false };
+    report(byId("ending"), change("DELETE", `${tenantPath(name)}/alarm`, asking), () => null).then(refresh);
   });
 
   return {
@@ -75,13 +81,18 @@ export function tenantPage(refresh) {
 
     open(tenant) {
       name = tenant;
-      tell(byId("recalibration"), "");
-      for (const panel of [policy, adapters, trial]) panel.open(tenant);
+      for (const id of ["recalibration", "ending"]) tell(byId(id), "");
+      for (const panel of [policy, adapters, trial, adapterPages, historyPages]) panel.open(tenant);
     },
 
     async load(span) {
-      const [stats, list] = await Promise.all([call("GET", `${tenantPath(name)}/stats?span=${span}`), call("GET", "adapters")]);
-      return { ...stats, adapters: list.adapters };
+      const paths = [
+        `${tenantPath(name)}/stats?span=${span}`,
+        `adapters?${adapterPages.query()}`,
+        `${tenantPath(name)}/history?newest_first=true&${historyPages.query()}`,
+      ];
+      const [stats, adapterPage, historyPage] = await Promise.all(paths.map((path) => call("GET", path)));
+      return { ...stats, adapterPage, historyPage };
     },
 
     render(stats) {
@@ -90,12 +101,17 @@ export function tenantPage(refresh) {
       show(
         byId("tenant-state"),
         healthPill(stats),
-        stats.health === "broken" && stats.drift.alarm && pill("bad", "Drift alarm"),
+        stats.health === "uncalibrated" && warningPill(tenant.warning),
+        tenant.warning === "broken" && stats.drift.alarm && warningPill("drift"),
         tenant.calibrating && pill("warn", "Calibrating"),
         el("span", { class: "quiet" }, `α ${tenant.alpha}, ${rule(tenant)} (${STANDINGS[tenant.calibration]})`),
       );
       byId("tenant-problem").hidden = !stats.problem;
       show(byId("tenant-problem"), stats.problem);
+      Object.assign(byId("tenant-warning"), { hidden: !tenant.warning, className: `notice warning ${warningTone(tenant.warning)}` });
+      show(byId("warning-words"), tenant.warning && warningWords(stats));
+      // Repeats are no stored evidence: the warning goes when other images come.
+      byId("end-alarms").hidden = tenant.warning === "repeats";
       byId("tenant-empty").hidden = totals.accepted + totals.rejected > 0;
       show(byId("tenant-empty"), firstSteps(tenant.name, caller));
       show(byId("figures"), figures(stats));
@@ -107,7 +123,10 @@ export function tenantPage(refresh) {
       scoreChart(byId("score-chart"), stats);
       latencyChart(byId("latency-chart"), stats);
       policy.render(tenant);
-      adapters.render(tenant, stats.adapters);
+      adapters.render(tenant, stats.adapterPage.adapters);
+      adapterPages.render(stats.adapterPage);
+      show(byId("history-rows"), stats.historyPage.revisions.map(historyRow));
+      historyPages.render(stats.historyPage);
       trial.render(tenant);
     },
   };

@@ -2,14 +2,15 @@
 
 import { call, tenantPath } from "./api.js";
 import { byId, el, pill, show } from "./dom.js";
-import { percent } from "./format.js";
+import { percent, standing, warningPill } from "./format.js";
 
 const decision = ({ reason }) => (reason ? pill("warn", `Rejected: ${reason}`) : pill("good", "Accepted"));
 
 function explanation(fileName, { image, result, by_alpha: outcomes }) {
   const row = (outcome) => {
     const alpha = outcome.alpha === result.alpha ? el("b", {}, `${outcome.alpha} (now)`) : String(outcome.alpha);
-    const cells = [outcome.label, percent(outcome.confidence), decision(outcome)];
+    const differs = standing(outcome) !== standing(result) && el("small", {}, standing(outcome));
+    const cells = [outcome.label, percent(outcome.confidence), [decision(outcome), differs]];
     return el("tr", {}, el("th", { scope: "row" }, alpha), cells.map((cell) => el("td", {}, cell)));
   };
   const titles = ["α", "Label", "Confidence", "Decision"].map((title) => el("th", { scope: "col" }, title));
@@ -20,7 +21,8 @@ function explanation(fileName, { image, result, by_alpha: outcomes }) {
     el(
       "div",
       {},
-      el("p", { class: "row" }, el("span", { class: "lead" }, result.label), decision(result)),
+      el("p", { class: "row" }, el("span", { class: "lead" }, result.label), decision(result), warningPill(result.warning)),
+      el("p", { class: "quiet" }, `Standing: ${standing(result)}.`),
       el("table", {}, el("thead", {}, el("tr", {}, titles)), el("tbody", {}, outcomes.map(row))),
     ),
   );
@@ -63,7 +65,7 @@ export function trialPanel() {
       explain(undefined);
     },
     render(tenant) {
-      const present = `${tenant.revision} ${tenant.mix} ${tenant.calibrating}`;
+      const present = `${tenant.revision} ${tenant.mix} ${tenant.calibrating} ${standing(tenant)}`;
       if (file && present !== policy) explain(file);
       policy = present;
     },

@@ -1,39 +1,56 @@
-// Drift and the audited error, in plain words.
+// The warning, drift and the audited error, in plain words.
 
 import { el, meter } from "./dom.js";
-import { budget, count, percent, plural } from "./format.js";
+import { budget, count, ownCoverage, percent, plural } from "./format.js";
 
 const lead = (tone, text) => el("p", { class: `lead ${tone}` }, text);
 const say = (text) => el("p", {}, text);
 
-export function driftWords({ drift, tenant, scores }) {
+/** Why to doubt a tenant's answers, and what a person can do about it. */
+export function warningWords({ tenant, drift }) {
+  if (tenant.warning === "repeats") {
+    return "Most of the latest images are one picture. It counts once, so drift and errors could go unseen. Check for a stuck camera or a retry loop.";
+  }
+  const [evidence, cure] = {
+    broken: ["Audited labels show more errors than were promised", "Recalibrate from labels, and recheck what was accepted lately."],
+    drift: ["The traffic is harder than calibration", "Fix the source, and the alarm clears by itself. If the change is lasting, label audited answers and recalibrate."],
+  }[tenant.warning];
+  const rejects = (tenant.warning === "broken" && tenant.on_broken === "reject") || (drift.alarm && tenant.on_drift === "reject");
+  return `${evidence}, so no answer is certified${rejects ? " and all are rejected" : ""}. ${cure} Editing the policy does not erase the evidence.`;
+}
+
+export function driftWords({ drift, scores }) {
   if (!scores.edges.length) {
     return [lead("plain", "Nothing to compare with"), say("The model has seen no images. Label audited answers, and recalibrate.")];
+  }
+  if (drift.alarm && drift.images_needed) {
+    return [lead("bad", "The traffic was harder than calibration"), say("The alarm is from earlier images. It stays up until enough new ones look normal.")];
   }
   if (drift.images_needed) {
     return [
       lead("plain", "Too few images to judge"),
-      say(`It takes ${count(drift.images_needed)} more. Repeats of one image do not count, and a restart or a change of mix starts anew.`),
+      say(`It takes ${count(drift.images_needed)} more. Repeats of one image do not count, and a restart starts anew.`),
     ];
   }
   const tone = drift.alarm ? "bad" : "good";
   const evidence = `${percent(drift.low_scores / drift.images, 0)} of the last ${count(drift.images)} images have low scores, where 20% should.`;
-  const action = tenant.on_drift === "reject" ? "Everything goes to people until it clears." : "Answers are still accepted, but the promise may not hold.";
   const mmd = drift.trust_mmd === null ? "" : ` TRUST MMD: ${drift.trust_mmd.toFixed(2)}.`;
   const scale = Math.max(2 * drift.low_score_limit, drift.low_scores);
   return [
     lead(tone, drift.alarm ? "The traffic is harder than calibration" : "No sign of harder traffic"),
-    say(drift.alarm ? `${evidence} ${action} Fix the source, or label audited answers and recalibrate.` : evidence),
+    say(drift.alarm ? `${evidence} The alarm stays up until enough new ones look normal.` : evidence),
     meter([[drift.low_scores / scale, tone]], drift.low_score_limit / scale),
     el("small", {}, `${plural(drift.low_scores, "low score")}. The alarm goes up at ${drift.low_score_limit} in ${drift.window}.${mmd}`),
   ];
 }
 
 function stillNeeded(audit, tenant) {
-  if (!tenant.expected_coverage) return "Nothing is being accepted, so there is nothing to audit.";
+  const coverage = ownCoverage(tenant);
+  if (coverage === 0) return "Nothing is being accepted, so there is nothing to audit.";
   if (!tenant.audit_rate) return "No answer is being marked for audit. Raise audit_rate.";
   if (audit.labels_needed === null) return "At this error rate, even 5,000 labels would not settle it.";
-  const perAnswer = tenant.audit_rate * tenant.expected_coverage;
+  if (coverage === null) return `A verdict takes about ${count(audit.labels_needed)} more.`;
+  const perAnswer = tenant.audit_rate * coverage;
   const answers = Number((audit.labels_needed / perAnswer).toPrecision(2));
   return `A verdict takes about ${count(audit.labels_needed)} more, or ${count(Math.ceil(answers))} predictions at an audit rate of ${budget(tenant.audit_rate)}.`;
 }
@@ -41,7 +58,7 @@ function stillNeeded(audit, tenant) {
 export function auditWords({ audit, tenant }) {
   const promised = tenant.max_risk === null ? "" : budget(tenant.max_risk);
   const [tone, title] = {
-    broken: ["bad", `The ${promised} promise is broken`],
+    broken: ["bad", promised ? `The ${promised} promise is broken` : "An earlier promise was broken"],
     holds: ["good", `The ${promised} promise holds`],
     undecided: ["plain", "No verdict yet"],
     null: ["plain", "This policy promises no error rate"],
@@ -53,7 +70,7 @@ export function auditWords({ audit, tenant }) {
   ];
   if (audit.verdict === "undecided") sentences.push(stillNeeded(audit, tenant));
   if (audit.verdict === "broken") {
-    if (audit.accepted_error <= tenant.max_risk) sentences.push("The latest are much worse than that.");
+    if (audit.accepted_error <= tenant.max_risk) sentences.push("The verdict is from the latest of them, or from an earlier policy.");
     sentences.push("Recalibrate to get a threshold that fits this traffic.");
   }
   const words = [lead(tone, title), say(sentences.join(" "))];

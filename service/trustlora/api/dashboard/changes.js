@@ -1,0 +1,78 @@
+// Every write goes through here: its impact is shown first, and it waits for a certificate.
+
+import { call } from "./api.js";
+import { el, tell } from "./dom.js";
+import { count, outlook, plural } from "./format.js";
+
+const MOST_TENANTS = 6;
+export const WAITING = "Working… A new mix waits for its table, and nothing changes until then.";
+
+/** A lost certificate outweighs any loss of coverage. */
+function harm({ before, after }) {
+  const worth = (side) => 2 * (side?.calibration === "certified") + (side?.expected_coverage ?? 0);
+  return worth(before) - worth(after);
+}
+
+function impactTable(impact) {
+  if (!impact.length) return el("p", { class: "quiet" }, "No tenant is affected.");
+  const row = ({ tenant, before, after }) =>
+    el("tr", {}, el("th", { scope: "row" }, tenant), el("td", {}, outlook(before)), el("td", {}, outlook(after)));
+  const worst = impact.toSorted((one, other) => harm(other) - harm(one)).slice(0, MOST_TENANTS);
+  const titles = ["Tenant", "Now", "After"].map((title) => el("th", { scope: "col" }, title));
+  return [
+    el("table", { class: "ruled" }, el("thead", {}, el("tr", {}, titles)), el("tbody", {}, worst.map(row))),
+    impact.length > worst.length && el("small", {}, `The ${count(worst.length)} worst hit of ${plural(impact.length, "tenant")}.`),
+  ];
+}
+
+/** Resolves to whether the person agrees. Leaving the page declines. */
+function ask(question, words, impact, verb, tone) {
+  const buttons = [el("button", { value: "yes", class: `primary ${tone}` }, verb), el("button", { value: "", autofocus: "" }, "Cancel")];
+  const dialog = el(
+    "dialog",
+    { class: "card", "aria-label": question },
+    el("p", { class: "lead" }, question),
+    words && el("p", { class: tone && `notice ${tone}` }, words),
+    impactTable(impact),
+    el("form", { method: "dialog", class: "row" }, buttons),
+  );
+  const decline = () => dialog.close();
+  addEventListener("hashchange", decline);
+  document.body.appendChild(dialog).showModal();
+  return new Promise((resolve) => {
+    dialog.addEventListener("close", () => {
+      removeEventListener("hashchange", decline);
+      dialog.remove();
+      resolve(dialog.returnValue === "yes");
+    });
+  });
+}
+
+/**
+ * Resolves to the write's reply, or to null if the person declines it.
+ * With `isPreviewed` the caller has shown the impact, so only a refusal asks the question.
+ */
+export async function change(method, path, { question, verb, words = null, isPreviewed = false, waits = true, ...content }) {
+  const place = location.hash;
+  const send = (query) => call(method, `${path}?${new URLSearchParams(query)}`, content);
+  const agrees = (...parts) => place === location.hash && ask(question, ...parts);
+  const safely = waits ? { wait: "certified" } : {};
+  try {
+    if (!isPreviewed) {
+      const { impact } = await send({ ...safely, dry_run: true });
+      if (!(await agrees(words, impact, verb, ""))) return null;
+    }
+    return await send(safely);
+  } catch (error) {
+    if (!error.impact) throw error;
+    return (await agrees(error.message, error.impact, `${verb} anyway`, "bad")) ? send({}) : null;
+  }
+}
+
+/** Tells how a change is going, unless the person has left its page meanwhile. */
+export async function report(outcome, request, describe, meanwhile = "Working…") {
+  const place = location.hash;
+  tell(outcome, "", meanwhile);
+  const [tone, text] = await request.then((reply) => ["good", reply && describe(reply)], (error) => ["bad", error.message]);
+  if (place === location.hash) tell(outcome, tone, text);
+}
