@@ -5,7 +5,7 @@ groups:
         expr: max by (tenant) (trustlora_risk_alarm) == 1
         labels: {severity: critical}
         annotations:
-          summary: "Audited labels show that {{ $labels.tenant }} accepts more errors than its max_risk."
+          summary: "Audited labels show that {{ $labels.tenant }} accepts more errors than its max_risk. Its replies warn `broken`, and are not certified."
           action: "POST /v1/tenants/{{ $labels.tenant }}/recalibrate, and recheck what it accepted lately."
 
       - alert: TrustloraUncalibrated
@@ -21,14 +21,38 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.tenant }}'s images score lower than those that set its threshold."
-          action: "Look at what it rejects, and fix the source. If the change is lasting, raise audit_rate, send labels and recalibrate."
+          summary: "{{ $labels.tenant }}'s images score lower than those that set its threshold. Its replies are not certified."
+          action: "Look at what it rejects, and fix the source. If the change is lasting, raise audit_rate, send labels and recalibrate. If the cause is gone, DELETE /v1/tenants/{{ $labels.tenant }}/alarm."
+
+      # The other two warnings have the alerts above.
+      - alert: TrustloraRepeats
+        expr: max by (tenant) (trustlora_warning{warning="repeats"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} gets the same picture over and over, so drift and errors could go unseen."
+          action: "Check for a stuck camera, or a caller that retries in a loop."
+
+      # It resolves after an hour, since a tenant may do without a certificate on purpose.
+      - alert: TrustloraCertificateLost
+        expr: |
+          tenant:trustlora_certified:min == 0
+            and max_over_time(tenant:trustlora_certified:min[1h]) == 1
+            unless on (tenant) trustlora_warning{warning=~"broken|drift"}
+            unless on (tenant) trustlora_uncalibrated == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }}'s replies are no longer certified, though no alarm is up."
+          action: "Find the change in its history, and undo it if it was not meant. Send changes with ?wait=certified."
 
       # Covers what the drift alarm cannot see: a shift in labels, and shifts while it has no window.
+      # Rejections under an alarm, as with on_drift or on_broken, are left to that alarm's alert.
       - alert: TrustloraRejectionsHigh
         expr: |
           tenant:trustlora_rejection:ratio_rate5m > tenant:trustlora_expected_rejection:ratio + 0.15
             and tenant:trustlora_predictions:rate5m * 300 >= 100
+            unless on (tenant) trustlora_warning{warning=~"broken|drift"}
         for: 15m
         labels: {severity: warning}
         annotations:

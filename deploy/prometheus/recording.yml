@@ -13,6 +13,14 @@ groups:
       - record: tenant:trustlora_expected_rejection:ratio
         expr: avg by (tenant) (trustlora_expected_rejection_ratio)
 
+      # 1 only while the replies of every replica say `certified`.
+      - record: tenant:trustlora_certified:min
+        expr: min by (tenant) (trustlora_certified)
+
+      # Absent for a tenant whose replies give no warning.
+      - record: tenant_warning:trustlora_warning:max
+        expr: max by (tenant, warning) (trustlora_warning)
+
       # 0.2 without drift, at any α.
       - record: tenant:trustlora_low_scores:ratio_rate5m
         expr: |

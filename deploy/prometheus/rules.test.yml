@@ -63,6 +63,45 @@ tests:
               summary: high sends 50% of its images to people, far more than expected.
               action: Read the reasons on its dashboard page, and warn whoever handles the rejected images.
 
+  - name: Each cause of a lost certificate or a warning has one alert
+    interval: 1m
+    input_series:
+      - {series: 'up{job="trustlora"}', values: 1x70}
+      - {series: 'trustlora_certified{tenant="broken"}', values: 1 0x69}
+      - {series: 'trustlora_warning{tenant="broken", warning="broken"}', values: _ 1x69}
+      - {series: 'trustlora_risk_alarm{tenant="broken"}', values: 0 1x69}
+      - {series: 'trustlora_predictions_total{tenant="broken", decision="reject"}', values: 0+60x70}
+      - {series: 'trustlora_expected_rejection_ratio{tenant="broken"}', values: 0.1x70}
+      - {series: 'trustlora_certified{tenant="drift"}', values: 1 0x69}
+      - {series: 'trustlora_warning{tenant="drift", warning="drift"}', values: _ 1x69}
+      - {series: 'trustlora_drift_alarm{tenant="drift"}', values: 0 1x69}
+      - {series: 'trustlora_predictions_total{tenant="drift", decision="reject"}', values: 0+60x70}
+      - {series: 'trustlora_expected_rejection_ratio{tenant="drift"}', values: 0.1x70}
+      - {series: 'trustlora_certified{tenant="stuck"}', values: 1x70}
+      - {series: 'trustlora_warning{tenant="stuck", warning="repeats", instance="1"}', values: 1x30 stale}
+      - {series: 'trustlora_warning{tenant="stuck", warning="repeats", instance="2"}', values: 1x30 stale}
+      - {series: 'trustlora_certified{tenant="ruined"}', values: 1 0x69}
+      - {series: 'trustlora_uncalibrated{tenant="ruined"}', values: 0 1x69}
+      - {series: 'trustlora_certified{tenant="swapped", instance="1"}', values: 1 0x69}
+      - {series: 'trustlora_certified{tenant="swapped", instance="2"}', values: 1x70}
+      - {series: 'trustlora_uncalibrated{tenant="swapped"}', values: 0x70}
+      - {series: 'trustlora_certified{tenant="calibrating"}', values: 1 0x9 1x59}
+      - {series: 'trustlora_certified{tenant="never"}', values: 0x70}
+    promql_expr_test:
+      - expr: count by (alertname, tenant) (ALERTS{alertstate="firing"})
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="TrustloraPromiseBroken", tenant="broken"}', value: 1}
+          - {labels: '{alertname="TrustloraDrift", tenant="drift"}', value: 1}
+          - {labels: '{alertname="TrustloraRepeats", tenant="stuck"}', value: 1}
+          - {labels: '{alertname="TrustloraUncalibrated", tenant="ruined"}', value: 1}
+          - {labels: '{alertname="TrustloraCertificateLost", tenant="swapped"}', value: 1}
+      - expr: tenant_warning:trustlora_warning:max{tenant="stuck"}
+        eval_time: 25m
+        exp_samples: [{labels: 'tenant_warning:trustlora_warning:max{tenant="stuck", warning="repeats"}', value: 1}]
+      - {expr: 'ALERTS{tenant="calibrating", alertstate="firing"}', eval_time: 10m, exp_samples: []}
+      - {expr: 'ALERTS{tenant=~"stuck|swapped"}', eval_time: 65m, exp_samples: []}
+
   - name: It is down too when no replica is left to discover
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})

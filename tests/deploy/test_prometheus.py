@@ -91,6 +91,11 @@ def test_every_grafana_query_returns_data_and_a_drifting_tenant_alerts(client, p
         lambda: prometheus('ALERTS{alertname="TrustloraPromiseBroken", alertstate="firing"}')
     )
     assert not prometheus('ALERTS{tenant="default"}')
+    panels = {panel["title"]: panel["targets"][0]["expr"] for panel in DASHBOARD["panels"]}
+    for title, shop, default in (("Standing", "0", "1"), ("Warning", "3", "0")):
+        found = prometheus(panels[title].replace("$tenant", ".*"))
+        values = {series["metric"]["tenant"]: series["value"][1] for series in found}
+        assert values == {"shop": shop, "default": default}
     for alert in ALERTS:
         for name in re.findall(r"[\w:]*trustlora_[\w:]+", alert["expr"]):
             assert prometheus(name), name
