@@ -156,6 +156,9 @@ class Policy(_Reply):
 class ServiceError(Exception):
     """An error reply from the service. Failures of the network are httpx's own exceptions."""
 
+    impact: tuple[Impact, ...] = ()
+    """What a change that was refused as `not_certified` would have done."""
+
     def __init__(self, status: int, code: str, message: str, request_id: str | None) -> None:
         super().__init__(status, code, message, request_id)
         self.status, self.code, self.message, self.request_id = status, code, message, request_id
@@ -332,8 +335,11 @@ def _fields(response: httpx.Response) -> dict[str, Any]:
     if response.is_success:
         return response.json()
     try:
-        problem = Failure.model_validate_json(response.content).error
+        failure = Failure.model_validate_json(response.content)
     except ValueError:  # A proxy's page, say.
-        problem = Problem(code="http_error", message=response.text[:200] or response.reason_phrase)
-    request_id = response.headers.get("x-request-id")
-    raise ServiceError(response.status_code, problem.code, problem.message, request_id)
+        message = response.text[:200] or response.reason_phrase
+        failure = Failure(error=Problem(code="http_error", message=message))
+    problem, request_id = failure.error, response.headers.get("x-request-id")
+    error = ServiceError(response.status_code, problem.code, problem.message, request_id)
+    error.impact = tuple(map(Impact.model_validate, getattr(failure, "impact", ())))
+    raise error

@@ -89,6 +89,7 @@ def test_the_client_tries_a_change_and_waits_for_its_certificate(client, connect
         with pytest.raises(ServiceError, match="no table") as refused:
             own.update_policy(alpha=0.6, wait="certified")
         assert (refused.value.status, refused.value.code) == (409, "not_certified")
+        assert [own.after.calibration for own in refused.value.impact] == ["estimated"]
         assert own.policy() == before
 
         assert own.update_policy(alpha=1, wait="certified").impact == tried.impact
