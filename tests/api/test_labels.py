@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.pictures import samples
-from tests.support.running import assert_refused
+from tests.support.running import assert_refused, without_impact
 
 pytestmark = pytest.mark.on_ray
 IMAGES = samples(30)
@@ -34,7 +34,8 @@ def test_class_shares_move_the_expected_coverage_and_survive_a_patch(client):
     assert policy["expected_coverage"] == pytest.approx(0.9, abs=0.08)
     patched = client.patch("/v1/tenants/default", json={"traffic": {"corrupted": 0}}).json()
     assert patched["traffic"] == traffic | {"corrupted": 0}
-    assert client.put("/v1/tenants/default", json=patched).json() == patched
+    again = client.put("/v1/tenants/default", json=patched).json()
+    assert without_impact(again) == without_impact(patched)
     reset = client.patch("/v1/tenants/default", json={"traffic": {"classes": None}}).json()
     assert reset["traffic"] == {"corrupted": 0, "unknown": 0}
 

@@ -58,6 +58,7 @@ def test_tritonclient_gets_the_decisions_of_v1(client, standard):
         for name in names[3:5]:
             assert column(got, name) == pytest.approx([r[name] for r in results], abs=0.05)
         assert got.get_response()["id"] == "order-17"
+        assert expected.pop("warning", None) is None  # The protocol's parameters have no null.
         assert expected.items() <= got.get_response()["parameters"].items()
     items = [{"id": own, "label": None} for own in column(got, "id")]
     assert client.post("/v1/feedback", json={"items": items}).json()["recorded"] == len(IMAGES)

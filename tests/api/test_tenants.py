@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.support.pictures import samples
-from tests.support.running import assert_refused, serving
+from tests.support.running import assert_refused, serving, without_impact
 from trustlora.tenants.policy import Policy
 
 pytestmark = pytest.mark.on_ray
@@ -36,7 +36,7 @@ def test_patch_keeps_what_it_omits_and_null_resets(client):
 
 def test_a_reply_can_be_put_back_and_changing_nothing_makes_no_revision(client):
     reply = client.policy("shop", alpha=0.3, coverage=0.6)
-    assert client.put("/v1/tenants/shop", json=reply).json() == reply
+    assert without_impact(client.put("/v1/tenants/shop", json=reply).json()) == reply
 
 
 def test_a_change_applies_to_the_next_request_and_to_that_tenant_alone(client):
@@ -78,10 +78,10 @@ def test_between_tables_the_nearest_threshold_serves(client):
 def test_undoing_a_negation_restores_the_answers_exactly(client):
     client.policy(coverage=0.8)
     before = client.scores(*IMAGES)
-    negated = client.put(f"{DEFAULT}/negate/semantic").json()
+    negated = without_impact(client.put(f"{DEFAULT}/negate/semantic").json())
     assert negated["coefficients_in_use"] == {"covariate": 0.5, "semantic": -0.5}
     assert negated["calibration"] == "certified"
-    assert client.put(f"{DEFAULT}/negate/semantic").json() == negated
+    assert without_impact(client.put(f"{DEFAULT}/negate/semantic").json()) == negated
     assert client.scores(*IMAGES) != before
     assert client.delete(f"{DEFAULT}/negate/semantic").json()["negate"] == []
     assert client.scores(*IMAGES) == before
