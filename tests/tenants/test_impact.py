@@ -201,12 +201,20 @@ def test_every_write_honours_a_dry_run_or_refuses_it(client, uploads):
 
 
 @pytest.mark.parametrize(
-    "query", ["dryrun=true", "dry-run=1", "dryRun=true", "dry_run=", "dry_run=true&dry_run=false"]
+    "query", ["dryrun=true", "dry=1", "dryRun=true", "dry_run=", "dry_run=true&dry_run=false"]
 )
 def test_a_misspelt_dry_run_is_never_taken_for_a_real_write(client, query):
     client.policy("shop")
     assert_refused(client.delete(f"/v1/tenants/shop?{query}"), 422, "dry_run")
     assert client.get("/v1/tenants/shop").is_success
+
+
+def test_a_dry_run_in_the_body_is_refused(client):
+    client.policy("shop")
+    for method, path in (("PATCH", ""), ("DELETE", ""), ("PUT", "/negate/semantic")):
+        reply = client.request(method, f"/v1/tenants/shop{path}", json={"dry_run": True})
+        assert_refused(reply, 422, "in the URL")
+    assert client.get("/v1/tenants/shop").json()["revision"] == 1
 
 
 def test_a_misspelt_wait_is_never_taken_for_no_wait(client):

@@ -1,6 +1,7 @@
 """No reply says `certified` against the evidence: in one process, across restarts and replicas."""
 
 from datetime import UTC, datetime
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -220,7 +221,40 @@ def test_a_tighter_budget_is_not_certified_against_labels_that_disprove_it(clien
     careful = client.patch(f"/v1/{TENANT}?wait=certified", json={"max_risk": 0.08})
     assert_refused(careful, 409, "audited labels of default")
     assert client.policy(audit_rate=1, max_risk=0.08)["warning"] == "broken"
+    assert stream.claim(alpha=1) == BROKEN
+    assert client.policy(audit_rate=1, max_risk=0.08, alpha=0.75)["warning"] == "broken"
     assert client.policy(audit_rate=1, max_risk=0.4)["warning"] is None
+
+
+@pytest.mark.parametrize("recalibrates_first", [False, True])
+def test_a_recalibration_does_not_answer_later_errors_at_another_alpha(client, recalibrates_first):
+    client.policy(audit_rate=1)
+    stream, path = Stream(client), f"/v1/{RECALIBRATE}"
+    stream.label(stream.send(400))
+    if recalibrates_first:
+        client.post(path).raise_for_status()
+    stream.label(stream.send(120, unknown=0, confusing=0.6, alpha=0.75))
+    if not recalibrates_first:
+        assert_refused(client.post(path, params={"wait": "certified"}), 409, "audited labels")
+        client.post(path).raise_for_status()
+    assert (stream.claim(), stream.reply["calibrated_on"]) == (BROKEN, "feedback")
+    assert client.delete(f"/v1/{TENANT}/alarm").json()["calibration"] == "certified"
+
+
+def test_errors_under_a_borrowed_table_still_count_when_the_mix_gets_its_own(
+    model_with_images, uploads, tmp_path
+):
+    with serving(model_with_images, tmp_path) as client:
+        client.policy(audit_rate=1)
+        stream = Stream(client)
+        with mock.patch.object(client.service.calibrator, "_plans", list):  # No table is begun.
+            client.upload("semantic", uploads[0])
+            stream.label(stream.send(80, unknown=0, confusing=0.7))
+            assert stream.claim() == ("none", "broken")
+        assert client.settled()["warning"] == "broken"
+        assert stream.claim() == BROKEN
+        entry = client.get(f"/v1/{TENANT}/history").json()["revisions"][-1]
+        assert (entry["action"], entry["impact"]["before"]["calibration"]) == ("table", "none")
 
 
 def test_a_recalibration_on_labels_from_before_the_shift_ends_no_alarm(client):

@@ -8,12 +8,14 @@ from fastapi import Depends, Header, Query, Request, Response
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
+from trustlora.api.bodies import read_body
 from trustlora.api.middleware.limits import while_wanted
 from trustlora.app import Service
 from trustlora.errors import DeadlineExceeded, InvalidInput
 from trustlora.tenants.impact import TablesPending, TenantImpact, WriteContext
 
 _LOOK_SECONDS = 0.05
+_MOST_UNREAD_BYTES = 1 << 20
 _Result = TypeVar("_Result")
 
 
@@ -82,6 +84,8 @@ async def _write(
     if_match: Annotated[str | None, Header()] = None,
 ) -> Write:
     caller, tags = request.scope["caller"], None
+    if not (dry_run or request.scope["route"].openapi_extra):  # The route itself reads no body.
+        refuse_dry_run_in_body(b"dry_run" in await read_body(request, _MOST_UNREAD_BYTES, None))
     if if_match is not None:
         tags = [tag.strip().removeprefix("W/").strip('"') for tag in if_match.split(",")]
     context = WriteContext(caller.key_id, tags, caller.role == "admin", dry_run, wait is not None)
@@ -107,8 +111,13 @@ async def refuse_unheeded_dry_run(request: Request) -> None:
             raise InvalidInput("Nothing changed, since this route has no dry run. Leave it out.")
 
 
+def refuse_dry_run_in_body(is_there: bool) -> None:
+    if is_there:
+        raise InvalidInput("Nothing changed. dry_run goes in the URL, as ?dry_run=true.")
+
+
 def _is_like_dry_run(name: str) -> bool:
-    return "".join(filter(str.isalpha, name)).lower() == "dryrun"
+    return "".join(filter(str.isalpha, name)).lower() in ("dry", "dryrun")
 
 
 def only(*names: str) -> Any:

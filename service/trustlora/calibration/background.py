@@ -8,6 +8,7 @@ from typing import Protocol
 from trustlora.background import BackgroundLoop
 from trustlora.calibration.sets import CalibrationSet
 from trustlora.calibration.tables import make_table, run_in_batches
+from trustlora.decision.table import Table
 from trustlora.engine.jobs import Arrays
 from trustlora.errors import Overloaded, TrustLoraError, Unavailable
 from trustlora.images.preprocess import Pixels
@@ -48,8 +49,7 @@ class Calibrator:
     """Makes one table at a time, in the order in which they were first needed.
 
     Those for mixes in use go before those that were only requested. `plans` gives the plans in use.
-    `on_table` hears of each mix whose table has come or has turned out impossible, and whether this
-    replica was the first to store it.
+    `on_table` gets each table to store, or None for a mix whose table is there or is impossible.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Calibrator:
         model: Model,
         run: Callable[[Mix, list[Pixels]], Arrays],
         plans: Callable[[], Sequence[TableUser]],
-        on_table: Callable[[CalibrationSet, str, bool], None],
+        on_table: Callable[[CalibrationSet, str, Table | None], None],
         most_pending: int,
     ) -> None:
         self.loop = BackgroundLoop("calibrator", self._step, _LOOK_SECONDS)
@@ -118,9 +118,9 @@ class Calibrator:
         self._waiting = {key: wanted[key] for key in order if key in wanted}
 
     def _make(self, plan: TableUser) -> None:
-        is_first = False
+        table = None
         try:
-            is_first = _is_missing(plan) and self._add_table(plan)
+            table = self._table_of(plan) if _is_missing(plan) else None
         except _Abandoned:
             return
         except Unavailable:
@@ -129,9 +129,9 @@ class Calibrator:
             is_defect = not isinstance(error, TrustLoraError)
             _log.error("The mix %s gets no table: %s", plan.mix.id, error, exc_info=is_defect)
             plan.source.failed.add(plan.mix.id)
-        self._on_table(*_key(plan), is_first)
+        self._on_table(*_key(plan), table)
 
-    def _add_table(self, plan: TableUser) -> bool:
+    def _table_of(self, plan: TableUser) -> Table:
         def run(views: list[Pixels]) -> Arrays:
             if time.monotonic() - self._looked_at > _LOOK_SECONDS:
                 self._look()
@@ -142,8 +142,7 @@ class Calibrator:
         assert plan.source.images is not None
         with plan.source.images.open() as held_out:
             outputs = run_in_batches(run, held_out.views(), _SLICE)
-            table = make_table(self._model, plan.mix, plan.coefficients, held_out, outputs)
-        return plan.source.add(table)
+            return make_table(self._model, plan.mix, plan.coefficients, held_out, outputs)
 
 
 def _is_missing(plan: TableUser) -> bool:

@@ -2,46 +2,54 @@
 
 Labels belong to the tenant's traffic, so they outlast the policy that answered. They are read in
 two ways. As answered, each is held to the budget that was promised for it, whatever has changed
-since. And where their scores are on the plan's scale, they are judged again by its threshold and
-its budget, so that a new promise is not made against labels that already disprove it.
+since. And they are judged again by the plan's budget, so that a new promise is not made against
+labels that already disprove it: by its threshold where their scores are on its scale, and by their
+confidence, which means the same under every mix, where they are not.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 
 from trustlora.feedback import betting
 from trustlora.feedback.audit import Audit, summarise
-from trustlora.feedback.label_store import Labels, LabelStore, Run
-from trustlora.tenants.plan import TABLES, Plan, is_borrowed
+from trustlora.feedback.label_store import Kind, Labels, LabelStore, Run
+from trustlora.monitoring.onset import last_rise
+from trustlora.tenants.plan import TABLES, Plan, borrowed_reference, is_borrowed
 from trustlora.tenants.tenant import Tenant
 
 
 def is_broken(
-    store: LabelStore, tenant: str, plan: Plan, references: Iterable[str], since: float
+    store: LabelStore, tenant: str, plan: Plan, kinds: Collection[Kind], since: float
 ) -> bool:
     """Whether the labels of answers after `since` show a budget broken, in a way that concerns
-    this plan. `references` are those under which the tenant has labels."""
+    this plan. `kinds` are those of which the tenant has labels."""
     if _shows_broken(store.promised(tenant, plan.reference, since)):
         return True
-    if plan.threshold is not None and plan.policy.max_risk is not None:
-        passing = store.passing(tenant, plan, since)
-        budgets = np.full(len(passing.labels), plan.policy.max_risk)
-        if _shows_broken(Run(passing.labels.with_budgets(budgets), passing.earlier)):
-            return True
-    # A recalibration is newer evidence than the others. And errors under a borrowed table may be
-    # its mix's fault, which says nothing of the traffic.
-    for reference in () if plan.decider.audited else references:
-        if reference == plan.reference or is_borrowed(reference):
-            continue
-        if _shows_broken(run := store.promised(tenant, reference, since)):
-            # Labels that have come since may have taken its evidence back.
-            end, later = float(run.labels.issued_at[-1]), Labels.of([])
-            for newer in {plan.reference, TABLES}:
-                later = (later + store.promised(tenant, newer, end).labels).latest()
-            if _shows_broken(Run(run.labels + later, run.earlier)):
+    if plan.threshold is not None and (budget := plan.policy.max_risk) is not None:
+        runs = [store.passing(tenant, plan, since)]
+        if plan.reference == TABLES and any(scale != plan.scale for _, scale in kinds):
+            runs.append(store.confident(tenant, plan, budget, since))
+        for labels, earlier in runs:
+            if _shows_broken(Run(labels.with_budgets(np.full(len(labels), budget)), earlier)):
                 return True
-    return False
+    # Errors under a borrowed table may be its mix's fault, which says nothing of any other mix.
+    others = {reference for reference, _ in kinds if reference} - {plan.reference}
+    others -= {r for r in others if is_borrowed(r)} - {borrowed_reference(plan.mix)}
+    return any(_still_stands(store, tenant, plan, reference, since) for reference in others)
+
+
+def _still_stands(store: LabelStore, tenant: str, plan: Plan, reference: str, since: float) -> bool:
+    """Whether a budget was broken under another reference, with no newer evidence for this plan."""
+    if not _shows_broken(run := store.promised(tenant, reference, since)):
+        return False
+    onset = run.labels.issued_at[last_rise(run.labels.wrong)]
+    if plan.decider.audited and plan.decider.audited.mostly_since >= onset:
+        return False
+    end, later = float(run.labels.issued_at[-1]), Labels.of([])
+    for newer in {plan.reference, TABLES}:
+        later = (later + store.promised(tenant, newer, end).labels).latest()
+    return _shows_broken(Run(run.labels + later, run.earlier))
 
 
 def audit(store: LabelStore | None, tenant: Tenant) -> Audit:

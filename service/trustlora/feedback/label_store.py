@@ -14,7 +14,7 @@ from trustlora.feedback.audit import MOST_LABELS
 from trustlora.store.changes import announce
 from trustlora.store.database import Database, upsert
 from trustlora.store.tables import feedback
-from trustlora.tenants.plan import Plan
+from trustlora.tenants.plan import TABLES, Plan
 
 _COLUMNS = {
     "nonce": str,
@@ -33,6 +33,9 @@ _COLUMNS = {
 }
 _PASSED = or_(feedback.c.accepted, feedback.c.withheld)
 _Condition = ColumnElement[bool]
+
+Kind = tuple[str | None, str]
+"""A label's reference and scale. The reference is None if an earlier release stored it."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,7 @@ class LabelStore:
             if audited := [row["tenant"] for row in rows if row["audit"]]:
                 announce(connection, "labels", audited)
 
-    def kinds(self, tenant: str | None = None) -> dict[str, set[tuple[str | None, str]]]:
+    def kinds(self, tenant: str | None = None) -> dict[str, set[Kind]]:
         """The references and scales that one tenant has labels under, or that each has."""
         query = select(feedback.c.tenant, feedback.c.reference, feedback.c.scale).distinct()
         chosen = {} if tenant is None else {"tenant": tenant}
@@ -155,6 +158,14 @@ class LabelStore:
             chosen.append(feedback.c.predicted.in_(allowed))
         if labels := plan.decider.audited:
             chosen.append(feedback.c.issued_at >= labels.since if labels.since else _under(plan))
+        run = self._run(*_counting(tenant, since), *chosen)
+        return Run(run.labels.distinct(), run.earlier)
+
+    def confident(self, tenant: str, plan: Plan, max_risk: float, since: float) -> Run:
+        """The answers of any mix whose own confidence put each within a budget."""
+        chosen = [feedback.c.reference == TABLES, feedback.c.confidence >= 1 - max_risk]
+        if allowed := plan.decider.rule.accept_labels:
+            chosen.append(feedback.c.predicted.in_(allowed))
         run = self._run(*_counting(tenant, since), *chosen)
         return Run(run.labels.distinct(), run.earlier)
 

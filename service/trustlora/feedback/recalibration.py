@@ -84,7 +84,7 @@ class Recalibrator:
 
             cause = f"Its threshold was set from {len(distinct):,} audited labels."
             proposal = self._proposal(RECALIBRATE, cause, after, store, is_revision=True)
-            impact = self._tenants.commit(proposal, writer)
+            impact = self._tenants.commit(replace(proposal, is_cure=True), writer)
             edited = Edited(after if writer.dry_run else self._tenants.get(name), impact)
             oldest = datetime.fromtimestamp(audited.since, UTC)
             return Recalibration(edited, len(distinct), passed_over, oldest)

@@ -7,11 +7,11 @@ from trustlora.decision.audited import AuditedLabels
 from trustlora.errors import Unavailable
 from trustlora.feedback import evidence
 from trustlora.feedback.audit import Audit
-from trustlora.feedback.label_store import LabelStore
+from trustlora.feedback.label_store import Kind, LabelStore
 from trustlora.feedback.recalibration_store import RecalibrationStore
 from trustlora.feedback.response_rate import NO_SERIES, AuditCounter, AuditPlace
 from trustlora.store.database import Database
-from trustlora.tenants.plan import TABLES, Plan, is_borrowed
+from trustlora.tenants.plan import Plan, borrowed_reference, is_borrowed
 from trustlora.tenants.tenant import Tenant
 
 _MOST_VERDICTS = 256
@@ -20,11 +20,11 @@ _MOST_VERDICTS = 256
 class _Labelled:
     """What is known of one tenant's audited labels. It is replaced when more come."""
 
-    def __init__(self, kinds: set[tuple[str | None, str]]) -> None:
+    def __init__(self, kinds: set[Kind]) -> None:
+        self.kinds = kinds
         self.references = {reference for reference, _ in kinds}
-        """None among them stands for labels from a release that recorded no reference."""
         self.scales = {scale for _, scale in kinds}
-        self.verdicts: dict[tuple[str, str, float], bool] = {}
+        self.verdicts: dict[tuple[object, ...], bool] = {}
         self.audit: tuple[object, Audit] | None = None
         """With what it was worked out for."""
 
@@ -67,14 +67,15 @@ class FeedbackState:
         if not (known := self._labelled.get(tenant)):
             return False
         # Plans with no labels of their own share one verdict, so a hot swap reads nothing.
-        is_new_mix = is_borrowed(plan.reference) and plan.reference not in known.references
-        promise = plan.promise if plan.scale in known.scales else ""
-        key = TABLES if is_new_mix else plan.reference, promise, since
+        own = {plan.reference, borrowed_reference(plan.mix)} & known.references
+        promise = plan.promise if plan.scale in known.scales else plan.threshold is None
+        reference = None if is_borrowed(plan.reference) else plan.reference
+        rule = plan.policy.max_risk, plan.decider.rule.accept_labels
+        key = reference, frozenset(own), promise, *rule, since
         if (verdict := known.verdicts.get(key)) is None:
             if len(known.verdicts) >= _MOST_VERDICTS:
                 known.verdicts.clear()
-            references = filter(None, known.references)
-            verdict = evidence.is_broken(self.label_store, tenant, plan, references, since)
+            verdict = evidence.is_broken(self.label_store, tenant, plan, known.kinds, since)
             known.verdicts[key] = verdict
         return verdict
 

@@ -74,6 +74,8 @@ class Proposal:
     """Writes whatever else changes, in the transaction that writes the history."""
     apply: Callable[[], object] = lambda: None
     """Makes that other change in memory."""
+    is_cure: bool = False
+    """Whether it is meant to end any alarm, so that it falls short if one stays up."""
 
 
 class TablesPending(Exception):
@@ -107,6 +109,8 @@ def assess(
         changed = {name: (before, after) for name, (before, after) in pairs.items() if after}
         if waiting := [after.plan for _, after in changed.values() if after.plan.awaits_table]:
             raise TablesPending(proposal.subject, waiting)
+        if proposal.is_cure:
+            changed = {name: (None, after) for name, (_, after) in changed.items()}
         is_about = {name: proposal.subject == f"tenant {name}" for name in changed}
         if hurt := [name for name in changed if _falls_short(*changed[name], is_about[name])]:
             raise NotCertified(
@@ -123,9 +127,9 @@ def _falls_short(before: Tenant | None, after: Tenant, is_subject: bool) -> bool
 
     An alarm that was up already stops no change, since the change may be the cure.
     """
-    if before and before.standing.calibration == "certified":
+    if before is None or before.standing.calibration == "certified":
         return after.standing.calibration != "certified"
-    if is_subject or before is None or before.plan.calibration == "certified":
+    if is_subject or before.plan.calibration == "certified":
         return after.plan.calibration != "certified"
     return after.plan.threshold is None and before.plan.threshold is not None
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from trustlora.calibration.sets import CalibrationSet
 from trustlora.decision.audited import AuditedLabels
+from trustlora.decision.table import Table
 from trustlora.errors import Conflict, NotFound, StaleRevision, Unavailable, some
 from trustlora.lora.adapter import Adapter
 from trustlora.registry.runtime import ModelRuntime
@@ -205,10 +206,11 @@ class TenantManager:
         """Plans anew the tenants that use an adapter whose active version has changed."""
         self._publish(*self.propose_adapters(self.runtime.adapters.active).values())
 
-    def follow_table(self, source: CalibrationSet, mix: str, is_first: bool = False) -> None:
+    def follow_table(self, source: CalibrationSet, mix: str, made: Table | None = None) -> None:
         """Plans anew the tenants of a mix whose table has come or gone. Their revisions stay.
 
-        The replica that was first to store the table records in their histories what it did.
+        A table that was `made` here is stored under the lock, so that the follower cannot take it
+        up first. The replica that was first to store it records in their histories what it did.
         """
 
         def proposal() -> Proposal:
@@ -221,11 +223,11 @@ class TenantManager:
             return Proposal("table", "The exact table of its mix was made.", after, f"mix {mix}")
 
         self.planner.release_tables()
-        if is_first:
-            with suppress(Unavailable), self.writing():
-                self.commit(proposal(), WriteContext())
-                return
         with self.state_lock:
+            if made and source.add(made):
+                with suppress(Unavailable), self.writing():
+                    self.commit(proposal(), WriteContext())
+                    return
             self._publish(*filter(None, proposal().after.values()))
 
     def follow_stored_tables(self, images: str) -> None:

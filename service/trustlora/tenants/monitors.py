@@ -73,9 +73,7 @@ class TrafficMonitor:
         percentiles = window.observe(plan.baseline, pictures, scores, now)
         held = self.alarms.against(plan)
         if window.alarm and not held:
-            # A recalibration in force has a window of its own, which is the better judge of it.
-            exempt = (own.reference,) if own.decider.audited and not plan.decider.audited else ()
-            alarm = DriftAlarm(plan.reference, window.onset, now, exempt)
+            alarm = DriftAlarm(plan.reference, window.onset, now)
             self._change(lambda alarms: alarms.raised(alarm, plan))
             _log.warning("Tenant %s's drift alarm is up: its scores are too low.", self.tenant)
         elif held and not window.alarm and (was_up or window.is_normal_since(held.raised_at)):

@@ -35,6 +35,11 @@ def is_borrowed(reference: str) -> bool:
     return reference.startswith(_BORROWED)
 
 
+def borrowed_reference(mix: Mix) -> str:
+    """The reference of a mix's answers while it has no table of its own."""
+    return _BORROWED + short_digest(mix.id)
+
+
 def short_digest(*parts: object) -> str:
     """A digest of JSON values. Ids and stored labels hold these, so their inputs are fixed."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
@@ -176,7 +181,7 @@ class Planner:
         if audited:
             reference = _RECALIBRATED + audited.digest
         elif not (exact or self._is_on_the_dial(mix)):
-            standing, reference = "none", _BORROWED + _scale(mix, table, rule)
+            standing, reference = "none", borrowed_reference(mix)
         elif not exact and standing == "certified":
             standing = "estimated"
         in_use = policy.adapters_named.union(n for n, c in policy.coefficients.items() if c)

@@ -18,7 +18,13 @@ from trustlora.api.schemas import (
     set_etag,
 )
 from trustlora.api.stats_schemas import RecalibrationReply
-from trustlora.api.writes import DRY_RUN_OF_A_DELETION, TheWrite, Write, only
+from trustlora.api.writes import (
+    DRY_RUN_OF_A_DELETION,
+    TheWrite,
+    Write,
+    only,
+    refuse_dry_run_in_body,
+)
 from trustlora.tenants.edits import Edited
 from trustlora.tenants.policy import Policy
 
@@ -45,9 +51,10 @@ _POLICY_BODY = {
 
 async def _policy_fields(request: Request) -> dict[str, Any]:
     """The body's fields, less those that only replies have, so that a GET can be PUT back."""
-    return {
-        key: value for key, value in (await read_object(request)).items() if key not in _REPLY_ONLY
-    }
+    fields = await read_object(request)
+    if request.method != "POST" and "dry_run" not in request.query_params:
+        refuse_dry_run_in_body(bool(fields.get("dry_run")))
+    return {key: value for key, value in fields.items() if key not in _REPLY_ONLY}
 
 
 _Fields = Annotated[dict[str, Any], Depends(_policy_fields)]
