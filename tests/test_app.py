@@ -49,7 +49,7 @@ def test_on_another_model_a_promise_that_cannot_be_kept_rejects_everything(
             outcomes = {(r["decision"], r["reason"], r["threshold"]) for r in reply["results"]}
             assert outcomes == {("reject", "uncalibrated", None)}
             assert client.series()["trustlora_uncalibrated", tenant] == 1
-            assert f"Tenant {tenant} rejects everything" in caplog.text
+        assert "Every answer is rejected for needs-night, strict." in caplog.text
         assert client.predict(*IMAGES)["calibration"] == "estimated"
         assert "The upload night was for another model" in caplog.text
 

@@ -118,6 +118,7 @@ def test_an_oversized_upload_is_refused(model_folder, uploads, tmp_path):
         assert_refused(client.put("/v1/adapters/big", files=uploads[0]), 413, "--max-adapter-bytes")
 
 
+@pytest.mark.one_path
 def test_200_swaps_and_100_refused_uploads_leave_nothing_behind(model_folder, uploads, tmp_path):
     def alive():
         gc.collect()

@@ -14,6 +14,9 @@ from tests.support.running import assert_refused, bearer, eventually, run_cli, s
 from tests.support.traffic import Stream
 from trustlora.model.manifest import read_manifest, write_manifest
 
+# A browser adds nothing to what the other tests show of a front end, and it is slow.
+pytestmark = pytest.mark.one_path
+
 MARKUP = "<img src=x onerror=alert(1)><b>x"
 QUIET = [
     f"--disable-{name}"
@@ -177,7 +180,6 @@ def test_adapters_are_negated_uploaded_and_rolled_back(client, visit, uploads):
     assert client.get("/v1/adapters/semantic").json()["version"] == 1
 
 
-@pytest.mark.one_path
 def test_a_warning_shows_everywhere_until_a_person_ends_it(client, visit):
     client.policy(audit_rate=1)
     page, stream = visit(client), Stream(client)
@@ -217,7 +219,6 @@ def test_a_warning_shows_everywhere_until_a_person_ends_it(client, visit):
     expect(warning).to_contain_text("stuck camera")
 
 
-@pytest.mark.one_path
 def test_a_drift_alarm_shows_after_a_restart_and_ends_without_a_certificate(
     model_folder, tmp_path, visit
 ):
@@ -233,7 +234,6 @@ def test_a_drift_alarm_shows_after_a_restart_and_ends_without_a_certificate(
         page.close()
 
 
-@pytest.mark.one_path
 def test_a_policy_that_would_not_be_certified_is_applied_only_on_request(client, visit):
     page = visit(client, "#/tenants/default")
     page.get_by_role("slider").fill("0.6")
@@ -250,7 +250,6 @@ def test_a_policy_that_would_not_be_certified_is_applied_only_on_request(client,
     assert client.get("/v1/tenants/default").json()["negate"] == []
 
 
-@pytest.mark.one_path
 def test_changes_wait_for_their_tables_and_a_poor_adapter_shows_its_harm_first(
     model_with_images, transformer, tmp_path, visit
 ):
@@ -271,7 +270,6 @@ def test_changes_wait_for_their_tables_and_a_poor_adapter_shows_its_harm_first(
         page.close()
 
 
-@pytest.mark.one_path
 def test_no_other_mixs_coverage_is_shown_as_the_tenants(client, visit, uploads):
     client.upload("semantic", uploads[0])
     stream, page = Stream(client), visit(client)
@@ -287,7 +285,6 @@ def test_no_other_mixs_coverage_is_shown_as_the_tenants(client, visit, uploads):
     expect(page.locator("#figures")).to_contain_text("\N{EN DASH} expected")
 
 
-@pytest.mark.one_path
 def test_long_lists_come_a_page_at_a_time(model_folder, tmp_path, visit, uploads):
     with serving(model_folder, tmp_path) as client:
         for number in range(20):

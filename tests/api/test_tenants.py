@@ -148,6 +148,7 @@ shares = st.dictionaries(st.sampled_from(["corrupted", "unknown", "semantic"]), 
 values = st.none() | st.booleans() | numbers | shares | st.text(max_size=4) | st.just(["semantic"])
 
 
+@pytest.mark.one_replica
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
 @given(st.dictionaries(st.sampled_from(list(Policy.model_fields)), values, max_size=2))
 def test_any_change_is_refused_whole_or_leaves_a_tenant_that_answers(client, changes):

@@ -50,7 +50,7 @@ def test_a_heads_scores_are_the_references(request, model, name, device, options
     engine = engine_for(replace(model, network=network, adapters={}), **options)
     for way in ("per_row", "merged"):
         engine.choice = replace(engine.choice, costs=COSTS[way])
-        found = np.column_stack(engine.launch(mixes, list(PIXELS))().arrays[2:])
+        found = np.column_stack(engine.launch(mixes, list(PIXELS))().arrays[2:-1])
         np.testing.assert_allclose(found, expected[..., 0], atol=tolerance)
 
 

@@ -116,6 +116,7 @@ def test_a_restore_beside_a_service_gets_none_of_its_writes(model_folder, file, 
         assert "Another trustlora" in run_cli(*restore).err
         shutil.rmtree(file.parent)
         assert run_cli(*restore).code == 0
+        eventually(lambda: "was replaced" in client.put("/v1/tenants/lost", json={}).text)
         assert_is_down(client, "trustlora.db was replaced")
     assert tenants_in(file) == {"default", "early"}
 

@@ -22,7 +22,7 @@ from trustlora.cli.options import (
     option,
 )
 from trustlora.cli.output import progress_bars, say
-from trustlora.errors import Conflict, InvalidInput, NotFound
+from trustlora.errors import Conflict, InvalidInput, InvalidModel, NotFound
 from trustlora.settings import COMMAND_SETTINGS
 
 if TYPE_CHECKING:
@@ -156,7 +156,16 @@ def _give(
 
     own = CalibrationSet("tenant", {table.mix: table for table in tables})
     writer = WriteContext(dry_run=dry_run, must_certify=wait is not None)
-    with build_service(COMMAND_SETTINGS, model, database) as service:
+    with ExitStack() as stack:
+        try:
+            service = stack.enter_context(build_service(COMMAND_SETTINGS, model, database))
+        except InvalidModel:  # This command is the cure, so it must not be stopped.
+            if dry_run or wait:
+                raise
+            store()
+            return say(
+                f"{name} has its new tables. Stored ones were damaged: run `trustlora check`."
+            )
         before = service.tenants.get(name)
         say(f"Before, {name}: {describe_tenant(before)}")
         after, _ = service.editor.give_calibration(name, own, store, writer)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from trustlora.decision.scorer import Scorer
 from trustlora.decision.scores import ScoreName, get_score
-from trustlora.decision.scores.base import Batch
+from trustlora.decision.scores.base import ScoreInputs
 from trustlora.errors import InvalidInput
 
 
@@ -25,7 +25,7 @@ def differentiable_score(scorer: Scorer, name: ScoreName) -> Callable[..., Tenso
         by_name = dict(zip(scorer.head_scores, others, strict=True))
         shapes = map(logits.new_tensor, (scorer.means, scorer.directions))
         return in_torch(
-            Batch(logits, features, by_name, _signals(logits, features, *shapes), scorer)
+            ScoreInputs(logits, features, by_name, _signals(logits, features, *shapes), scorer)
         )
 
     return score

@@ -13,7 +13,7 @@ _CAPACITY = 500
 # In levels of 255: the noise of a view's pixel that is allowed for, and a flicker of the exposure.
 _NOISE = 6
 _FLICKER = 3
-_LEAST_NOISE = 1.2
+_LEAST_NOISE = 0.7
 # Noise is spread evenly, so no cell differs by much more than the rest. A changed part does.
 _MOST_DEVIATIONS = 4.5
 _LEAST_GAP = 2.5

@@ -70,14 +70,16 @@ class ModelRuntime:
 
     def run_in_background(self, mix: Mix, views: list[Pixels], *, trust: bool = False) -> Arrays:
         """Runs calibration views behind tenants' jobs, and waits for their outputs."""
-        pixels = list(map(self.preprocessing.enlarge, views))
-        arrays = self.submit(None, mix, pixels, trust=trust).result().complete_arrays()
-        return arrays if trust else arrays[:-1]  # Without the thumbnails.
+        return self._run_views(None, mix, views, trust)
 
     def _run_now(self, mix: Mix, views: list[Pixels], *, trust: bool = False) -> Arrays:
         """Runs a few views in a turn of their own, since a start or a request waits for them."""
+        return self._run_views(_SERVICE, mix, views, trust)
+
+    def _run_views(self, tenant: str | None, mix: Mix, views: list[Pixels], trust: bool) -> Arrays:
         pixels = list(map(self.preprocessing.enlarge, views))
-        return self.submit(_SERVICE, mix, pixels, trust=trust).result().complete_arrays()
+        arrays = self.submit(tenant, mix, pixels, trust=trust).result().complete_arrays()
+        return arrays if trust else arrays[:-1]  # Without the thumbnails.
 
     def _mix(self, coefficients: Mapping[str, float]) -> Mix | None:
         adapters = self.adapters.active

@@ -54,7 +54,8 @@ class Alarms:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
         drift = (own | {"cleared_for": tuple(own["cleared_for"])} for own in content["drift"])
-        return cls(**content | {"drift": tuple(DriftAlarm(**own) for own in drift)})
+        alarms = tuple(DriftAlarm(**own) for own in drift)
+        return cls(alarms, content["ended_at"], content["normal_at"])
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
