@@ -140,6 +140,7 @@ def test_200_swaps_and_100_refused_uploads_leave_nothing_behind(model_folder, up
         assert (alive() <= before).all()
 
 
+@pytest.mark.one_path
 def test_under_load_every_answer_matches_the_mix_that_it_names(
     client, model_folder, uploads, tmp_path
 ):

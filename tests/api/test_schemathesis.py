@@ -14,6 +14,8 @@ from schemathesis.specs.openapi.checks import (
 
 from tests.support.running import ADMIN_KEY, bearer, serving
 
+pytestmark = pytest.mark.one_path
+
 CHECKS = [
     *(not_a_server_error, status_code_conformance),
     *(content_type_conformance, response_schema_conformance),

@@ -54,7 +54,7 @@ def test_v2_gives_the_standing_the_warning_and_the_reason(client, cause, calibra
         cause(client)
         assert claim() == (calibration, warning, "" if cause is repeats else warning)
         client.delete("/v1/tenants/default/alarm").raise_for_status()
-        assert claim() == ("certified", "", "")
+        assert claim() == ("certified", "repeats" if cause is repeats else "", "")
 
 
 @pytest.mark.one_path
@@ -66,13 +66,11 @@ def test_the_client_gives_the_warning_and_ends_it(client, connect, cause, calibr
         for reply in (own.predict(IMAGE), own.policy(), own.update_policy(max_risk=0.099)):
             assert (reply.calibration, reply.warning) == (calibration, cause.__name__)
         (impact,) = own.end_alarm().impact
-        assert (impact.before.warning, impact.after.warning) == (cause.__name__, None)
+        left = "repeats" if cause is repeats else None  # That is no alarm, so it cannot be ended.
+        assert (impact.before.warning, impact.after.warning) == (cause.__name__, left)
         reply = own.predict(IMAGE)
-        assert (reply.calibration, reply.warning, reply.calibrated_on) == (
-            "certified",
-            None,
-            "model",
-        )
+        assert (reply.calibration, reply.warning) == ("certified", left)
+        assert reply.calibrated_on == "model"
 
 
 @pytest.mark.one_path

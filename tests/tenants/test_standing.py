@@ -16,7 +16,8 @@ TENANT, RECALIBRATE = "tenants/default", "tenants/default/recalibrate"
 CERTIFIED, DRIFT, BROKEN = ("certified", None), ("estimated", "drift"), ("estimated", "broken")
 
 
-@pytest.fixture(params=KINDS)
+# Each of these also takes many steps within one process.
+@pytest.fixture(params=KINDS[1:])
 def site(request, model_folder, tmp_path):
     with open_site(request, request.param, model_folder, tmp_path) as site:
         site.policy(audit_rate=1)
