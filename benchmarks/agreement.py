@@ -23,6 +23,7 @@ from trustlora.calibration.tables import run_in_batches
 from trustlora.engine.cost_model import CostModel, PassCost
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.images.decode import decode
+from trustlora.registry.startup import StandIn
 from trustlora.settings import Settings
 from trustlora.store.copies import scratch_copy
 from trustlora.tenants.plan import Plan, Planner
@@ -59,11 +60,11 @@ def answers(
     pools: Pools, plan: Plan, files: list[bytes], is_merged: bool, settings: Settings
 ) -> list:
     """Labels and scores, by the path that requests take."""
-    with scratch_copy(None) as database, build_service(settings, pools.model, database) as service:
-        executor, found = service.runtime.executor, []
+    with scratch_copy(None) as database, build_service(settings, database, StandIn()) as service:
+        executor, found = service.runtime.engine.executor, []
         costs = CostModel(PassCost(1, 1), None if is_merged else PassCost(0, 0))
         executor.choice = replace(executor.choice, costs=costs)
-        executor.cache.merge_now(executor.network, plan.mix)
+        executor.cache.merge_now(executor.network, plan.mix.with_task_delta(pools.model.task_delta))
         for start in range(0, len(files), 64):
             work = service.pipeline.classify(service.runtime, "t", plan, files[start : start + 64])
             found.append(asyncio.run(work).decisions)

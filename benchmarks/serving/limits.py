@@ -44,11 +44,13 @@ class Limits:
         self._model = load_model(folder, pick_device("auto"))
         self._choice = choose_backend(
             self._model,
+            self._model.network,
             Settings(
                 backend=served["backend"],
                 precision=served["precision"],
                 max_batch_size=served["limits"]["max_batch_size"],
             ),
+            Lanes.of(self._model.network.device),
         )
         self._steps, self._files = self._model.manifest.preprocessing, itertools.cycle(files)
         self._lanes = Lanes.of(self._model.network.device)

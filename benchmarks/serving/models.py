@@ -14,7 +14,7 @@ from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.backbone import Backbone
 from trustlora.model.fingerprints import Fingerprints
-from trustlora.model.folder import Model, base_digest, save_weights
+from trustlora.model.folder import Model, save_weights
 from trustlora.model.heads import Head
 from trustlora.model.manifest import BackboneReference, Defaults, Manifest, write_manifest
 from trustlora.model.network import Network
@@ -69,9 +69,8 @@ def _write(folder: Path, backbone: Backbone, size: int) -> None:
         tables=["to come"],
         defaults=Defaults(max_risk=0.99),
     )
-    digest = base_digest(source.digest(), Adapter({}), head, steps)
-    model = Model(folder, manifest, Network(backbone, head, steps), digest, adapters, {})
-    save_weights(model, Adapter({}))
+    model = Model.unsaved(folder, manifest, Network(backbone, head, steps), Adapter({}), adapters)
+    save_weights(model)
 
     random, views, rows = np.random.default_rng(0), ViewFile.temporary(1), np.arange(1200)
     for _ in rows:
@@ -81,7 +80,7 @@ def _write(folder: Path, backbone: Backbone, size: int) -> None:
         known, Examples.ungrouped(views, rows[1000:], np.full(200, -1)), 0, real=True
     )
     outputs = tuple(random.normal(size=(len(held_out), n)) for n in (CLASSES, head.in_features))
-    mix = Mix.of(digest, adapters, coefficients(0.5))
+    mix = Mix.of(model.digest, adapters, coefficients(0.5))
     tables = {"alpha-0.50": make_table(model, mix, coefficients(0.5), held_out, outputs)}
     none = np.zeros(0, np.int64)
     write_manifest(

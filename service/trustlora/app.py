@@ -15,16 +15,20 @@ from trustlora.errors import Unavailable
 from trustlora.feedback.labels import LabelRecorder
 from trustlora.feedback.prediction_ids import PredictionIdSigner
 from trustlora.feedback.recalibration import Recalibrator
+from trustlora.feedback.shadow_store import ShadowStore
 from trustlora.feedback.state import FeedbackState
 from trustlora.inference.decoder import DecoderPool
 from trustlora.inference.pipeline import InferencePipeline
-from trustlora.model.folder import Model, load_model
+from trustlora.inference.shadow import ShadowRunner
 from trustlora.model.network import pick_device
 from trustlora.monitoring.activity import ActivityLog
 from trustlora.monitoring.metrics import Metrics
+from trustlora.registry.engines import EnginePool
 from trustlora.registry.runtime import ModelRuntime
+from trustlora.registry.startup import StandIn, adopt_folder, stand_in
+from trustlora.registry.versions import ModelRegistry
 from trustlora.retention import prune
-from trustlora.settings import DEFAULT_TENANT, Settings
+from trustlora.settings import DEFAULT_MODEL, DEFAULT_TENANT, Settings
 from trustlora.stats.gauges import TenantGauges
 from trustlora.stats.reader import StatsReader
 from trustlora.store.access import AccessStore
@@ -35,17 +39,18 @@ from trustlora.store.location import locate
 from trustlora.store.opening import open_database
 from trustlora.store.secrets import shared_secret
 from trustlora.store.tenants import TenantStore
-from trustlora.tenants.adapters import AdapterManager
 from trustlora.tenants.admission import AdmissionController
 from trustlora.tenants.edits import TenantEditor
 from trustlora.tenants.keys import KeyManager
 from trustlora.tenants.manager import TenantManager
+from trustlora.tenants.models import ModelManager
 from trustlora.tenants.monitors import TenantMonitors
 from trustlora.tenants.replication import Replication
 from trustlora.tenants.tuning import Tuner
 
 _PROBE_SECONDS = 0.25
 _ALARM_SECONDS = 0.5
+_VERSION_SECONDS = 1
 _RETENTION_SECONDS = 3600
 
 _log = logging.getLogger(__name__)
@@ -59,14 +64,15 @@ class Service:
     database: Database
     metrics: Metrics
     scheduler: Scheduler
-    runtime: ModelRuntime
+    registry: ModelRegistry
     replication: Replication
     tenants: TenantManager
     editor: TenantEditor
-    adapters: AdapterManager
+    models: ModelManager
     keys: KeyManager
     admission: AdmissionController
     pipeline: InferencePipeline
+    shadow: ShadowRunner
     calibrator: Calibrator
     tuner: Tuner
     feedback: FeedbackState
@@ -76,25 +82,43 @@ class Service:
     draining: threading.Event = field(default_factory=threading.Event)
     """Set once it has been told to stop, so that load balancers turn elsewhere."""
 
+    @property
+    def runtime(self) -> ModelRuntime:
+        """The live version of `default`, or that of `--model` if the live one cannot be loaded."""
+        catalog, registry = self.registry.catalog, self.registry
+        live = None if registry.is_folder_alone else registry.opened(catalog.version(DEFAULT_MODEL))
+        return live or registry.folder
+
 
 @contextmanager
-def build_service(settings: Settings, model: Model, database: Database) -> Iterator[Service]:
-    """The service with no background work, which is how commands use it. It changes no tenant."""
+def build_service(
+    settings: Settings, database: Database, alone: StandIn | None = None
+) -> Iterator[Service]:
+    """The service with no background work, which is how commands use it. It changes no tenant.
+
+    It stores `settings.model` as a version of `default`, unless that is to serve `alone`.
+    """
     with ExitStack() as stack:
         metrics = Metrics()
         # First, so that no change falls between reading the state and following it.
         replication = Replication(database, metrics)
-        scheduler = Scheduler(Lanes.of(model.network.device), settings, metrics)
+        device = pick_device(settings.device)
+        scheduler = Scheduler(Lanes.of(device), settings, metrics)
         stack.callback(scheduler.close)
         decoder = stack.enter_context(closing(DecoderPool(settings)))
-        runtime = ModelRuntime(model, database, scheduler, settings, metrics)
-        stack.callback(runtime.close)
+        pool = EnginePool(device, scheduler, settings, metrics)
+        registry = ModelRegistry(database, pool, replication.state_lock, settings, metrics)
+        stack.callback(registry.close)
+        if alone:
+            stand_in(registry, settings.model, alone)
+        else:
+            adopt_folder(registry, settings.model, replication.writing)
 
-        feedback = FeedbackState(database, model.digest)
+        feedback = FeedbackState(database)
         activity = ActivityLog(ActivityStore(database))
         tenants = TenantManager(
             store=TenantStore(database),
-            runtime=runtime,
+            registry=registry,
             feedback=feedback,
             monitors=TenantMonitors(AlarmStore(database), activity, metrics, replication.writing),
             replication=replication,
@@ -103,14 +127,15 @@ def build_service(settings: Settings, model: Model, database: Database) -> Itera
         recalibrator = Recalibrator(tenants, feedback)
         keys = KeyManager(AccessStore(database), tenants)
         admission = AdmissionController(settings, keys.rate_limit)
-        signer = PredictionIdSigner(shared_secret(database, "prediction ids"), model.digest)
+        signer = PredictionIdSigner(shared_secret(database, "prediction ids"))
         calibrator = Calibrator(
-            model=model,
-            run=runtime.run_in_background,
+            maker_of=registry.owner_of,
             plans=tenants.plans,
             on_table=tenants.follow_table,
             most_pending=settings.max_pending_tables,
         )
+        shadows = ShadowStore(database)
+        shadow = ShadowRunner(tenants, admission, decoder, calibrator, shadows, metrics)
         metrics.registry.register(TenantGauges(tenants, feedback))
         metrics.queue_images.set_function(lambda: admission.queue.total)
         metrics.trust_queue_images.set_function(lambda: admission.trust_queue.total)
@@ -121,14 +146,15 @@ def build_service(settings: Settings, model: Model, database: Database) -> Itera
             database=database,
             metrics=metrics,
             scheduler=scheduler,
-            runtime=runtime,
+            registry=registry,
             replication=replication,
             tenants=tenants,
             editor=editor,
-            adapters=AdapterManager(tenants),
+            models=ModelManager(tenants, settings),
             keys=keys,
             admission=admission,
-            pipeline=InferencePipeline(tenants, admission, decoder, feedback, signer),
+            pipeline=InferencePipeline(tenants, admission, decoder, feedback, signer, shadow),
+            shadow=shadow,
             calibrator=calibrator,
             tuner=Tuner(tenants, editor, calibrator),
             feedback=feedback,
@@ -144,23 +170,27 @@ def open_service(settings: Settings) -> Iterator[Service]:
     with ExitStack() as stack:
         location = locate(settings.state_dir, settings.database_url)
         database = stack.enter_context(open_database(location))
-        model = load_model(settings.model, pick_device(settings.device))
-        service = stack.enter_context(build_service(settings, model, database))
+        service = stack.enter_context(build_service(settings, database))
         tenants = service.tenants
-        for notice in service.runtime.notices():
+        for notice in service.models.notices():
             _log.warning("%s", notice)
         tenants.start()
         # So that the first caller does not pay for the merge and torch's lazy set-up.
-        service.runtime.runs_finitely(tenants.get(DEFAULT_TENANT).plan.mix)
+        default = tenants.get(DEFAULT_TENANT)
+        default.runtime.load().result().runs_finitely(default.plan.mix)
+        service.registry.pool.is_serving = True
 
         stack.enter_context(BackgroundLoop("database", database.probe, _PROBE_SECONDS))
         stack.enter_context(tenants.monitors.activity.flushing())
         stack.enter_context(service.calibrator.loop)
+        stack.enter_context(service.shadow.loop)
+        stack.enter_context(BackgroundLoop("versions", service.models.tend, _VERSION_SECONDS))
         following = service.replication.following(
             {
                 # First, so that a deleted tenant's key never reaches a new one of the same name.
                 "access": service.keys.follow,
-                "adapter": service.adapters.follow,
+                "model": service.models.follow,
+                "adapter": tenants.follow_adapter,
                 "tables": tenants.follow_stored_tables,
                 "tenant": tenants.follow,
                 "labels": service.labels.follow,

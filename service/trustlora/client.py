@@ -3,14 +3,19 @@
 import asyncio
 import os
 import random
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import ExitStack
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import IO, Any, Generic, Literal, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 from pydantic import BaseModel, ConfigDict
+
+from trustlora.model.archive import pack
 
 __all__ = [
     "Answer",
@@ -98,7 +103,9 @@ class Prediction(_Reply):
     calibration: str
     drift: bool
     results: list[Answer | Failure]
-    # A service of an earlier release sends neither.
+    # A service of an earlier release sends none of these.
+    model: str | None = None
+    version: int | None = None
     warning: str | None = None
     calibrated_on: str | None = None
 
@@ -149,8 +156,46 @@ class Policy(_Reply):
     expected_coverage: float
     coverage_basis: str | None = None
     warning: str | None = None
+    model: str | None = None
+    serving_version: int | None = None
     impact: list[Impact] = []
     """In the reply to a write."""
+
+
+class Version(_Reply):
+    """One version of a model."""
+
+    version: int
+    digest: str
+    labels: list[str]
+    created_at: datetime
+
+
+class Model(_Reply):
+    """A model: its versions, and the number of the live one."""
+
+    name: str
+    live: int
+    versions: list[Version]
+
+
+class Upload(_Reply):
+    """The reply to `push`: the new version, and the model's live one."""
+
+    name: str
+    version: int
+    live: int
+    same_as: int | None
+
+
+class Switch(_Reply):
+    """The reply to `promote` and `rollback`. `hurt` names the tenants that lose by it."""
+
+    name: str
+    live: int
+    previous: int
+    impact: list[Impact]
+    hurt: list[str]
 
 
 class ServiceError(Exception):
@@ -158,6 +203,8 @@ class ServiceError(Exception):
 
     impact: tuple[Impact, ...] = ()
     """What a change that was refused as `not_certified` would have done."""
+    hurt: tuple[str, ...] = ()
+    """The tenants for whose sake it was refused."""
 
     def __init__(self, status: int, code: str, message: str, request_id: str | None) -> None:
         super().__init__(status, code, message, request_id)
@@ -218,6 +265,31 @@ class Client(_BaseClient[httpx.Client]):
         """Sets aside the evidence behind the tenant's `warning`."""
         return Policy(**self._call("DELETE", f"{self._policy_path()}/alarm"))
 
+    def models(self) -> list[Model]:
+        """Every model. Like the four methods below, it needs the admin key."""
+        return [Model(**fields) for fields in self._call("GET", "v1/models")["models"]]
+
+    def push(self, folder: str | os.PathLike[str], name: str = "default") -> Upload:
+        """Uploads a model folder, or a zip of one, as the model's next version."""
+        with _archive(Path(folder)) as file:
+            return Upload(**self._call("PUT", _model_path(name), **_upload(file, _Body(file))))
+
+    def compare(self, name: str, version: int, tenant: str | None = None) -> dict[str, Any]:
+        """A version beside the one that serves a tenant, on the pictures that both have seen."""
+        query = {"version": version, "tenant": tenant or self._tenant or "default"}
+        return self._call("GET", f"{_model_path(name)}/compare", params=query)
+
+    def promote(
+        self, name: str, version: int, *, force: bool = False, dry_run: bool = False
+    ) -> Switch:
+        """Makes a version live. Without `force` it is refused if it would hurt a tenant."""
+        content = _switch({"version": version, "force": force}, dry_run)
+        return Switch(**self._call("POST", f"{_model_path(name)}/promote", **content))
+
+    def rollback(self, name: str, *, dry_run: bool = False) -> Switch:
+        """Makes the version that was live before live again."""
+        return Switch(**self._call("POST", f"{_model_path(name)}/rollback", **_switch({}, dry_run)))
+
     def close(self) -> None:
         self._http.close()
 
@@ -267,6 +339,28 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
     async def end_alarm(self) -> Policy:
         return Policy(**await self._call("DELETE", f"{await self._policy_path()}/alarm"))
 
+    async def models(self) -> list[Model]:
+        return [Model(**fields) for fields in (await self._call("GET", "v1/models"))["models"]]
+
+    async def push(self, folder: str | os.PathLike[str], name: str = "default") -> Upload:
+        with await asyncio.to_thread(_archive, Path(folder)) as file:
+            content = _upload(file, _AsyncBody(file))
+            return Upload(**await self._call("PUT", _model_path(name), **content))
+
+    async def compare(self, name: str, version: int, tenant: str | None = None) -> dict[str, Any]:
+        query = {"version": version, "tenant": tenant or self._tenant or "default"}
+        return await self._call("GET", f"{_model_path(name)}/compare", params=query)
+
+    async def promote(
+        self, name: str, version: int, *, force: bool = False, dry_run: bool = False
+    ) -> Switch:
+        content = _switch({"version": version, "force": force}, dry_run)
+        return Switch(**await self._call("POST", f"{_model_path(name)}/promote", **content))
+
+    async def rollback(self, name: str, *, dry_run: bool = False) -> Switch:
+        content = _switch({}, dry_run)
+        return Switch(**await self._call("POST", f"{_model_path(name)}/rollback", **content))
+
     async def close(self) -> None:
         await self._http.aclose()
 
@@ -297,6 +391,52 @@ def _headers(key: str | None, tenant: str | None) -> dict[bytes, bytes]:
 
 def _path_of(tenant: str) -> str:
     return f"v1/tenants/{quote(tenant, safe='')}"
+
+
+def _model_path(name: str) -> str:
+    return f"v1/models/{quote(name, safe='')}"
+
+
+def _archive(path: Path) -> IO[bytes]:
+    if path.is_file():
+        return path.open("rb")
+    with ExitStack() as on_failure:
+        pack(path, file := on_failure.enter_context(tempfile.TemporaryFile()))
+        on_failure.pop_all()
+    return file
+
+
+class _Body:
+    """A file as a request's body. It starts afresh at each retry."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def __iter__(self) -> Iterator[bytes]:
+        self._file.seek(0)
+        return iter(lambda: self._file.read(1 << 20), b"")
+
+
+class _AsyncBody:
+    """As `_Body`. httpx tells the two apart by the way in which they iterate."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._body = _Body(file)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        chunks = iter(self._body)
+        while chunk := await asyncio.to_thread(next, chunks, b""):
+            yield chunk
+
+
+def _upload(file: IO[bytes], body: _Body | _AsyncBody) -> dict[str, Any]:
+    headers = {"Content-Type": "application/zip", "Content-Length": str(file.seek(0, os.SEEK_END))}
+    return {"content": body, "headers": headers, "timeout": None}
+
+
+def _switch(fields: Mapping[str, Any], dry_run: bool) -> dict[str, Any]:
+    # Loading and tables can take minutes, and the service has a deadline of its own.
+    return _write(fields, dry_run, None) | {"timeout": None}
 
 
 def _prediction(
@@ -342,4 +482,5 @@ def _fields(response: httpx.Response) -> dict[str, Any]:
     problem, request_id = failure.error, response.headers.get("x-request-id")
     error = ServiceError(response.status_code, problem.code, problem.message, request_id)
     error.impact = tuple(map(Impact.model_validate, getattr(failure, "impact", ())))
+    error.hurt = tuple(getattr(failure, "hurt", ()))
     raise error

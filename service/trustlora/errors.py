@@ -68,7 +68,7 @@ class ForeignId(InvalidId):
 
 
 class StaleId(InvalidId):
-    """A prediction id whose model or tenant is gone."""
+    """A prediction id whose tenant is gone, or whose model the database has never seen."""
 
     code = "stale_id"
 

@@ -23,7 +23,9 @@ def prune(
     with tenants.writing():
         if days := settings.keep_labels_days:
             # Their labels are the evidence against them, or come back if a recalibration is undone.
-            sparing = [t.name for t in tenants.all() if t.is_broken or t.basis[1] is not None]
+            sparing = [
+                t.name for t in tenants.all() if t.is_broken or feedback.recalibrations.get(t.name)
+            ]
             labels = feedback.label_store.prune(now - days * _DAY, sparing)
         if days := settings.keep_history_days:
             entries = tenants.store.prune(datetime.fromtimestamp(max(now - days * _DAY, 0), UTC))
@@ -33,7 +35,8 @@ def prune(
             in_use = {(source.images.name, mix) for source, mix in used if source.images}
             unused = find_unused_tables(database, in_use, now, now - days * _DAY)
             for images, mixes in unused.items():
-                tenants.runtime.calibrations.store.delete_tables(images, mixes)
+                tenants.registry.folder.calibrations.store.delete_tables(images, mixes)
                 tables += len(mixes)
+        tenants.registry.files.sweep()
     if labels or entries or tables:
         _log.info("Deleted %d labels, %d history entries and %d tables.", labels, entries, tables)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-DEFAULT_TENANT = "default"
+DEFAULT_TENANT = DEFAULT_MODEL = "default"
 MIB = 1 << 20
 MAX_IMAGE_PIXELS = 120_000_000
 
@@ -72,6 +72,9 @@ class Settings(BaseSettings):
     max_request_images: PositiveInt = 64
     max_request_bytes: PositiveInt = 128 * MIB
     max_adapter_bytes: PositiveInt = 256 * MIB
+    max_model_bytes: PositiveInt = 2048 * MIB
+    max_models: PositiveInt = 100
+    max_loaded_versions: PositiveInt = 16
     max_tenants: PositiveInt = 10_000
     max_buffered_bytes: PositiveInt = 1024 * MIB
     max_decoding_pixels: PositiveInt = 200_000_000
@@ -86,6 +89,7 @@ class Settings(BaseSettings):
     body_timeout: _Positive = 30
     request_timeout: _Positive = 300
     worker_timeout: _Positive = 60
+    unload_seconds: _Positive = 600
     drain_seconds: int = Field(2, ge=0, le=3600)
 
     @field_validator("admin_key", "metrics_key")

@@ -13,7 +13,7 @@ from safetensors.numpy import load, save
 
 from tests.support.pictures import samples
 from tests.support.running import eventually, serving
-from trustlora.calibration.held_out_file import open_held_out
+from trustlora.calibration.held_out_file import open_held_out, open_model_images
 from trustlora.calibration.offline import OfflineRunner
 from trustlora.calibration.sets import CalibrationSets
 from trustlora.calibration.tables import make_table
@@ -94,7 +94,9 @@ def test_a_sound_older_table_is_used_and_checked_only_once(earlier, model_with_i
     assert parse_table(new).scorer.digest == parse_table(old).scorer.digest
     with (
         open_database(earlier.file) as database,
-        closing(CalibrationSets(earlier.model, database)) as sets,  # It can run no images.
+        closing(
+            CalibrationSets(earlier.model, open_model_images(earlier.model), database)
+        ) as sets,  # It can run no images.
     ):
         assert sets.of_model.table(earlier.mix.id)
 
@@ -154,8 +156,10 @@ def replicas(earlier):
     """A database, and two replicas' sets of the model's tables."""
     with (
         open_database(earlier.file) as database,
-        closing(CalibrationSets(earlier.model, database)) as one,
-        closing(CalibrationSets(earlier.model, database)) as other,
+        closing(CalibrationSets(earlier.model, open_model_images(earlier.model), database)) as one,
+        closing(
+            CalibrationSets(earlier.model, open_model_images(earlier.model), database)
+        ) as other,
     ):
         yield database, one.of_model, other.of_model
 
@@ -218,7 +222,9 @@ def test_a_service_makes_a_table_again_that_another_process_pruned(
         client.settled("shop")
         with (
             open_database(earlier.file, exclusive=False) as database,
-            closing(CalibrationSets(earlier.model, database)) as sets,
+            closing(
+                CalibrationSets(earlier.model, open_model_images(earlier.model), database)
+            ) as sets,
         ):
             sets.of_model.prune([earlier.mix.id])
             eventually(sets.of_model.stored_mixes)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.engines import backend_for
 from trustlora.engine import autotune
 from trustlora.engine.backends import onnx_export, onnx_sessions
 from trustlora.engine.backends.eager import EagerRunner, warmed_sizes
@@ -14,13 +15,12 @@ from trustlora.engine.backends.onnx import OnnxRunner
 from trustlora.engine.cost_model import CostModel, PassCost
 from trustlora.engine.fast_network import FastNetwork
 from trustlora.errors import InvalidInput
-from trustlora.settings import Settings
 
 CUDA = torch.device("cuda")
 
 
 def chosen(model, **settings):
-    setup = autotune.choose_backend(model, Settings(**settings))
+    setup = backend_for(model, **settings)
     return setup.backend, setup.precision
 
 
@@ -44,7 +44,7 @@ def test_a_path_that_ignores_the_adapters_is_never_used(model, monkeypatch):
     monkeypatch.setattr(
         EagerRunner, "per_row", lambda own, pixels, *_: merged(own, pixels, own.network.base)
     )
-    assert autotune.choose_backend(model, Settings()).costs.per_row is None
+    assert backend_for(model).costs.per_row is None
     monkeypatch.setattr(EagerRunner, "merged", EagerRunner.per_row)
     with pytest.raises(InvalidInput, match="off those of float32"):
         chosen(model)

@@ -8,11 +8,12 @@ from trustlora.errors import InvalidId, StaleId
 from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
 from trustlora.tenants.policy import NAME_PATTERN
 
-SIGNER = PredictionIdSigner(b"secret", "ab" * 32)
+SIGNER = PredictionIdSigner(b"secret")
 digests = st.binary(min_size=6, max_size=6).map(bytes.hex)
 records = st.builds(
     PredictionRecord,
     tenant=st.from_regex(NAME_PATTERN, fullmatch=True),
+    label_set=digests,
     issued_at=st.floats(0, 1e10),
     revision=st.integers(1, 2**32 - 1),
     scale=digests,

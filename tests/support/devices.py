@@ -13,7 +13,7 @@ class Gate:
 @contextlib.contextmanager
 def before_each_batch(client, hook):
     """`hook` gets the batch's size. What it raises, the device has raised."""
-    executor = client.service.runtime.executor
+    executor = client.service.runtime.engine.executor
     launch = executor._launch
 
     def hooked(mixes, *more):

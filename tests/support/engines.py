@@ -12,6 +12,7 @@ from trustlora.engine.executor import Executor
 from trustlora.engine.jobs import Job
 from trustlora.engine.lanes import Lanes
 from trustlora.engine.scheduler import Scheduler
+from trustlora.engine.shared_backbone import SharedBackbone
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.monitoring.metrics import Metrics
 from trustlora.settings import Settings
@@ -50,19 +51,25 @@ def scheduler_for(lanes=1, *, overlaps=False, metrics=None, **settings):
     return closing(Scheduler(lanes, Settings(**settings), metrics or Metrics()))
 
 
+def backend_for(model, **settings):
+    network = model.network
+    return choose_backend(model, network, Settings(**settings), Lanes.of(network.device))
+
+
 def engine_for(
     model, way="either", *, room=2, scheduler=None, metrics=None, record=None, **settings
 ):
     """An executor. With no `scheduler` it has its own cache, with `room` for so many mixes."""
     defaults, metrics = {"backend": "torch", "precision": "float32"}, metrics or Metrics()
-    choice = choose_backend(model, Settings(**defaults | settings))
+    choice = backend_for(model, **defaults | settings)
     assert choice.costs.per_row is not None
     runner = _GraphsOnCpu(choice.runner.network, [1, 4, 32], record) if record else choice.runner
     choice = replace(choice, runner=runner, costs=COSTS[way], batch_size=8)
     lanes = scheduler.lanes if scheduler else Lanes.of(model.network.device)
     size = room * runner.network.base.flat.nbytes
     cache = scheduler.cache if scheduler else WeightCache(size, metrics)
-    return Executor(choice, model.manifest.preprocessing, lanes, cache, metrics)
+    backbone, head = SharedBackbone(model.network, choice, lanes), model.network.head
+    return Executor(backbone, head, model.manifest.preprocessing, cache, metrics)
 
 
 def submit(scheduler, executor, tenant, mix, images):

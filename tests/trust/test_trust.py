@@ -99,7 +99,7 @@ def running(model, lanes=1):
     """Functions that submit an ordinary job, and one for TRUST."""
     with scheduler_for(lanes) as scheduler:
         ordinary = engine_for(model, scheduler=scheduler)
-        trust = executor.TrustExecutor(model.network, scheduler, Metrics())
+        trust = executor.TrustExecutor(ReferenceRunner(model.network), scheduler, Metrics())
         yield partial(submit, scheduler, ordinary, "b"), partial(submit, scheduler, trust, "a")
 
 

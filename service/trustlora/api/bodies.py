@@ -5,7 +5,7 @@ import base64
 import json
 import sys
 from collections.abc import AsyncGenerator
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.datastructures import UploadFile
@@ -164,6 +164,12 @@ async def _limited(request: Request, limit: int, option: str | None) -> AsyncGen
 
 async def read_body(request: Request, limit: int, option: str | None) -> bytes:
     return b"".join([chunk async for chunk in _limited(request, limit, option)])
+
+
+async def save_body(request: Request, file: IO[bytes], limit: int, option: str) -> None:
+    """Writes a body to a file as it comes, so that memory never holds it."""
+    async for chunk in _limited(request, limit, option):
+        await asyncio.to_thread(file.write, chunk)
 
 
 def check_values(body: bytes, most: int) -> None:

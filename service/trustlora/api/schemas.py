@@ -48,6 +48,8 @@ class Prediction(BaseModel):
 
     tenant: str
     revision: int
+    model: str
+    version: int = Field(description="The version of the model that answered.")
     alpha: float
     mix: str = Field(description="Identifies the exact weights that answered.")
     calibration: Calibration = Field(description="`estimated` at best while an alarm is up.")
@@ -62,6 +64,7 @@ class TenantReply(Policy):
 
     name: str
     revision: int
+    serving_version: int | None = Field(description="Null while it cannot be loaded.")
     mix: str
     coefficients_in_use: dict[str, float]
     calibration: Calibration
@@ -78,6 +81,7 @@ class TenantReply(Policy):
             **dict(plan.policy),
             name=tenant.name,
             revision=tenant.revision,
+            serving_version=tenant.serving_version,
             mix=plan.mix.id,
             coefficients_in_use=plan.coefficients,
             calibration=standing.calibration,
@@ -160,8 +164,10 @@ class ChangedAdapter(ImpactReply):
 
 
 class ModelReply(BaseModel):
-    """The model being served, how it runs here, and the limits in force."""
+    """One version of a model, how it runs here, and the limits in force."""
 
+    name: str
+    version: int
     labels: list[str]
     backbone: str
     digest: str = Field(description="Of the base: backbone, task delta, head and preprocessing.")

@@ -12,6 +12,7 @@ from trustlora.api.bodies import read_body
 from trustlora.api.middleware.limits import while_wanted
 from trustlora.app import Service
 from trustlora.errors import DeadlineExceeded, InvalidInput
+from trustlora.registry.versions import VersionPending
 from trustlora.tenants.impact import TablesPending, TenantImpact, WriteContext
 
 _LOOK_SECONDS = 0.05
@@ -40,10 +41,14 @@ class Write:
         self._service: Service = request.app.state.service
 
     async def run(self, write: Callable[[WriteContext], _Result]) -> _Result:
-        """Runs a write on the thread pool. It waits for any tables, holding no thread or lock."""
+        """Runs a write on the thread pool. It waits for loads and tables with no thread or lock."""
         while True:
             try:
                 return await run_in_threadpool(write, self.context)
+            except VersionPending as pending:
+                async with while_wanted(self._request):
+                    await asyncio.wrap_future(pending.loading)
+                self._request.scope["authorize"]()
             except TablesPending as pending:
                 await self._wait_for(pending)
 

@@ -13,7 +13,7 @@ from trustlora.engine.jobs import Arrays
 from trustlora.errors import Overloaded, TrustLoraError, Unavailable
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
-from trustlora.model.folder import Model
+from trustlora.model.folder import ModelInfo
 
 _LOOK_SECONDS = 0.25
 # A request that arrives meanwhile waits for at most this many images.
@@ -37,6 +37,14 @@ class TableUser(Protocol):
     def awaits_table(self) -> bool: ...
 
 
+class TableMaker(Protocol):
+    """The model that a calibration set belongs to."""
+
+    @property
+    def model(self) -> ModelInfo: ...
+    def run_in_background(self, mix: Mix, views: list[Pixels]) -> Arrays: ...
+
+
 class _Abandoned(Exception):
     """Nobody waits for the table any more."""
 
@@ -49,20 +57,19 @@ class Calibrator:
     """Makes one table at a time, in the order in which they were first needed.
 
     Those for mixes in use go before those that were only requested. `plans` gives the plans in use.
+    `maker_of` gives None for a set that has been replaced, or whose version has been closed.
     `on_table` gets each table to store, or None for a mix whose table is there or is impossible.
     """
 
     def __init__(
         self,
-        model: Model,
-        run: Callable[[Mix, list[Pixels]], Arrays],
+        maker_of: Callable[[CalibrationSet], TableMaker | None],
         plans: Callable[[], Sequence[TableUser]],
         on_table: Callable[[CalibrationSet, str, Table | None], None],
         most_pending: int,
     ) -> None:
         self.loop = BackgroundLoop("calibrator", self._step, _LOOK_SECONDS)
-        self._model = model
-        self._run = run
+        self._maker_of = maker_of
         self._plans = plans
         self._on_table = on_table
         self._most_pending = most_pending
@@ -100,13 +107,11 @@ class Calibrator:
             self._look()
 
     def _look(self) -> None:
-        self._looked_at, present = time.monotonic(), self._plans()
-        plans = [plan for plan in present if plan.awaits_table]
-        in_use, sources = set(map(_key, plans)), {plan.source for plan in present}
+        self._looked_at = time.monotonic()
+        plans = [plan for plan in self._plans() if plan.awaits_table]
+        in_use = set(map(_key, plans))
         for name, requested in self._requested.copy().items():
-            # A tenant's own images may have been deleted or replaced since it asked.
-            alive = (p for p in requested if p.source in sources or p.source.owner == "model")
-            missing = list(filter(_is_missing, alive))
+            missing = [p for p in requested if self._maker_of(p.source) and _is_missing(p)]
             if self._requested.get(name) is requested:  # It has not asked anew meanwhile.
                 if missing:
                     self._requested[name] = missing
@@ -132,17 +137,20 @@ class Calibrator:
         self._on_table(*_key(plan), table)
 
     def _table_of(self, plan: TableUser) -> Table:
+        if not (maker := self._maker_of(plan.source)):
+            raise _Abandoned
+
         def run(views: list[Pixels]) -> Arrays:
             if time.monotonic() - self._looked_at > _LOOK_SECONDS:
                 self._look()
             if self.loop.stopping.is_set() or _key(plan) not in self._waiting:
                 raise _Abandoned
-            return self._run(plan.mix, views)
+            return maker.run_in_background(plan.mix, views)
 
         assert plan.source.images is not None
         with plan.source.images.open() as held_out:
             outputs = run_in_batches(run, held_out.views(), _SLICE)
-            return make_table(self._model, plan.mix, plan.coefficients, held_out, outputs)
+            return make_table(maker.model, plan.mix, plan.coefficients, held_out, outputs)
 
 
 def _is_missing(plan: TableUser) -> bool:

@@ -12,7 +12,7 @@ from trustlora.calibration.held_out import HeldOut
 from trustlora.datasets.views import UNKNOWN, CheckedViewFile, Examples, ViewFile
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.peft_files import metadata_of
-from trustlora.model.folder import reading
+from trustlora.model.folder import ModelInfo, reading
 
 INDEX_FILE = "index.safetensors"
 VIEWS_FILE = "views.npy"
@@ -52,6 +52,15 @@ def write_held_out(folder: Path, held_out: HeldOut) -> None:
         npy.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
         for view in stored_views(held_out):
             file.write(view.tobytes())
+
+
+def open_model_images(model: ModelInfo) -> HeldOut | None:
+    """Opens a model's calibration images, if it keeps them.
+
+    Done at load, so that the folder can be calibrated again, or deleted, while it is being served.
+    """
+    kept, size = model.manifest.held_out, model.manifest.preprocessing.view_size
+    return open_held_out(model.folder / kept.path, size, kept.digest) if kept else None
 
 
 def open_held_out(folder: Path, view_size: int, digest: str) -> HeldOut:

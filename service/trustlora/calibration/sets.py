@@ -11,13 +11,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from trustlora.calibration.held_out import HeldOut
-from trustlora.calibration.held_out_file import open_held_out, parse_index
+from trustlora.calibration.held_out_file import parse_index
 from trustlora.calibration.provenance import is_sealed, seal
 from trustlora.calibration.spot_check import SpotCheck
 from trustlora.datasets.views import ViewFile
 from trustlora.decision.table import Table, shared_scores
 from trustlora.errors import InvalidModel, Unavailable
-from trustlora.model.folder import Model
+from trustlora.model.folder import ModelInfo
 from trustlora.model.table_file import parse_table, serialise_table
 from trustlora.store.calibrations import CalibrationStore, content_digest
 from trustlora.store.database import Database
@@ -157,21 +157,26 @@ class CalibrationSets:
     """One model's calibration sets: its own, and those that tenants have of their own images."""
 
     def __init__(
-        self, model: Model, database: Database, spot_check: SpotCheck | None = None
+        self,
+        model: ModelInfo,
+        held_out: HeldOut | None,
+        database: Database,
+        spot_check: SpotCheck | None = None,
     ) -> None:
+        """`held_out` is the model's own images, which `close` closes."""
         self.store = store = CalibrationStore(database, model.digest)
         self._spot_check = spot_check
         self._view_size = model.manifest.preprocessing.view_size
-        self._held_out, images = None, None
-        if kept := model.manifest.held_out:
-            # Opened now, so that the folder can be calibrated again while it is being served.
-            held_out = open_held_out(model.folder / kept.path, self._view_size, kept.digest)
-            self._held_out = held_out
+        self._held_out, images = held_out, None
+        if held_out and (kept := model.manifest.held_out):
             images = CalibrationImages(
                 kept.digest, lambda: nullcontext(held_out), store, spot_check
             )
         self.of_model = CalibrationSet("model", model.tables, images)
         self._of_tenants = {n: self._load(n, own) for n, own in store.tenants_sets().items()}
+
+    def __contains__(self, source: CalibrationSet) -> bool:
+        return source is self.of_model or source in self._of_tenants.copy().values()
 
     def of(self, tenant: str) -> CalibrationSet:
         return self._of_tenants.get(tenant, self.of_model)

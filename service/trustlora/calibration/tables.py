@@ -15,7 +15,7 @@ from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import trained_on
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix, coefficients
-from trustlora.model.folder import Model
+from trustlora.model.folder import ModelInfo
 
 Outputs = tuple[Floats, ...]
 """Arrays with a row for each image. A network's are logits, features, then the head's scores."""
@@ -67,10 +67,10 @@ def _was_trained_on(mix: Mix, held_out: HeldOut) -> bool:
 
 
 def make_table(
-    model: Model, mix: Mix, chosen: dict[str, float], held_out: HeldOut, outputs: Outputs
+    model: ModelInfo, mix: Mix, chosen: dict[str, float], held_out: HeldOut, outputs: Outputs
 ) -> Table:
     """The table of `mix`, from the network's `outputs` on every row of `held_out`."""
-    traffic, names = model.manifest.defaults.traffic.mixture(), model.network.head.score_names
+    traffic, names = model.manifest.defaults.traffic.mixture(), model.head.score_names
     fits = held_out.roles == Role.FITS
     rows = (c[fits] for c in (*outputs[:2], held_out.labels, held_out.kinds, held_out.groups))
     scorer, out_of_fold = fit_scorer(

@@ -50,7 +50,7 @@ class TrustReferences:
 
     def close(self) -> None:
         self._is_closing = True
-        self._finder.shutdown()
+        # The finder stays, for a request that outlasts its version. Its thread ends with it.
         self._maker.shutdown(cancel_futures=True)
 
     def _find(

@@ -7,7 +7,7 @@ from trustlora.cli.output import printable
 from trustlora.datasets.samples import CAT, shipped_photo
 from trustlora.errors import some
 from trustlora.model.folder import Model
-from trustlora.settings import DEFAULT_TENANT
+from trustlora.settings import DEFAULT_MODEL, DEFAULT_TENANT
 from trustlora.tenants.plan import Plan, Planner, is_borrowed
 from trustlora.tenants.tenant import Tenant
 
@@ -19,14 +19,18 @@ _ALARMS: dict[object, str] = {
 
 
 def banner(service: Service, address: str) -> str:
-    manifest, choice = service.runtime.model.manifest, service.runtime.executor.choice
+    runtime, executor = service.runtime, service.runtime.load().result().executor
+    manifest, choice = runtime.model.manifest, executor.choice
+    others = sorted(service.registry.catalog.models.keys() - {DEFAULT_MODEL})
     photo = shipped_photo(CAT)
     key = ' -H "Authorization: Bearer $TRUSTLORA_ADMIN_KEY"' if service.settings.admin_key else ""
     lines = [
         "",
         f"trustlora is serving at {address}",
         f"  Pages    {address}/dashboard, and the API reference at {address}/docs",
-        f"  Model    {manifest.backbone.name} on {service.runtime.model.network.device.type}",
+        f"  Model    {manifest.backbone.name} on {executor.network.device.type}",
+        f"  Version  {runtime.version.number} of default"
+        + f", beside {some(others)}" * bool(others),
         f"  Engine   {choice.backend}, in {choice.precision}",
         f"  Classes  {some(manifest.labels, _MOST_LABELS)}",
         f"  Images   seen at {manifest.preprocessing.view_size} px, whatever size you send",
@@ -69,6 +73,8 @@ def describe_outcome(plan: Plan) -> str:
 def describe_tenant(tenant: Tenant) -> str:
     """A tenant's outcome, with any evidence against it."""
     plan, warning = tenant.plan, tenant.standing.warning
+    if tenant.load_error:
+        return f"gets no answers. {tenant.load_error}"
     if warning not in _ALARMS or plan.threshold is None:
         return describe_outcome(plan)
     return (

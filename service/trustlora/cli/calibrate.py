@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,9 +26,9 @@ from trustlora.errors import Conflict, InvalidInput, InvalidModel, NotFound
 from trustlora.settings import COMMAND_SETTINGS
 
 if TYPE_CHECKING:
+    from trustlora.app import Service
     from trustlora.decision.table import Table
     from trustlora.model.folder import Model
-    from trustlora.store.database import Database
 
 
 def calibrate(
@@ -52,6 +52,7 @@ def calibrate(
     device: DeviceOption = "auto",
 ) -> None:
     """Set a model's thresholds, or one tenant's, from new images. No weight changes."""
+    from trustlora.app import build_service
     from trustlora.calibration.held_out import HeldOut
     from trustlora.calibration.new_images import list_new_images, read_new_images
     from trustlora.calibration.offline import OfflineRunner
@@ -66,6 +67,8 @@ def calibrate(
     from trustlora.model.manifest import read_manifest
     from trustlora.model.network import pick_device
     from trustlora.registry.adapters import AdapterRegistry
+    from trustlora.registry.catalog import Catalog
+    from trustlora.registry.startup import StandIn
     from trustlora.store.calibrations import CalibrationStore
     from trustlora.store.copies import scratch_copy
     from trustlora.store.location import name_of
@@ -112,7 +115,13 @@ def calibrate(
             replace_in_folder(loaded, tables, None if no_images else held_out, seen)
             return say("A running service takes this up when it is started again.")
         assert policy is not None
-        adapters = AdapterRegistry(loaded, database).active
+        catalog = Catalog(database)
+        adapter_set = catalog.version_like(loaded, policy.model).adapter_set
+        adapters = AdapterRegistry(loaded, database, adapter_set).active
+        if catalog.has(policy.model, policy.version):
+            serving = catalog.version(policy.model, policy.version)
+            if serving.base != loaded.digest:
+                say(f"Note: the {serving} serves {tenant}. What follows holds once {model} does.")
         plan = planner.plan(policy, adapters)
         is_covered = any(table.mix == plan.mix.id for table in tables.values())
         present = {} if is_covered else {"its present mix": plan.coefficients}
@@ -125,7 +134,9 @@ def calibrate(
             tables,
             others,
         )
-        _give(loaded, database, tenant, [*tables.values(), *others.values()], store, dry_run, wait)
+        settings = COMMAND_SETTINGS.model_copy(update={"model": model, "device": device})
+        opening_service = partial(build_service, settings, database, StandIn(policy.model))
+        _give(opening_service, tenant, [*tables.values(), *others.values()], store, dry_run, wait)
 
 
 def _check_defaults(model: "Model") -> None:
@@ -140,8 +151,7 @@ def _check_defaults(model: "Model") -> None:
 
 
 def _give(
-    model: "Model",
-    database: "Database",
+    opening_service: Callable[[], AbstractContextManager["Service"]],
     name: str,
     tables: list["Table"],
     store: Callable[[], None],
@@ -149,7 +159,6 @@ def _give(
     wait: str | None,
 ) -> None:
     """Shows what the tables do to a tenant, and unless something forbids it, stores them."""
-    from trustlora.app import build_service
     from trustlora.calibration.sets import CalibrationSet
     from trustlora.cli.banner import describe_tenant
     from trustlora.tenants.impact import WriteContext
@@ -158,7 +167,7 @@ def _give(
     writer = WriteContext(dry_run=dry_run, must_certify=wait is not None)
     with ExitStack() as stack:
         try:
-            service = stack.enter_context(build_service(COMMAND_SETTINGS, model, database))
+            service = stack.enter_context(opening_service())
         except InvalidModel:  # This command is the cure, so it must not be stopped.
             if dry_run or wait:
                 raise

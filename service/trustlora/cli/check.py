@@ -21,15 +21,13 @@ def check(
 ) -> None:
     """Verify a model, and say what serving it would do to each tenant. Nothing is changed.
 
-    Exits with 1 if the model is damaged, if a tenant would have every answer rejected, or if
-    audited labels show a tenant's error budget broken.
+    Exits with 1 if the model or a stored version is damaged, if a tenant would have every answer
+    rejected, or if audited labels show a tenant's error budget broken.
     """
     from trustlora.app import build_service
     from trustlora.cli.banner import describe_tenant
     from trustlora.model.fingerprints import read_fingerprints
-    from trustlora.model.folder import load_model
-    from trustlora.model.network import pick_device
-    from trustlora.settings import COMMAND_SETTINGS, DEFAULT_TENANT
+    from trustlora.settings import COMMAND_SETTINGS, DEFAULT_MODEL
     from trustlora.store.copies import scratch_copy
     from trustlora.store.location import name_of
 
@@ -39,28 +37,47 @@ def check(
         if state_dir or database_url:
             raise
         location = None
-    loaded = load_model(model, pick_device(device))
-    read_fingerprints(loaded)
-    with (
-        scratch_copy(location) as database,
-        build_service(COMMAND_SETTINGS, loaded, database) as service,
-    ):
-        tenants, notices = service.tenants.all(), service.runtime.notices()
-        if not service.runtime.runs_finitely(service.tenants.get(DEFAULT_TENANT).plan.mix):
+    settings = COMMAND_SETTINGS.model_copy(update={"model": model, "device": device})
+    with scratch_copy(location) as database, build_service(settings, database) as service:
+        tenants, notices = service.tenants.all(), service.models.notices()
+        runtime, catalog = service.registry.folder, service.registry.catalog
+        read_fingerprints(loaded := runtime.model)
+        planner = service.tenants.planner(runtime)
+        if (
+            not runtime.load()
+            .result()
+            .runs_finitely(planner.plan(planner.defaults, loaded.adapters).mix)
+        ):
             raise InvalidModel(f"The outputs of {model} are not finite. Train it again.")
+        models = sorted(catalog.models.values(), key=lambda own: own.name)
+        damage = [
+            f"The {version} is damaged: {some(paths)}. Upload it again."
+            for own in models
+            for version in own.versions.values()
+            if (paths := service.registry.files.damaged(version.files or {}))
+        ]
 
-    manifest = loaded.manifest
+    manifest, number = loaded.manifest, runtime.version.number
     images = "are kept" if manifest.held_out else "are not kept, so new mixes get no exact table"
+    live = catalog.model(DEFAULT_MODEL).live
+    outcome = "and live" if live == number else f"but version {live} was chosen, and stays live"
     lines = [
         f"{model} is whole: base {loaded.digest[:12]} on {manifest.backbone.name}.",
         f"Labels: {some(manifest.labels, 20)}",
         f"Tables: {len(loaded.tables)}. Calibration images {images}.",
+        f"Served, it is version {number} of default, {outcome}.",
+        *(
+            f"The model {own.name} has version {own.live} live, of {len(own.versions)} stored."
+            for own in models
+            if own.name != DEFAULT_MODEL
+        ),
         f"Tenants of {name_of(location)}:"
         if location
         else "There is no database here. A new one would have:",
         *(f"  {tenant.name}: {describe_tenant(tenant)}" for tenant in tenants),
         *notices,
+        *damage,
     ]
     print(printable("\n".join(lines)))
-    if any(tenant.plan.threshold is None or tenant.is_broken for tenant in tenants):
+    if damage or any(tenant.plan.threshold is None or tenant.is_broken for tenant in tenants):
         raise typer.Exit(1)

@@ -18,6 +18,7 @@ from trustlora.cli.merge import merge
 from trustlora.cli.output import say
 from trustlora.cli.predict import predict
 from trustlora.cli.serve import serve
+from trustlora.cli.versions import promote, push, rollback
 from trustlora.errors import TrustLoraError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -30,6 +31,9 @@ for command in (
     merge,
     calibrate,
     evaluate,
+    push,
+    promote,
+    rollback,
     check,
     backup,
     restore,

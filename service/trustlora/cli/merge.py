@@ -117,6 +117,7 @@ def _served_adapters(
     model: "Model", state_dir: Path | None, database_url: str | None
 ) -> dict[str, "Adapter"]:
     from trustlora.registry.adapters import AdapterRegistry
+    from trustlora.registry.catalog import Catalog
     from trustlora.store.copies import scratch_copy
 
     location = database_at(state_dir, database_url) if state_dir or database_url else None
@@ -124,7 +125,8 @@ def _served_adapters(
     if location is None or (isinstance(location, Path) and not location.is_file()):
         return dict(model.adapters)
     with scratch_copy(location) as database:
-        return dict(AdapterRegistry(model, database).active)
+        adapter_set = Catalog(database).version_like(model).adapter_set
+        return dict(AdapterRegistry(model, database, adapter_set).active)
 
 
 def _find(given: str, served: dict[str, "Adapter"], model: "Model") -> tuple[str, "Adapter"]:

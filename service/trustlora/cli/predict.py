@@ -1,7 +1,7 @@
 """`trustlora predict`."""
 
 import asyncio
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,22 +36,20 @@ def predict(
     from trustlora.app import build_service
     from trustlora.cli.banner import describe_plan
     from trustlora.datasets.folders import expand_paths
-    from trustlora.model.folder import load_model
-    from trustlora.model.network import pick_device
+    from trustlora.registry.startup import StandIn
     from trustlora.store.copies import scratch_copy
 
     files = expand_paths(paths)
     # Nothing listens here, so a TRUSTLORA_HOST meant for the server must not get in the way.
     # Trying other back ends would take longer than most runs.
-    own = {"host": "127.0.0.1", "backend": "torch", "precision": precision}
+    own = {"host": "127.0.0.1", "backend": "torch", "precision": precision, "device": device}
     settings = build(Settings, own | ({"model": model} if model else {}))
-    loaded = load_model(settings.model, pick_device(device))
     # No table is made here, so the calibration images need not be read, or even be there.
-    loaded = replace(loaded, manifest=loaded.manifest.model_copy(update={"held_out": None}))
+    alone = StandIn(with_images=False)
     changes = {"alpha": alpha, "max_risk": max_risk, "allow_estimate": True}
     if not allow_estimate:
         del changes["allow_estimate"]
-    with scratch_copy(None) as database, build_service(settings, loaded, database) as service:
+    with scratch_copy(None) as database, build_service(settings, database, alone) as service:
         default = service.tenants.get(DEFAULT_TENANT)
         plan = service.tenants.with_changes(default, changes, checked=True).plan
         say(describe_plan(plan))

@@ -67,6 +67,13 @@ def serve(
     ] = None,
     max_request_bytes: Annotated[int | None, _setting("max-request-bytes", "Per request.")] = None,
     max_adapter_bytes: Annotated[int | None, _setting("max-adapter-bytes", "Per upload.")] = None,
+    max_model_bytes: Annotated[
+        int | None, _setting("max-model-bytes", "Per upload, packed or unpacked.")
+    ] = None,
+    max_models: Annotated[int | None, _setting("max-models", "In all.")] = None,
+    max_loaded_versions: Annotated[
+        int | None, _setting("max-loaded-versions", "Beyond these, idle ones are unloaded.")
+    ] = None,
     max_tenants: Annotated[int | None, _setting("max-tenants", "In all.")] = None,
     max_buffered_bytes: Annotated[
         int | None, _setting("max-buffered-bytes", "Of all bodies held.")
@@ -100,6 +107,9 @@ def serve(
     ] = None,
     worker_timeout: Annotated[
         float | None, _setting("worker-timeout", "Seconds until a batch counts as hung.")
+    ] = None,
+    unload_seconds: Annotated[
+        float | None, _setting("unload-seconds", "Until an idle version with no tenant goes.")
     ] = None,
     drain_seconds: Annotated[
         int | None, _setting("drain-seconds", "Of serving on after SIGTERM.")

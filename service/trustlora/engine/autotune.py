@@ -23,7 +23,8 @@ from trustlora.engine.lanes import Lanes
 from trustlora.engine.numerical_check import NumericalCheck
 from trustlora.errors import InvalidInput
 from trustlora.lora.mix import Mix, coefficients
-from trustlora.model.folder import Model
+from trustlora.model.folder import ModelInfo
+from trustlora.model.network import Network
 from trustlora.settings import Settings
 
 # A later candidate is less exact or less simple, so it must win clearly.
@@ -57,15 +58,16 @@ class _Candidate:
 
 
 @torch.no_grad()
-def choose_backend(model: Model, settings: Settings) -> BackendChoice:
+def choose_backend(
+    model: ModelInfo, network: Network, settings: Settings, lanes: Lanes
+) -> BackendChoice:
     """The quickest of the back ends that the settings allow and that agree with float32."""
-    device = model.network.device
-    if on_cpu := device.type == "cpu":
+    if on_cpu := network.device.type == "cpu":
         cpu.keep_freed_memory()
-    probe, most = NumericalCheck(model), settings.max_batch_size
+    probe, most = NumericalCheck(model, network), settings.max_batch_size
     sizes, many = ([], min(3, most)) if on_cpu else (warmed_sizes(most), most)
-    with cpu.using_threads(Lanes.of(device).threads_each):
-        runners = _working_runners(model, settings, probe, sizes)
+    with cpu.using_threads(lanes.threads_each):
+        runners = _working_runners(network, settings, probe, sizes)
         pixels = probe.batch(min(many, 2) if on_cpu else many)
         passes = [partial(r.merged, pixels, r.network.base) for r in runners.values()]
         times = _best_seconds(passes) if len(passes) > 1 else [0]
@@ -82,15 +84,15 @@ def choose_backend(model: Model, settings: Settings) -> BackendChoice:
 
 
 def _working_runners(
-    model: Model, settings: Settings, probe: NumericalCheck, sizes: list[int]
+    network: Network, settings: Settings, probe: NumericalCheck, sizes: list[int]
 ) -> dict[_Candidate, Runner]:
     runners: dict[_Candidate, Runner] = {}
     failure = ""
-    for candidate in _candidates(model, settings):
+    for candidate in _candidates(network, settings):
         if _Candidate(candidate.backend, candidate.precision, uses_graphs=True) in runners:
             continue
         try:
-            runner = _build(candidate, model, torch.get_num_threads(), sizes)
+            runner = _build(candidate, network, torch.get_num_threads(), sizes)
             probe.check_merged(runner)
             runners[candidate] = runner
         except Exception as error:  # Exporters and graphs fail in many ways on an unusual network.
@@ -103,8 +105,8 @@ def _working_runners(
     return runners
 
 
-def _candidates(model: Model, settings: Settings) -> Iterator[_Candidate]:
-    device, backend, precision = model.network.device, settings.backend, settings.precision
+def _candidates(network: Network, settings: Settings) -> Iterator[_Candidate]:
+    device, backend, precision = network.device, settings.backend, settings.precision
     on_cuda = device.type == "cuda"
     if precision == "float16" and not on_cuda:
         raise InvalidInput("--precision float16 is for CUDA. On a CPU, use bfloat16 or float32.")
@@ -113,7 +115,7 @@ def _candidates(model: Model, settings: Settings) -> Iterator[_Candidate]:
     problem = why_unusable(device)
     if problem and (backend == "onnx" or (backend == "auto" and len(installed_wheels()) > 1)):
         raise InvalidInput(problem)
-    is_tiny = sum(p.numel() for p in model.network.parameters()) < _TINY_PARAMETERS
+    is_tiny = sum(p.numel() for p in network.parameters()) < _TINY_PARAMETERS
     half = ["float16"] if on_cuda else ["bfloat16"] if cpu.has_bfloat16() else []
     for own in [precision] if precision != "auto" else ["float32", *([] if is_tiny else half)]:
         if backend != "onnx":
@@ -125,29 +127,23 @@ def _candidates(model: Model, settings: Settings) -> Iterator[_Candidate]:
             yield _Candidate("onnx", own)
 
 
-def _build(candidate: _Candidate, model: Model, threads: int, sizes: list[int]) -> Runner:
+def _build(candidate: _Candidate, network: Network, threads: int, sizes: list[int]) -> Runner:
     dtype = getattr(torch, candidate.precision)
     if candidate.backend == "onnx":
-        return OnnxRunner(
-            FastNetwork(model.network, dtype, torch.contiguous_format), threads, sizes
-        )
-    network = FastNetwork(model.network, dtype, torch.channels_last)
-    return (
-        GraphRunner(network, sizes, cuda_recorder())
-        if candidate.uses_graphs
-        else EagerRunner(network)
-    )
+        return OnnxRunner(FastNetwork(network, dtype, torch.contiguous_format), threads, sizes)
+    fast = FastNetwork(network, dtype, torch.channels_last)
+    return GraphRunner(fast, sizes, cuda_recorder()) if candidate.uses_graphs else EagerRunner(fast)
 
 
 def _costs(
-    model: Model, runner: Runner, probe: NumericalCheck, many: int, sizes: list[int]
+    model: ModelInfo, runner: Runner, probe: NumericalCheck, many: int, sizes: list[int]
 ) -> CostModel:
     """Times both kinds of pass. It also warms every batch size, so that no request pays for it."""
     own = (
         Mix.of(model.digest, model.adapters, coefficients(0.5))
         if model.adapters
         else probe.mixes[0]
-    )
+    ).with_task_delta(model.task_delta)
     bank = AdapterBankCache(runner.network).covering([own])
 
     def merged(pixels: Tensor) -> Outputs:

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from trustlora.engine.fast_network import FastNetwork
 from trustlora.engine.packed import PackedTensors
@@ -89,13 +89,14 @@ class WeightCache:
         finally:
             self._merging.release()
 
-    def clear(self, network: FastNetwork | None = None) -> None:
-        """Drops one network's weights, or everyone's."""
+    def clear(self, but: Collection[FastNetwork] = ()) -> None:
+        """Drops the weights of every network but these."""
         with self._merging, self._lock:
-            for key in [key for key in self._entries if network in (None, key[0])]:
+            for key in [key for key in self._entries if key[0] not in but]:
                 self._evict(key)
-            self._wanted.clear()
-            self._unfinished = None
+            self._wanted = {key: mix for key, mix in self._wanted.items() if key[0] in but}
+            if self._unfinished and self._unfinished[0][0] not in but:
+                self._unfinished = None
 
     def _begin(self) -> tuple[_Key, PackedTensors, Iterator[None]] | None:
         with self._lock:

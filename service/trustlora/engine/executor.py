@@ -7,21 +7,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trustlora.engine.autotune import BackendChoice
-from trustlora.engine.banks import AdapterBankCache, adapters_in
+from trustlora.engine.banks import adapters_in
 from trustlora.engine.cache import WeightCache
 from trustlora.engine.faults import RecoveringExecutor
 from trustlora.engine.inputs import Image, gather, thumbnails
 from trustlora.engine.jobs import Results
-from trustlora.engine.lanes import Lanes
 from trustlora.engine.packed import PackedTensors
+from trustlora.engine.shared_backbone import SharedBackbone
 from trustlora.engine.transfer import Transfer
 from trustlora.images.preprocess import Preprocessing
 from trustlora.lora.mix import Mix
+from trustlora.model.heads import Head
 from trustlora.monitoring.metrics import Metrics
 
-# Every image in an unmerged pass pays for all of its adapters.
-_MOST_ADAPTERS_A_PASS = 4
+# Every image in an unmerged pass pays for all of its adapters, of which a task delta is one.
+_MOST_ADAPTERS_A_PASS = 5
 _QUICK_TO_MERGE_BYTES = 4 << 20
 
 
@@ -42,20 +42,19 @@ class Executor(RecoveringExecutor):
 
     def __init__(
         self,
-        choice: BackendChoice,
+        backbone: SharedBackbone,
+        head: Head,
         steps: Preprocessing,
-        lanes: Lanes,
         cache: WeightCache,
         metrics: Metrics,
     ) -> None:
-        super().__init__(choice.batch_size, cache, metrics)
-        self.choice = choice
-        self.network = network = choice.runner.network
+        super().__init__(backbone.choice.batch_size, cache, metrics)
+        self.choice = choice = backbone.choice
+        self.network = network = backbone.network
+        self._backbone = backbone
+        self._head = head
         self._steps = steps
-        self._banks = AdapterBankCache(network)
         self._transfer = Transfer(network.device)
-        others = range(1, lanes.count_with_express)
-        self._runners = [choice.runner, *(choice.runner.for_another_thread() for _ in others)]
         is_small = network.base.flat.nbytes <= _QUICK_TO_MERGE_BYTES
         self._merges_at_once = is_small or choice.costs.per_row is None
 
@@ -67,16 +66,17 @@ class Executor(RecoveringExecutor):
         pixels = self._transfer.beside_the_last_batch(
             lambda: gather(images, self._steps, self._transfer, errors)
         )
-        runner, outputs, order = self._runners[lane], [], []
+        runner, outputs, order = self._backbone.runners[lane], [], []
         for places, weights in self._passes(mixes):
             own = pixels if len(places) == len(mixes) else torch.stack([pixels[p] for p in places])
             if weights is None:
-                bank = self._banks.covering(rows := [mixes[place] for place in places])
+                bank = self._backbone.banks.covering(rows := [mixes[place] for place in places])
                 coefficients = self._transfer.upload(bank.coefficients(rows))
-                outputs.append((*runner.per_row(own, bank, coefficients), thumbnails(own)))
+                embedded = runner.per_row(own, bank, coefficients)
                 self._metrics.unmerged_images.inc(len(rows))
             else:
-                outputs.append((*runner.merged(own, weights), thumbnails(own)))
+                embedded = runner.merged(own, weights)
+            outputs.append((*self._head.outputs(*embedded), thumbnails(own)))
             order += places
         arrived = self._transfer.download(outputs)
         kept = [row for place, row in enumerate(np.argsort(order)) if place not in errors]

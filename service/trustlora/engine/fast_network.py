@@ -1,4 +1,4 @@
-"""A copy of the network for serving: in any precision, with its adaptable weights as arguments."""
+"""A copy of a backbone for serving: in any precision, with its adaptable weights as arguments."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -14,8 +14,11 @@ from trustlora.engine.packed import PackedTensors
 from trustlora.engine.shortcuts import fold_batch_norms, skip_unread_tokens
 from trustlora.lora.mix import Mix
 from trustlora.model.backbone import Backbone
-from trustlora.model.heads import Outputs as Outputs
+from trustlora.model.heads import embed
 from trustlora.model.network import Network
+
+Outputs = tuple[Tensor, ...]
+"""What a head reads: features `(n, width)`, and for a text head patches `(n, patches, width)`."""
 
 
 class Branch(NamedTuple):
@@ -31,16 +34,18 @@ class Branch(NamedTuple):
 
 
 class FastNetwork(nn.Module):
-    """The network as it is served, from 8-bit pixels `(n, size, size, 3)` to `Outputs`.
+    """A network less its head, from 8-bit pixels `(n, size, size, 3)` to `Outputs`.
 
-    One thread at a time may use it. `twin` gives another thread its own.
+    So the versions on one backbone can share it. One thread at a time may use it, and `twin` gives
+    another thread its own.
     """
 
     def __init__(self, network: Network, dtype: torch.dtype, layout: torch.memory_format) -> None:
         super().__init__()
         self.dtype, self.device, self._layout = dtype, network.device, layout
         self.size = network.preprocessing.input_size
-        self._mean, self._std, self.head = network.mean, network.std, network.head
+        self._mean, self._std = network.mean, network.std
+        self._with_patches = network.head.reads_patches
         self._exact = {n: network.backbone.layer(n).weight.data for n in network.backbone.layers}
         backbone, self._scales = _shortened_copy(network)
         self.backbone = backbone.to(dtype=dtype, memory_format=layout)  # type: ignore[call-overload]
@@ -48,11 +53,15 @@ class FastNetwork(nn.Module):
         _fix_positions(backbone, blank)
         self._layers = {name: backbone.layer(name) for name in backbone.layers}
         self.base = self.pack({name: layer.weight.data for name, layer in self._layers.items()})
-        self._branches: Mapping[str, Branch] = {}
+        # The hooks hold this and not `self`, so that an unloaded network is freed at once.
+        self._branches: dict[str, Branch] = {}
         for name, layer in self._layers.items():
             del layer.weight  # A plain attribute from here on, which is far quicker to set.
-            layer.register_forward_hook(partial(self._add_branch, name))
+            layer.register_forward_hook(partial(_add_branch, self._branches, name))
         self.eval()
+        probe = self(blank.permute(0, 2, 3, 1), self.base.views, {})
+        self.row_shapes = [output.shape[1:] for output in probe]
+        """The shape of one image's row in each output."""
 
     def twin(self) -> Self:
         """A copy for another thread, which shares this one's tensors."""
@@ -65,7 +74,7 @@ class FastNetwork(nn.Module):
         images = (pixels.permute(0, 3, 1, 2).float() - self._mean) / self._std
         try:
             self._use(weights, branches)
-            return self.head.read(self.backbone, images.to(self.dtype))
+            return embed(self.backbone, images.to(self.dtype), with_patches=self._with_patches)
         finally:
             self._use(self.base.views, {})  # Or evicted weights would stay in memory.
 
@@ -92,32 +101,36 @@ class FastNetwork(nn.Module):
         return rows.to(self.device) * scale.view(-1, *[1] * (rows.ndim - 1))
 
     def _use(self, weights: Mapping[str, Tensor], branches: Mapping[str, Branch]) -> None:
-        self._branches = branches
+        self._branches.clear()
+        self._branches.update(branches)
         for name, layer in self._layers.items():
             vars(layer)["weight"] = weights[name]
 
-    def _add_branch(
-        self, name: str, layer: nn.Module, inputs: tuple[Tensor], output: Tensor
-    ) -> Tensor:
-        if (branch := self._branches.get(name)) is None:
-            return output
-        a, b, c = branch
-        if isinstance(layer, nn.Conv2d):
-            narrow = layer._conv_forward(inputs[0], a, None) * c[:, :, None, None]
-            if is_tracing() or not output.permute(0, 2, 3, 1).is_contiguous():
-                return output + functional.conv2d(narrow, b[:, :, None, None])
-            rows, narrow = output.permute(0, 2, 3, 1), narrow.permute(0, 2, 3, 1)
-        else:
-            # By image, however many tokens or windows each has.
-            narrow = (
-                functional.linear(inputs[0], a).reshape(c.shape[0], -1, c.shape[1]) * c[:, None]
-            )
-            if is_tracing() or not output.is_contiguous():
-                return output + functional.linear(narrow, b).reshape_as(output)
-            rows = output
-        # In place, since a second tensor of the output's size costs more than the product.
-        rows.flatten(0, -2).addmm_(narrow.flatten(0, -2), b.T)
+
+def _add_branch(
+    branches: Mapping[str, Branch],
+    name: str,
+    layer: nn.Module,
+    inputs: tuple[Tensor],
+    output: Tensor,
+) -> Tensor:
+    if (branch := branches.get(name)) is None:
         return output
+    a, b, c = branch
+    if isinstance(layer, nn.Conv2d):
+        narrow = layer._conv_forward(inputs[0], a, None) * c[:, :, None, None]
+        if is_tracing() or not output.permute(0, 2, 3, 1).is_contiguous():
+            return output + functional.conv2d(narrow, b[:, :, None, None])
+        rows, narrow = output.permute(0, 2, 3, 1), narrow.permute(0, 2, 3, 1)
+    else:
+        # By image, however many tokens or windows each has.
+        narrow = functional.linear(inputs[0], a).reshape(c.shape[0], -1, c.shape[1]) * c[:, None]
+        if is_tracing() or not output.is_contiguous():
+            return output + functional.linear(narrow, b).reshape_as(output)
+        rows = output
+    # In place, since a second tensor of the output's size costs more than the product.
+    rows.flatten(0, -2).addmm_(narrow.flatten(0, -2), b.T)
+    return output
 
 
 def _fix_positions(backbone: Backbone, probe: Tensor) -> None:

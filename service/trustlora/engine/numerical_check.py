@@ -10,8 +10,10 @@ from trustlora.engine.banks import AdapterBankCache
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.adapter import Adapter, Factors
 from trustlora.lora.mix import Mix
-from trustlora.model.folder import Model
+from trustlora.model.backbone import Backbone
+from trustlora.model.folder import ModelInfo
 from trustlora.model.heads import Outputs
+from trustlora.model.network import Network
 
 # Relative to the features' length. On the starter, bfloat16 is off by about 4%.
 _MOST_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
@@ -23,18 +25,18 @@ _STRENGTH = 0.1
 class NumericalCheck:
     """Compares a `Runner`'s outputs with eager float32, and raises ValueError if they are off."""
 
-    def __init__(self, model: Model) -> None:
-        steps, reference = model.manifest.preprocessing, ReferenceRunner(model.network)
+    def __init__(self, model: ModelInfo, network: Network) -> None:
+        steps, reference = network.preprocessing, ReferenceRunner(network)
         photos = [read_image(shipped_photo(name)) for name in (CAT, "coffee.png")]
         pixels = steps.batch(map(steps.view, photos))
-        self.pixels = torch.tensor(pixels, device=model.network.device)
+        self.pixels = torch.tensor(pixels, device=network.device)
         # On every layer, so that a path which passes one over is found before an upload needs it.
-        adapters = {name: _made_up(model, seed) for seed, name in enumerate("ab")}
+        adapters = {name: _made_up(network.backbone, seed) for seed, name in enumerate("ab")}
         self.mixes = [Mix.of("", adapters, {"a": c, "b": 1 - c}) for c in (1.0, -0.5)]
         pairs = zip(self.mixes, pixels, strict=True)
         passes = [reference.run(mix, image[None]) for mix, image in pairs]
         self._expected = _joined([tuple(map(torch.from_numpy, outputs)) for outputs in passes])
-        self._score_names = model.network.head.score_names
+        self._head = network.head
         table = next(iter(model.tables.values()))
         self._spreads = {} if table.is_empty else {n: s.std() for n, s in table.scores.items()}
 
@@ -56,12 +58,12 @@ class NumericalCheck:
         self._compare([runner.per_row(self.pixels[:count], bank, rows)], runner.network.dtype)
 
     def _compare(self, passes: list[Outputs], dtype: torch.dtype) -> None:
-        _, features, *scores = _joined(passes)
+        _, features, *scores = _joined([self._head.outputs(*own) for own in passes])
         _, exact_features, *exact_scores = (output[: len(features)] for output in self._expected)
         error = float((features - exact_features).norm() / (exact_features.norm() + 1e-12))
         if not error <= _MOST_ERROR[dtype]:
             raise ValueError(f"its features are {error:.1%} off those of float32.")
-        for name, found, exact in zip(self._score_names, scores, exact_scores, strict=True):
+        for name, found, exact in zip(self._head.score_names, scores, exact_scores, strict=True):
             most = max(_MOST_SCORE_ERROR * self._spreads.get(name, torch.inf), 1e-5)
             if not (found - exact).abs().mean() <= most:
                 raise ValueError(f"its {name} scores are too far off those of float32.")
@@ -71,11 +73,11 @@ def _joined(passes: list[Outputs]) -> Outputs:
     return tuple(torch.cat(parts).cpu() for parts in zip(*passes, strict=True))
 
 
-def _made_up(model: Model, seed: int) -> Adapter:
+def _made_up(backbone: Backbone, seed: int) -> Adapter:
     generator, factors = torch.Generator().manual_seed(seed), {}
-    for name, layer in model.layers.items():
+    for name, layer in backbone.layers.items():
         a = torch.randn(2, *layer.shape[1:], generator=generator)
-        spread = float(model.network.backbone.layer(name).weight.std(correction=0))
+        spread = float(backbone.layer(name).weight.std(correction=0))
         factors[name] = Factors(
             a, _STRENGTH * spread * torch.randn(layer.shape[0], 2, generator=generator)
         )

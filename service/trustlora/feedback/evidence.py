@@ -4,7 +4,8 @@ Labels belong to the tenant's traffic, so they outlast the policy that answered.
 two ways. As answered, each is held to the budget that was promised for it, whatever has changed
 since. And they are judged again by the plan's budget, so that a new promise is not made against
 labels that already disprove it: by its threshold where their scores are on its scale, and by their
-confidence, which means the same under every mix, where they are not.
+confidence, which means the same under every mix, where they are not. A version that saw the
+same pictures as a shadow is judged by what it would have answered.
 """
 
 from collections.abc import Collection
@@ -13,7 +14,7 @@ import numpy as np
 
 from trustlora.feedback import betting
 from trustlora.feedback.audit import Audit, summarise
-from trustlora.feedback.label_store import Kind, Labels, LabelStore, Run
+from trustlora.feedback.label_store import SHADOW, Kind, Labels, LabelStore, Run
 from trustlora.monitoring.onset import last_rise
 from trustlora.tenants.plan import TABLES, Plan, borrowed_reference, is_borrowed
 from trustlora.tenants.tenant import Tenant
@@ -27,8 +28,12 @@ def is_broken(
     if _shows_broken(store.promised(tenant, plan.reference, since)):
         return True
     if plan.threshold is not None and (budget := plan.policy.max_risk) is not None:
+        if (SHADOW, plan.scale) in kinds:
+            wrong = store.shadowed(tenant, plan, since)
+            if len(wrong) and betting.is_broken(betting.log_wealth(wrong, budget)):
+                return True
         runs = [store.passing(tenant, plan, since)]
-        if plan.reference == TABLES and any(scale != plan.scale for _, scale in kinds):
+        if plan.reference == TABLES and any(r != SHADOW and s != plan.scale for r, s in kinds):
             runs.append(store.confident(tenant, plan, budget, since))
         for labels, earlier in runs:
             if _shows_broken(Run(labels.with_budgets(np.full(len(labels), budget)), earlier)):

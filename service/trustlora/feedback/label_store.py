@@ -14,6 +14,7 @@ from trustlora.feedback.audit import MOST_LABELS
 from trustlora.store.changes import announce
 from trustlora.store.database import Database, upsert
 from trustlora.store.tables import feedback
+from trustlora.store.tables import shadow_answers as shadow
 from trustlora.tenants.plan import TABLES, Plan
 
 _COLUMNS = {
@@ -36,6 +37,8 @@ _Condition = ColumnElement[bool]
 
 Kind = tuple[str | None, str]
 """A label's reference and scale. The reference is None if an earlier release stored it."""
+SHADOW = ""
+"""In the place of a reference, for a scale that a shadow has answered on."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,10 @@ class LabelStore:
         with self._database.reading() as connection:
             for row in connection.execute(query.filter_by(audit=True, **chosen)):
                 kinds[row.tenant].add((row.reference, row.scale))
+            shadows = select(shadow.c.tenant, shadow.c.scale).filter_by(audit=True, **chosen)
+            for name, scale in connection.execute(shadows.distinct()):
+                if name in kinds:
+                    kinds[name].add((SHADOW, scale))
         return kinds
 
     def promised(self, tenant: str, reference: str, since: float) -> Run:
@@ -161,11 +168,27 @@ class LabelStore:
         run = self._run(*_counting(tenant, since), *chosen)
         return Run(run.labels.distinct(), run.earlier)
 
+    def shadowed(self, tenant: str, plan: Plan, since: float) -> Flags:
+        """Which were wrong, of the answers that a plan would have accepted while in the shadow."""
+        own = shadow.c.tenant == feedback.c.tenant, shadow.c.nonce == feedback.c.nonce
+        chosen = [shadow.c.scale == plan.scale, shadow.c.score >= plan.threshold]
+        if allowed := plan.policy.accept_labels:
+            chosen.append(shadow.c.answer.in_(allowed))
+        if labels := plan.decider.audited:
+            chosen.append(feedback.c.issued_at >= labels.since)
+        query = select(feedback.c.image, feedback.c.label, shadow.c.answer).where(
+            *_counting(tenant, since), *own, *chosen, feedback.c.scale != plan.scale
+        )
+        with self._database.reading() as connection:
+            rows = connection.execute(query.order_by(feedback.c.issued_at, feedback.c.nonce))
+            return np.array([*{row.image: row.label != row.answer for row in rows}.values()], bool)
+
     def confident(self, tenant: str, plan: Plan, max_risk: float, since: float) -> Run:
         """The answers of any mix whose own confidence put each within a budget."""
         chosen = [feedback.c.reference == TABLES, feedback.c.confidence >= 1 - max_risk]
         if allowed := plan.decider.rule.accept_labels:
-            chosen.append(feedback.c.predicted.in_(allowed))
+            by_number = feedback.c.answer.is_(None) & feedback.c.predicted.in_(allowed)
+            chosen.append(by_number | feedback.c.answer.in_(plan.policy.accept_labels or ()))
         run = self._run(*_counting(tenant, since), *chosen)
         return Run(run.labels.distinct(), run.earlier)
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -22,6 +23,7 @@ from trustlora.feedback.prediction_ids import PredictionIdSigner
 from trustlora.feedback.recalibration import Recalibrator
 from trustlora.feedback.state import FeedbackState
 from trustlora.tenants.manager import TenantManager
+from trustlora.tenants.policy import Policy
 
 
 class Item(BaseModel):
@@ -67,7 +69,7 @@ class LabelRecorder:
         self._feedback = feedback
         self._recalibrator = recalibrator
         self._signer = signer
-        self._labels = tenants.runtime.labels
+        self._catalog = tenants.registry.catalog
 
     def record(
         self, items: Sequence[Any], only_for: str | None, key: str | None = None
@@ -121,15 +123,31 @@ class LabelRecorder:
             is_stale = True
         if is_stale:
             raise StaleId(f"This id's tenant, {record.tenant}, has been deleted since.")
-        if item.label is not None and item.label not in self._labels:
+        if not (own_labels := self._catalog.labels(record.label_set)):
+            raise StaleId(
+                "This id is from a model that was served before the database kept versions. "
+                "Upload that model as a version, and send the label again."
+            )
+        plan = self._tenants.get(record.tenant).plan
+        known = self._known_labels(own_labels, plan.policy)
+        if item.label is not None and item.label not in known:
             raise UnknownLabel(
                 f"The model has no label {item.label[:80]!r}. Send null for an image of none of "
-                f"its classes, or one of: {some(self._labels)}."
+                f"its classes, or one of: {some(known)}."
             )
-        wrong = item.label != self._labels[record.predicted]
-        row = asdict(record) | {"label": item.label, "wrong": wrong}
-        del row["revision"]
-        plan = self._tenants.get(record.tenant).plan
+        answer = own_labels[record.predicted]
+        row = asdict(record) | {
+            "answer": answer,
+            "label": item.label,
+            "wrong": item.label != answer,
+        }
+        del row["revision"], row["label_set"]
         if record.reference is None and record.promise == plan.promise:  # An earlier release's id.
             row |= {"reference": plan.reference, "max_risk": plan.policy.max_risk}
         return row
+
+    def _known_labels(self, own: list[str], policy: Policy) -> list[str]:
+        """An answer's own labels, and any that the tenant's present or shadow version adds."""
+        numbers = [n for n in (policy.version, policy.shadow) if self._catalog.has(policy.model, n)]
+        others = (self._catalog.version(policy.model, number).labels for number in numbers)
+        return list(dict.fromkeys(chain(own, *others)))

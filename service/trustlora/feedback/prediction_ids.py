@@ -9,7 +9,7 @@ import secrets
 import struct
 from dataclasses import dataclass, field
 
-from trustlora.errors import InvalidId, StaleId
+from trustlora.errors import InvalidId
 
 _VERSION = 2
 _LAYOUT = struct.Struct(">B6s9s6s6sdIIdf??qqII")
@@ -27,6 +27,8 @@ class PredictionRecord:
     """What an id holds about its answer."""
 
     tenant: str
+    label_set: str
+    """Names the labels of the version that answered, among which `predicted` counts."""
     issued_at: float
     revision: int
     scale: str
@@ -50,16 +52,15 @@ class PredictionRecord:
 
 
 class PredictionIdSigner:
-    """Turns one base's records into ids, and ids back into records."""
+    """Turns records into ids, and ids back into records."""
 
-    def __init__(self, secret: bytes, base_digest: str) -> None:
+    def __init__(self, secret: bytes) -> None:
         self._secret = secret
-        self._base = bytes.fromhex(base_digest)[:6]
 
     def sign(self, record: PredictionRecord) -> str:
         fixed = _LAYOUT.pack(
-            *(_VERSION, self._base),
-            *map(bytes.fromhex, (record.nonce, record.scale, record.promise)),
+            _VERSION,
+            *map(bytes.fromhex, (record.label_set, record.nonce, record.scale, record.promise)),
             *(getattr(record, name) for name in _NUMBERS),
         )
         reference = bytes.fromhex(record.reference or "")
@@ -79,15 +80,14 @@ class PredictionIdSigner:
             )
         if content[0] > _VERSION:
             raise InvalidId("This id is from a newer release. Upgrade trustlora.")
-        _, base, nonce, scale, promise, *numbers = _LAYOUT.unpack_from(content)
-        if base != self._base:
-            raise StaleId("This id is for another model than the one being served.")
+        _, label_set, nonce, scale, promise, *numbers = _LAYOUT.unpack_from(content)
         rest, reference, max_risk, withheld = content[_LAYOUT.size :], b"", 0, False
         if content[0] >= 2:
             reference, max_risk, withheld = _ADDED_IN_2.unpack_from(rest)
             rest = rest[_ADDED_IN_2.size :]
         return PredictionRecord(
             tenant=rest.decode(),
+            label_set=label_set.hex(),
             reference=reference.hex() or None,
             max_risk=max_risk or None,
             withheld=withheld,

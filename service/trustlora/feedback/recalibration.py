@@ -79,7 +79,7 @@ class Recalibrator:
             _check_outcome(after.plan, audited)
 
             def store() -> None:
-                self._store.save(name, audited)
+                self._store.save(name, tenant.runtime.model.digest, audited)
                 self._store.spend(name, audited.scale, labels)
 
             cause = f"Its threshold was set from {len(distinct):,} audited labels."
@@ -90,30 +90,48 @@ class Recalibrator:
             return Recalibration(edited, len(distinct), passed_over, oldest)
 
     def correct(self, name: str, labels: Mapping[int, str | None], key: str | None) -> None:
-        """Tests a tenant's recalibration again, if new labels for some pictures contradict it.
+        """Tests a tenant's recalibrations again, if new labels for some pictures contradict them.
 
         One that no longer gives a threshold is withdrawn. The caller holds the write lock.
         """
         tenant = self._tenants.get(name)
-        source, audited = tenant.basis
-        if not (audited and labels):
-            return
+        for base, audited in self._feedback.recalibrations.get(name, {}).items():
+            if not (labels and isinstance(audited, AuditedLabels)):
+                continue
+            corrected = self._corrected(name, base, audited, labels)
+            if not (count := np.count_nonzero(corrected.wrong != audited.wrong)):
+                continue
+            if audited is tenant.basis[1]:
+                self._replace(tenant, corrected, int(count), key)
+            else:  # It is another version's, which a rollback may bring back.
+                self._store.save(name, base, corrected)
+                self._feedback.set_recalibration(name, base, corrected)
+
+    def _corrected(
+        self, name: str, base: str, audited: AuditedLabels, labels: Mapping[int, str | None]
+    ) -> AuditedLabels:
+        versions = self._tenants.registry.catalog.ever()
+        if not (names := next((own.labels for own in versions if own.base == base), None)):
+            return audited
         spent = self._feedback.label_store.spent(name, audited.scale, list(labels))
         wrong = audited.wrong.copy()
         for image, score, predicted in zip(spent.image, spent.score, spent.predicted, strict=True):
             # A recalibration keeps no ids, but its answers' scores tell them apart.
             is_it = (audited.scores == score) & (audited.predicted == predicted)
-            wrong[is_it] = labels[image] != tenant.runtime.labels[predicted]
-        if not (count := np.count_nonzero(wrong != audited.wrong)):
-            return
-        policy, corrected = tenant.plan.policy, replace(audited, wrong=wrong)
+            wrong[is_it] = labels[image] != names[predicted]
+        return replace(audited, wrong=wrong)
+
+    def _replace(
+        self, tenant: Tenant, corrected: AuditedLabels, count: int, key: str | None
+    ) -> None:
+        name, policy, source = tenant.name, tenant.plan.policy, tenant.basis[0]
         after = self._tenants.propose(name, policy, basis=(source, corrected))
         action, outcome = "correct_labels", "its threshold was set again"
         if after.plan.decider.audited and after.plan.threshold is None:
             after = self._tenants.propose(name, policy, basis=(source, None))
             action, outcome = "withdraw_recalibration", "they no longer support a threshold"
         cause = f"{count:,} labels of its recalibration were corrected, and {outcome}."
-        store = partial(self._store.save, name, after.basis[1])
+        store = partial(self._store.save, name, after.runtime.model.digest, after.basis[1])
         self._tenants.commit(self._proposal(action, cause, after, store), WriteContext(key))
 
     def _choose_labels(self, tenant: Tenant, since: datetime | None) -> tuple[Labels, int]:
@@ -141,7 +159,8 @@ class Recalibrator:
         store: Callable[[], None],
         is_revision: bool = False,
     ) -> Proposal:
-        apply = partial(self._feedback.set_recalibration, after.name, after.basis[1])
+        base = after.runtime.model.digest
+        apply = partial(self._feedback.set_recalibration, after.name, base, after.basis[1])
         subject = f"tenant {after.name}"
         return Proposal(action, cause, {after.name: after}, subject, is_revision, store, apply)
 

@@ -19,26 +19,29 @@ _ARRAYS = {"scores": np.float64, "predicted": np.int32, "wrong": np.bool_}
 _FACTS = ("scale", "failure_chance", "since", "mostly_since")
 
 
+ByBase = dict[str, AuditedLabels | InvalidModel]
+"""A tenant's recalibration for each base. A damaged one is an error, for whoever needs it."""
+
+
 class RecalibrationStore:
-    """The recalibrations of one base's tenants in the database."""
+    """Tenants' recalibrations in the database. Each is for one base, and never serves another."""
 
-    def __init__(self, database: Database, base: str) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._base = base
 
-    def all(self) -> dict[str, AuditedLabels]:
+    def all(self) -> dict[str, ByBase]:
+        found: dict[str, ByBase] = {}
         with self._database.reading() as connection:
-            rows = connection.execute(select(recalibrations).filter_by(base=self._base))
-            return {row.tenant: _parse(row.tenant, row.content) for row in rows}
+            for row in connection.execute(select(recalibrations)):
+                found.setdefault(row.tenant, {})[row.base] = _parse(row.tenant, row.content)
+        return found
 
-    def of(self, tenant: str, known: AuditedLabels | None) -> AuditedLabels | None:
-        """A tenant's stored recalibration. It is `known` itself, if that is what is stored."""
-        query = select(recalibrations.c.content).filter_by(base=self._base, tenant=tenant)
+    def of(self, tenant: str, known: ByBase) -> ByBase:
+        """A tenant's stored recalibrations. Each is the `known` one, if that is what is stored."""
+        same = {_serialise(own): own for own in known.values() if isinstance(own, AuditedLabels)}
         with self._database.reading() as connection:
-            content = connection.scalar(query)
-        if content is None:
-            return None
-        return known if known and _serialise(known) == content else _parse(tenant, content)
+            rows = connection.execute(select(recalibrations).filter_by(tenant=tenant)).all()
+        return {row.base: same.get(row.content) or _parse(tenant, row.content) for row in rows}
 
     def unused_labels(self, tenant: str, scale: str, since: float, most: int) -> Labels:
         """The latest unspent labels on one scale, less those of `?alpha=`, which have no series."""
@@ -60,9 +63,9 @@ class RecalibrationStore:
         with self._database.transaction() as connection:
             upsert(connection, tries, [row])
 
-    def save(self, tenant: str, audited: AuditedLabels | None) -> None:
+    def save(self, tenant: str, base: str, audited: AuditedLabels | None) -> None:
         """Stores a tenant's recalibration, or with None deletes it."""
-        own = {"tenant": tenant, "base": self._base}
+        own = {"tenant": tenant, "base": base}
         with self._database.transaction() as connection:
             if audited:
                 upsert(connection, recalibrations, [own | {"content": _serialise(audited)}])
@@ -87,11 +90,11 @@ def _serialise(audited: AuditedLabels) -> bytes:
     return save(arrays, {"facts": json.dumps(facts)})
 
 
-def _parse(tenant: str, content: bytes) -> AuditedLabels:
+def _parse(tenant: str, content: bytes) -> AuditedLabels | InvalidModel:
     try:
         return AuditedLabels(**json.loads(metadata_of(content)["facts"]) | load(content))
     except Exception as error:  # Whatever is wrong with it, the operator needs the tenant's name.
-        raise InvalidModel(
+        return InvalidModel(
             f"The stored recalibration of the tenant {tenant} is damaged ({error}). "
             "Restore the database from a backup."
-        ) from error
+        )

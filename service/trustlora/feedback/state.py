@@ -4,7 +4,7 @@ import random
 import threading
 
 from trustlora.decision.audited import AuditedLabels
-from trustlora.errors import Unavailable
+from trustlora.errors import InvalidModel, Unavailable
 from trustlora.feedback import evidence
 from trustlora.feedback.audit import Audit
 from trustlora.feedback.label_store import Kind, LabelStore
@@ -36,11 +36,11 @@ class FeedbackState:
     and again only after more labels have come.
     """
 
-    def __init__(self, database: Database, base_digest: str) -> None:
+    def __init__(self, database: Database) -> None:
         self.label_store = LabelStore(database)
-        self.recalibration_store = RecalibrationStore(database, base_digest)
-        self.recalibrations: dict[str, AuditedLabels] = self.recalibration_store.all()
-        """By tenant: the labels of its last recalibration."""
+        self.recalibration_store = RecalibrationStore(database)
+        self.recalibrations = self.recalibration_store.all()
+        """By tenant and base: the labels of its last recalibration."""
         self._labelled = {name: _Labelled(own) for name, own in self.label_store.kinds().items()}
         self._counters: dict[str, tuple[str, AuditCounter]] = {}
         """By tenant, with the scale that each counts on."""
@@ -107,16 +107,19 @@ class FeedbackState:
         else:
             self._labelled.pop(tenant, None)
 
-    def follow(self, tenant: str) -> None:
-        """Takes up the tenant's stored recalibration."""
-        stored = self.recalibration_store.of(tenant, self.recalibrations.get(tenant))
-        self.set_recalibration(tenant, stored)
+    def recalibration(self, tenant: str, base: str) -> AuditedLabels | None:
+        if isinstance(labels := self.recalibrations.get(tenant, {}).get(base), InvalidModel):
+            raise labels
+        return labels
 
-    def set_recalibration(self, tenant: str, labels: AuditedLabels | None) -> None:
-        if labels:
-            self.recalibrations[tenant] = labels
-        else:
-            self.recalibrations.pop(tenant, None)
+    def follow(self, tenant: str) -> None:
+        """Takes up the tenant's stored recalibrations."""
+        known = self.recalibrations.get(tenant, {})
+        self.recalibrations[tenant] = self.recalibration_store.of(tenant, known)
+
+    def set_recalibration(self, tenant: str, base: str, labels: AuditedLabels | None) -> None:
+        others = {b: own for b, own in self.recalibrations.get(tenant, {}).items() if b != base}
+        self.recalibrations[tenant] = others | ({base: labels} if labels else {})
 
     def forget(self, tenant: str) -> None:
         for held in (self._labelled, self._counters, self.recalibrations):

@@ -12,7 +12,7 @@ from trustlora.decision.decider import Decisions, Reason
 from trustlora.decision.thresholds import Calibration
 from trustlora.errors import TrustLoraError
 from trustlora.images.preprocess import Pixels
-from trustlora.inference.decoder import Decoded
+from trustlora.inference.decoder import Decoded, File
 from trustlora.tenants.plan import Plan
 from trustlora.tenants.standing import WarningName
 
@@ -65,6 +65,8 @@ class Prediction:
 
     tenant: str
     revision: int
+    model: str
+    version: int
     alpha: float
     mix: str
     calibration: Calibration
@@ -108,6 +110,11 @@ class Classified:
                 Verdict(top[0].label, decision, reason, confidence, score, threshold, top)
             )
         return verdicts
+
+    def answered(self, files: Sequence[File]) -> list[bytes]:
+        """Of a request's files, the n that gave outputs."""
+        kept = (file for place, file in enumerate(files) if place not in self.errors)
+        return [file for file in kept if isinstance(file, bytes)]
 
     def with_errors(self, results: Sequence[_Result]) -> list[_Result | TrustLoraError]:
         """The n results, with each error put back in its file's position."""

@@ -43,6 +43,7 @@ async def explain_image(
     pipeline: InferencePipeline, tenants: TenantManager, name: str, file: File
 ) -> Explanation:
     tenant, by_mix = tenants.get(name), dict[str, Outcome]()
+    tenant.check_loaded()
     others = await asyncio.to_thread(
         lambda: [tenants.with_changes(tenant, {"alpha": alpha}, checked=False) for alpha in ALPHAS]
     )

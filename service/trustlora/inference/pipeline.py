@@ -17,8 +17,10 @@ from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionReco
 from trustlora.feedback.state import FeedbackState
 from trustlora.inference.answers import Answer, Classified, Prediction, Trust, Verdict
 from trustlora.inference.decoder import Decoded, DecoderPool, File
+from trustlora.inference.shadow import ShadowRunner
 from trustlora.monitoring.activity import tally
 from trustlora.registry.runtime import ModelRuntime
+from trustlora.registry.versions import once_loaded
 from trustlora.tenants.admission import AdmissionController
 from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.plan import Plan, is_borrowed
@@ -39,12 +41,14 @@ class InferencePipeline:
         decoder: DecoderPool,
         feedback: FeedbackState,
         signer: PredictionIdSigner,
+        shadow: ShadowRunner,
     ) -> None:
         self._tenants = tenants
         self._admission = admission
         self._decoder = decoder
         self._feedback = feedback
         self._signer = signer
+        self._shadow = shadow
 
     async def predict(
         self,
@@ -52,20 +56,25 @@ class InferencePipeline:
         files: Sequence[File],
         *,
         alpha: float | None = None,
+        version: int | None = None,
         top_k: int = 1,
         trust: bool = False,
     ) -> Prediction:
         """Admits a tenant's request, classifies it, tells monitoring, and signs each answer.
 
-        A request's only image raises its error. `alpha` is for this request alone.
+        A request's only image raises its error. `alpha` and `version` are for this request alone.
         """
         own = tenant = self._tenants.get(name)
-        if alpha is not None:
-            is_checked = own.plan.threshold is not None
-            at_alpha = partial(
-                self._tenants.with_changes, own, {"alpha": alpha}, checked=is_checked
-            )
-            tenant = await asyncio.to_thread(at_alpha)
+        changes: dict[str, float] = {} if alpha is None else {"alpha": alpha}
+        if version is not None and version != own.serving_version:
+            self._tenants.registry.catalog.version(own.plan.policy.model, version)
+            changes["version"] = version
+        else:
+            own.check_loaded()
+        if changes:
+            is_checked = alpha is not None and own.plan.threshold is not None
+            changed = partial(self._tenants.with_changes, own, changes, checked=is_checked)
+            tenant = await once_loaded(partial(asyncio.to_thread, changed))
         plan, trust = tenant.plan, trust or tenant.plan.policy.trust
 
         with self._admission.trust_queue.hold(name, len(files)) if trust else nullcontext():
@@ -79,12 +88,19 @@ class InferencePipeline:
 
         standing = tenant.standing
         verdicts = found.verdicts(top_k, withheld_for=standing.withholds_for)
+        facts = zip(verdicts, found.decisions.labels.tolist(), pictures, strict=True)
+        records = [self._record(tenant, own, *each) for each in facts]
         answers = [
-            self._answer(tenant, own, verdict, int(label), picture, trusts[row] if trusts else None)
-            for row, (verdict, label, picture) in enumerate(
-                zip(verdicts, found.decisions.labels, pictures, strict=True)
+            Answer(
+                **vars(verdict),
+                id=self._signer.sign(record),
+                audit=record.audit,
+                trust=trusts[row] if trusts else None,
             )
+            for row, (verdict, record) in enumerate(zip(verdicts, records, strict=True))
         ]
+        if tenant is own and plan.policy.shadow:
+            self._shadow.offer(own, found.answered(files), records)
         if answers:
             # The odd TRUST request would drown the latency of the tenant's usual ones.
             seconds = time.perf_counter() - started if trust == plan.policy.trust else None
@@ -96,6 +112,8 @@ class InferencePipeline:
         return Prediction(
             tenant=name,
             revision=tenant.revision,
+            model=plan.policy.model,
+            version=tenant.runtime.version.number,
             alpha=plan.policy.alpha,
             mix=plan.mix.id,
             calibration=standing.calibration,
@@ -115,13 +133,15 @@ class InferencePipeline:
         needs_pixels: bool = False,
     ) -> Classified:
         """Decodes the files, runs them as one job, and decides. It counts as no traffic."""
+        # First, or requests that wait for a load would fill the queue that all models share.
+        engine = await _result(runtime.load())
         with self._admission.queue.hold(tenant, len(files)):
             decoding = self._decoder.submit(runtime, tenant, files, needs_pixels=needs_pixels)
             outcomes = dict(enumerate(await _result(decoding)))
             inputs = {place: own for place, own in outcomes.items() if isinstance(own, Decoded)}
             results = Results(0, (), {})
             if images := [decoded.image for decoded in inputs.values()]:
-                results = await _result(runtime.submit(tenant, plan.mix, images))
+                results = await _result(engine.submit(tenant, plan.mix, images))
 
         errors = {place: own for place, own in outcomes.items() if isinstance(own, TrustLoraError)}
         for row, place in enumerate(list(inputs) if results.errors else ()):
@@ -168,7 +188,7 @@ class InferencePipeline:
     ) -> list[Trust]:
         plan, runtime = found.plan, tenant.runtime
         pixels = [decoded.image for decoded in found.inputs]
-        job = runtime.submit(tenant.name, plan.mix, pixels, trust=True)
+        job = (await _result(runtime.load())).submit(tenant.name, plan.mix, pixels, trust=True)
         scores, steps = (await _result(job)).complete_arrays()
         if not are_finite([scores]):
             raise InvalidPolicy(f"TRUST overflows under the mix {plan.mix.id}. Lower its weights.")
@@ -184,19 +204,14 @@ class InferencePipeline:
             places = reference.percentiles(scores, plan.decider.rule.traffic).tolist()
         return list(map(Trust, scores.tolist(), places, steps.tolist()))
 
-    def _answer(
-        self,
-        tenant: Tenant,
-        own: Tenant,
-        verdict: Verdict,
-        label: int,
-        picture: int,
-        trust: Trust | None,
-    ) -> Answer:
+    def _record(
+        self, tenant: Tenant, own: Tenant, verdict: Verdict, label: int, picture: int
+    ) -> PredictionRecord:
         plan, accepted = tenant.plan, verdict.reason is None
         audit, place = self._feedback.draw_audit(tenant, accepted=accepted, is_own=tenant is own)
-        record = PredictionRecord(
+        return PredictionRecord(
             tenant=tenant.name,
+            label_set=tenant.runtime.version.label_set,
             issued_at=time.time(),
             revision=tenant.revision,
             scale=plan.scale,
@@ -212,7 +227,6 @@ class InferencePipeline:
             image=picture,
             **place._asdict(),
         )
-        return Answer(**vars(verdict), id=self._signer.sign(record), audit=audit, trust=trust)
 
 
 async def _result(future: Future[_Value]) -> _Value:

@@ -45,6 +45,12 @@ class Mix:
         parts = tuple((by_digest[digest], c / 100) for digest, c in pairs)
         return cls(hashlib.sha256(content.encode()).hexdigest()[:12], parts)
 
+    def with_task_delta(self, delta: Adapter) -> "Mix":
+        """The same weights, as a mix on the bare backbone. Its id no longer depends on a head."""
+        parts = [*self.parts, (delta, 1.0)] if delta.factors else self.parts
+        adapters = {str(number): adapter for number, (adapter, _) in enumerate(parts)}
+        return Mix.of("", adapters, {str(number): c for number, (_, c) in enumerate(parts)})
+
     def merge(self, base: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """New float32 weights for the layers that it changes. `base` is never written to."""
         merged = {}

@@ -121,12 +121,17 @@ def _load_transformers(source: Source, as_classifier: bool) -> _Loaded:
     tower, more = None if as_classifier else image_tower(source), {}
     if tower:
         kind = getattr(transformers, tower.class_name)
-        both = transformers.AutoConfig.from_pretrained(source.folder)
+        both = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         more["config"] = both.vision_config
         if hasattr(both, "projection_dim"):  # CLIP's image side has one too, which goes unused.
             both.vision_config.projection_dim = both.projection_dim
     module, report = kind.from_pretrained(
-        source.folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **more
+        source.folder,
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        **more,
     )
     if module.main_input_name != "pixel_values":
         raise InvalidModel(f"The backbone {source.name} is not an image model.")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
-from trustlora.model.folder import Model, reading
+from trustlora.model.folder import ModelInfo, reading
 
 
 def _none() -> NDArray[np.int64]:
@@ -22,7 +22,7 @@ class Fingerprints:
     calibrated: NDArray[np.int64] = field(default_factory=_none)
 
 
-def read_fingerprints(model: Model) -> Fingerprints:
+def read_fingerprints(model: ModelInfo) -> Fingerprints:
     if model.manifest.fingerprints is None:
         return Fingerprints()
     with reading(model.folder / model.manifest.fingerprints) as path:

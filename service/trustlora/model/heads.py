@@ -15,6 +15,12 @@ Outputs = tuple[Tensor, ...]
 `(n, width)`, then an `(n,)` tensor for each of the head's `score_names`."""
 
 
+def embed(backbone: Backbone, images: Tensor, *, with_patches: bool) -> tuple[Tensor, ...]:
+    """What a head reads, in float32: features `(n, width)`, and perhaps `(n, patches, width)`."""
+    parts = backbone.with_patches(images) if with_patches else [backbone(images)]
+    return tuple(part.float() for part in parts)
+
+
 class Head(nn.Linear):
     """A linear classifier on the backbone's features, and the base class of the other heads."""
 
@@ -30,7 +36,10 @@ class Head(nn.Linear):
 
     def read(self, backbone: Backbone, images: Tensor) -> Outputs:
         """Runs the backbone and this head on normalised images, `(n, 3, size, size)`."""
-        features = backbone(images).float()
+        return self.outputs(*embed(backbone, images, with_patches=self.reads_patches))
+
+    def outputs(self, features: Tensor, *patches: Tensor) -> Outputs:
+        """The network's outputs, from what `embed` gave."""
         return self(features), features
 
 
@@ -44,9 +53,8 @@ class TextHead(Head):
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(functional.normalize(input, dim=-1))
 
-    def read(self, backbone: Backbone, images: Tensor) -> Outputs:
-        features, patches = (part.float() for part in backbone.with_patches(images))
-        return self(features), features, *self.scores(features, patches)
+    def outputs(self, features: Tensor, *patches: Tensor) -> Outputs:
+        return self(features), features, *self.scores(features, *patches)
 
     def scores(self, features: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
         """MCM and GL-MCM, from features `(n, width)` and patches `(n, patches, width)`."""
@@ -76,11 +84,10 @@ class NeighbourHead(Head):
             raise ValueError("its neighbours do not fit its features")
         return head
 
-    def read(self, backbone: Backbone, images: Tensor) -> Outputs:
-        logits, features = super().read(backbone, images)
+    def outputs(self, features: Tensor, *patches: Tensor) -> Outputs:
         cosines = functional.normalize(features, dim=1) @ self.bank.T
         kth = cosines.topk(self._k, dim=1).values[:, -1]
-        return logits, features, -(2 - 2 * kth).clamp_min(1e-12).sqrt()
+        return self(features), features, -(2 - 2 * kth).clamp_min(1e-12).sqrt()
 
 
 HEADS = {head.kind: head for head in (Head, TextHead, NeighbourHead)}

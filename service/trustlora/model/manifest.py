@@ -11,8 +11,8 @@ from trustlora.decision.scores import ScoreName
 from trustlora.decision.traffic import Traffic
 from trustlora.errors import InvalidModel, describe
 from trustlora.images.preprocess import Preprocessing
+from trustlora.model.archive import MANIFEST_FILE as MANIFEST_FILE
 
-MANIFEST_FILE = "model.json"
 PREVIOUS_MANIFEST_FILE = "model.previous.json"
 FORMAT_VERSION = 3
 ROUNDING = 0.011

@@ -10,8 +10,8 @@ from pathlib import Path
 import huggingface_hub
 
 from trustlora.errors import InvalidModel
+from trustlora.model.archive import BACKBONE_FILES
 
-_FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "*.index.json"]
 _VOCABULARIES = ["tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json"]
 _TOKENIZER_FILES = [
     *_VOCABULARIES,
@@ -57,7 +57,7 @@ class Source:
 
     def _versions(self) -> dict[Path, tuple[int, ...]]:
         versions: dict[Path, tuple[int, ...]] = {}
-        for path in (path for pattern in _FILES for path in self.folder.glob(pattern)):
+        for path in (path for pattern in BACKBONE_FILES for path in self.folder.glob(pattern)):
             with suppress(FileNotFoundError):
                 # A copy can keep the time of modification, but not that of the last change.
                 file = path.stat()
@@ -77,7 +77,7 @@ class Source:
             return
         shutil.rmtree(folder, ignore_errors=True)  # Another backbone's shards would be read too.
         folder.mkdir(parents=True)
-        for pattern in _FILES:
+        for pattern in BACKBONE_FILES:
             for path in self.folder.glob(pattern):
                 shutil.copyfile(path, folder / path.name)
 
@@ -98,7 +98,7 @@ def hub_source(name: str, revision: str | None = None) -> Source:
         )
         if isinstance(weights, str) and Path(weights).with_name("config.json").exists():
             return Source(name, revision, Path(weights).parent)
-    folder = _download(name, revision, _FILES)
+    folder = _download(name, revision, BACKBONE_FILES)
     return _checked(Source(name, folder.name, folder))
 
 

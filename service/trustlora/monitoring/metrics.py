@@ -65,6 +65,14 @@ class Metrics:
         self.cache_evictions = counter("cache_evictions", "Mixes dropped to make room.")
         self.cache_bytes = gauge("cache_bytes", "Size of the cached merged weights.")
         self.cache_mixes = gauge("cache_mixes", "Mixes in the cache.")
+        self.loaded_versions = gauge("loaded_versions", "Model versions on the device.")
+        self.loaded_backbones = gauge("loaded_backbones", "The backbones that those share.")
+        self.version_loads = counter("version_loads", "Loads of stored versions.", ["outcome"])
+        self.shadow_images = counter("shadow_images", "Images meant for a shadow.", ["outcome"])
+        for outcome in ("loaded", "failed"):
+            self.version_loads.labels(outcome)
+        for outcome in ("answered", "dropped"):
+            self.shadow_images.labels(outcome)
 
     def observe_request(self, route: str, status: int, seconds: float) -> None:
         self._request_seconds.labels(route, f"{status // 100}xx").observe(seconds)

@@ -1,1 +1,1 @@
-"""Loaded models and their adapters. `ModelRuntime` is one loaded version."""
+"""Models, their versions and their adapters. `ModelRuntime` is one open version."""

@@ -1,4 +1,4 @@
-"""The adapters of one base: the model folder's own, and every uploaded version."""
+"""The adapters of one version of a model: the model folder's own, and every uploaded version."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from trustlora.errors import InvalidAdapter, InvalidModel
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.peft_files import parse_adapter, serialise_adapter
-from trustlora.model.folder import Model
+from trustlora.model.folder import ModelInfo
 from trustlora.store.adapters import AdapterStore, Version
 from trustlora.store.database import Database
 
@@ -19,9 +19,9 @@ class AdapterRegistry:
     A writer must hold the service's write lock, and plan the tenants anew afterwards.
     """
 
-    def __init__(self, model: Model, database: Database) -> None:
+    def __init__(self, model: ModelInfo, database: Database, adapter_set: str) -> None:
         self._model = model
-        self.store = AdapterStore(database, model.digest)
+        self.store = AdapterStore(database, adapter_set)
         uploads = {name: self.load(name, version) for name, version in self.store.active().items()}
         self.active: Mapping[str, Adapter] = {**model.adapters, **uploads}
         """By name. It is replaced and never changed, so a holder sees one moment's versions."""
@@ -30,7 +30,9 @@ class AdapterRegistry:
         """An adapter's active version, and all of them from the oldest on."""
         versions = self.store.versions(name)
         if own := self._model.adapters.get(name):
-            versions.insert(0, Version(_MODELS_OWN_VERSION, own.digest, None, None))
+            # An upload had this number if the version that it was sent to had no such adapter.
+            later = (version for version in versions if version.version != _MODELS_OWN_VERSION)
+            versions = [Version(_MODELS_OWN_VERSION, own.digest, None, None), *later]
         number = self.store.active().get(name, _MODELS_OWN_VERSION)
         return next(version for version in versions if version.version == number), versions
 
@@ -49,13 +51,16 @@ class AdapterRegistry:
     def follow(self, name: str) -> None:
         """Takes up the stored version, which another replica may have changed."""
         if not (number := self.store.active().get(name)):
-            return self.activate(name, self._model.adapters.get(name))
+            return self.activate(name, self.of_the_folder(name))
         digest = next((v.digest for v in self.store.versions(name) if v.version == number), "")
         if name not in self.active or self.active[name].digest != digest:
             self.activate(name, self.load(name, number))
 
     def activate(self, name: str, adapter: Adapter | None) -> None:
         self.active = self.with_one(name, adapter)
+
+    def of_the_folder(self, name: str) -> Adapter | None:
+        return self._model.adapters.get(name)
 
     def with_one(self, name: str, adapter: Adapter | None) -> dict[str, Adapter]:
         """The active adapters, with one replaced, added, or for None removed."""

@@ -73,10 +73,19 @@ class TenantGauges(Collector):
             "1 for the warning that replies give.",
             labels=["tenant", "warning"],
         )
+        live = GaugeMetricFamily("trustlora_live_version", "A model's live one.", labels=["model"])
+        for model in self._tenants.registry.catalog.models.values():
+            live.add_metric([model.name], model.live)
+        serving = GaugeMetricFamily(
+            "trustlora_serving_version",
+            "The version that answers a tenant, or 0 while it cannot be loaded.",
+            labels=["tenant", "model"],
+        )
         for tenant in self._tenants.all():
+            serving.add_metric([tenant.name, tenant.plan.policy.model], tenant.serving_version or 0)
             for name, value in _values(tenant, self._feedback.audit_if_readable(tenant)).items():
                 if value is not None:
                     families[name].add_metric([tenant.name], float(value))
             if warning := tenant.standing.warning:
                 warnings.add_metric([tenant.name, warning], 1)
-        yield from (*families.values(), warnings)
+        yield from (*families.values(), warnings, live, serving)

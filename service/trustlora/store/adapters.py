@@ -1,5 +1,6 @@
-"""Storage for every version of each uploaded adapter, bound to the base that it was sent to."""
+"""Storage for every version of each uploaded adapter, bound to the network that it was sent to."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
 
@@ -23,7 +24,7 @@ class Version:
 
 
 class AdapterStore:
-    """The repository of one base model's uploaded adapters, and which versions are active."""
+    """The repository of one set of uploaded adapters, and which versions are active."""
 
     def __init__(self, database: Database, base: str) -> None:
         self._database = database
@@ -37,9 +38,9 @@ class AdapterStore:
         with self._database.reading() as connection:
             return {row.name: row.version for row in connection.execute(query)}
 
-    def for_other_bases(self) -> set[str]:
-        """The names of the adapters that are active for another base."""
-        query = select(versions.c.name).where(versions.c.base != self._base, versions.c.active)
+    def outside(self, sets: Collection[str]) -> set[str]:
+        """The names of the active adapters that belong to none of these sets."""
+        query = select(versions.c.name).where(versions.c.base.not_in(sets), versions.c.active)
         with self._database.reading() as connection:
             return set(connection.scalars(query))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 
@@ -50,10 +51,13 @@ class CalibrationStore:
         with self._database.reading() as connection:
             return {row.tenant: row.images for row in connection.execute(query)}
 
-    def tenants_for_other_bases(self) -> set[str]:
+    def bases_by_tenant(self) -> dict[str, set[str]]:
+        """Every base for which each tenant has images of its own."""
+        bases = defaultdict(set)
         with self._database.reading() as connection:
-            everyone = set(connection.scalars(select(owners.c.tenant)))
-        return everyone - self.tenants_sets().keys()
+            for row in connection.execute(select(owners.c.tenant, owners.c.base)):
+                bases[row.tenant].add(row.base)
+        return bases
 
     def mixes(self, images: str) -> dict[str, bool]:
         """Whether each stored mix's table is one that other mixes fall back on."""

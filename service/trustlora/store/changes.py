@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Double, cast, delete, func, se
 from trustlora.store.database import Database, upsert
 from trustlora.store.tables import changes, replicas
 
-Kind = Literal["adapter", "tables", "tenant", "access", "labels", "alarms"]
+Kind = Literal["model", "adapter", "tables", "tenant", "access", "labels", "alarms"]
 _ALIVE_SECONDS = 5
 _FORGOTTEN_SECONDS = 3600
 
@@ -21,7 +21,7 @@ class Change:
 
     kind: Kind
     name: str
-    """The name of the adapter, of the set of calibration images, or else of the tenant."""
+    """The name of the model, the adapter, the set of calibration images, or else the tenant."""
 
 
 def announce(connection: Connection, kind: Kind, names: Iterable[str]) -> None:

@@ -55,7 +55,72 @@ alarms = Table(
     Column("content", JSON, nullable=False),
 )
 
-# Uploads only: a model folder's own adapter is version 1 and has no row.
+models = Table(
+    "models",
+    metadata,
+    Column("name", String(64), primary_key=True),
+    Column("live", Integer, nullable=False),
+    Column("earlier", JSON, nullable=False),
+    Column("is_promoted", Boolean, nullable=False),
+)
+
+# A deleted version keeps its row, without `files`, so that its answers can still be labelled.
+model_versions = Table(
+    "model_versions",
+    metadata,
+    Column("model", String(64), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("content", String(64), nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("base", String(64), nullable=False),
+    Column("trunk", String(64), nullable=False),
+    Column("adapter_set", String(64), nullable=False),
+    Column("label_set", String(16), nullable=False),
+    Column("labels", JSON, nullable=False),
+    Column("backbone", Text, nullable=False),
+    Column("files", JSON(none_as_null=True)),
+)
+
+# Pieces of versions' files, by their SHA-256, so that what versions have in common is stored once.
+model_chunks = Table(
+    "model_chunks",
+    metadata,
+    Column("digest", String(64), primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+model_events = Table(
+    "model_events",
+    metadata,
+    Column("model", String(64), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("key", String(64)),
+    Column("action", String(32), nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("cause", Text, nullable=False),
+    Column("forced", Boolean, nullable=False),
+    Column("hurt", JSON, nullable=False),
+)
+
+# What each of two versions made of one prediction's image. `nonce` is the prediction's.
+shadow_answers = Table(
+    "shadow_answers",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("scale", String(16), primary_key=True),
+    Column("nonce", String(32), primary_key=True),
+    Column("issued_at", Double, nullable=False),
+    Column("image", BigInteger, nullable=False),
+    Column("audit", Boolean, nullable=False),
+    Column("answer", Text, nullable=False),
+    Column("score", Double, nullable=False),
+    Index("shadow_answers_by_age", "tenant", "audit", "issued_at"),
+)
+
+# Uploads only: a model folder's own adapter is version 1 and has no row. `base` is the
+# `adapter_set` of the model versions that it serves.
 adapter_versions = Table(
     "adapter_versions",
     metadata,
@@ -149,6 +214,8 @@ feedback = Table(
     Column("withheld", Boolean, nullable=False, server_default=false()),
     # Another label for the same picture counts in its place.
     Column("repeated", Boolean, nullable=False, server_default=false()),
+    # The name of `predicted`, whose number differs between versions. Null in older rows.
+    Column("answer", Text),
     Index("feedback_by_promise", "tenant", "promise", "audit", "issued_at"),
     Index("feedback_by_reference", "tenant", "reference", "issued_at"),
     Index("feedback_by_scale", "tenant", "scale", "issued_at"),

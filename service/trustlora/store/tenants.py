@@ -17,7 +17,7 @@ from trustlora.store.tables import tenant_revisions as log
 RECALIBRATE = "recalibrate"
 _DELETED_WITH_A_TENANT = (
     *(tables.feedback, tables.recalibration_tries, tables.activity, tables.keys),
-    *(tables.rate_limits, tables.alarms, events),
+    *(tables.rate_limits, tables.alarms, tables.shadow_answers, events),
 )
 
 Position = tuple[int, int]

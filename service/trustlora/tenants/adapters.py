@@ -8,6 +8,8 @@ from trustlora.errors import Conflict, InvalidAdapter, NotFound, some
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.lora.peft_files import parse_adapter
+from trustlora.registry.adapters import AdapterRegistry
+from trustlora.registry.runtime import ModelRuntime
 from trustlora.store.adapters import Version
 from trustlora.tenants.impact import Proposal, TenantImpact, WriteContext
 from trustlora.tenants.manager import TenantManager
@@ -34,12 +36,24 @@ Changed = tuple[AdapterInfo, list[TenantImpact]]
 
 
 class AdapterManager:
-    """Turns each change to an adapter into a proposal for the tenants that use it."""
+    """The adapters of one version of a model. It turns each change to one into a proposal.
 
-    def __init__(self, tenants: TenantManager) -> None:
+    The model's other versions on the same backbone and task delta share the uploads, so their
+    tenants are affected too.
+    """
+
+    def __init__(self, tenants: TenantManager, runtime: ModelRuntime) -> None:
         self._tenants = tenants
-        self._runtime = tenants.runtime
-        self._registry = tenants.runtime.adapters
+        self._version = runtime.version
+
+    @property
+    def _runtime(self) -> ModelRuntime:
+        """Looked up at each use, since an idle version may be closed between two."""
+        return self._tenants.registry.runtime(self._version.model, self._version.number)
+
+    @property
+    def _registry(self) -> AdapterRegistry:
+        return self._runtime.adapters
 
     def names(self) -> list[str]:
         return sorted(self._registry.active)
@@ -55,7 +69,8 @@ class AdapterManager:
         """The adapter in PEFT's two files, if it fits the model and runs."""
         model = self._runtime.model
         adapter = parse_adapter(config, weights, model.layers)
-        if not self._runtime.runs_finitely(Mix.of(model.digest, {name: adapter}, {name: 1})):
+        alone = Mix.of(model.digest, {name: adapter}, {name: 1})
+        if not self._runtime.load().result().runs_finitely(alone):
             raise InvalidAdapter(
                 "The adapter's values are so large that the outputs are non-finite."
             )
@@ -73,7 +88,8 @@ class AdapterManager:
             cause = f"The adapter {name} went from version {version.previous} to {version.version}."
             cause = cause if present else f"The adapter {name} was uploaded."
             store = partial(self._registry.store_upload, name, version, adapter)
-            return (info, self._commit("swap", cause, name, adapter, store, writer)), not present
+            impact = self._commit("swap", cause, name, lambda _: adapter, store, writer)
+            return (info, impact), not present
 
     def roll_back(self, name: str, writer: WriteContext) -> Changed:
         with self._tenants.writing():
@@ -83,7 +99,9 @@ class AdapterManager:
             adapter = self._registry.load(name, number)
             cause = f"The adapter {name} went back from version {present.version} to {number}."
             store = partial(self._registry.store.activate, name, number)
-            impact = self._commit("rollback", cause, name, adapter, store, writer)
+            impact = self._commit(
+                "rollback", cause, name, lambda own: own.load(name, number), store, writer
+            )
             return self._describe(name, adapter, number, present.versions), impact
 
     def delete(self, name: str, writer: WriteContext) -> list[TenantImpact]:
@@ -96,30 +114,47 @@ class AdapterManager:
                     f"The adapter {name} is in use. Remove it from the policy of: {some(users)}"
                 )
             cause, store = f"The adapter {name} was deleted.", self._registry.store.delete
-            return self._commit("delete_adapter", cause, name, None, partial(store, name), writer)
-
-    def follow(self, name: str) -> None:
-        self._registry.follow(name)
-        self._tenants.follow_adapters()
+            return self._commit(
+                "delete_adapter",
+                cause,
+                name,
+                lambda own: own.of_the_folder(name),
+                partial(store, name),
+                writer,
+            )
 
     def _commit(
         self,
         action: str,
         cause: str,
         name: str,
-        adapter: Adapter | None,
+        adapter_in: Callable[[AdapterRegistry], Adapter | None],
         store: Callable[[], None],
         writer: WriteContext,
     ) -> list[TenantImpact]:
-        after = self._tenants.propose_adapters(self._registry.with_one(name, adapter))
-        apply = partial(self._registry.activate, name, adapter)
+        new = {runtime: adapter_in(runtime.adapters) for runtime in self._sharing()}
+        after = self._tenants.propose_adapters(
+            {runtime: runtime.adapters.with_one(name, own) for runtime, own in new.items()}
+        )
+
+        def apply() -> None:
+            for runtime, own in new.items():
+                runtime.adapters.activate(name, own)
+
         proposal = Proposal(action, cause, after, f"adapter {name}", store=store, apply=apply)
         return self._tenants.commit(proposal, writer)
+
+    def _sharing(self) -> set[ModelRuntime]:
+        runtimes = self._tenants.registry.runtimes()
+        return {own for own in runtimes if own.version.adapter_set == self._version.adapter_set}
 
     def _describe(
         self, name: str, adapter: Adapter, version: int, versions: list[Version]
     ) -> AdapterInfo:
-        users = [tenant.name for tenant in self._tenants.all() if name in tenant.plan.adapters]
+        sharing = self._sharing()
+        users = [
+            t.name for t in self._tenants.all() if t.runtime in sharing and name in t.plan.adapters
+        ]
         rank = max(factors.rank for factors in adapter.factors.values())
         layers = len(adapter.factors)
         return AdapterInfo(name, version, adapter.digest, layers, rank, users, len(users), versions)

@@ -11,7 +11,7 @@ from trustlora.settings import DEFAULT_TENANT
 from trustlora.tenants.impact import Proposal, TenantImpact, WriteContext, assess
 from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.monitors import TrafficMonitor
-from trustlora.tenants.policy import KEPT_BY_PUT, Policy, amend
+from trustlora.tenants.policy import Policy
 from trustlora.tenants.standing import Alarms
 from trustlora.tenants.tenant import Tenant
 
@@ -28,29 +28,32 @@ class TenantEditor:
 
     def __init__(self, tenants: TenantManager, limit: int) -> None:
         self._tenants = tenants
-        self._defaults = tenants.planner.defaults
         self._limit = limit
 
     def put(self, name: str, fields: Mapping[str, Any], writer: WriteContext) -> Edited:
         """Creates a tenant, or replaces its policy."""
         with self._tenants.writing():
-            if name in self._tenants or not writer.may_create:
-                policy = self._present(name, writer).plan.policy
-                fields = {field: getattr(policy, field) for field in KEPT_BY_PUT} | dict(fields)
-                return self._set_policy(name, self._defaults, fields, "replace", writer)
+            if name in self._tenants or not writer.is_admin:
+                tenant = self._present(name, writer)
+                policy = self._tenants.amended(
+                    tenant, fields, is_admin=writer.is_admin, afresh=True
+                )
+                return self._set_policy(name, policy, "replace", writer)
             self._tenants.check_revision(name, writer)
             if len(self._tenants) >= self._limit:
                 raise Conflict(
                     f"There are {self._limit:,} tenants. Delete one, or raise --max-tenants."
                 )
-            return self._set_policy(name, self._defaults, fields, "create", writer)
+            policy = self._tenants.amended(None, fields, is_admin=True)
+            return self._set_policy(name, policy, "create", writer)
 
     def patch(
         self, name: str, changes: Mapping[str, Any], writer: WriteContext, action: str = "update"
     ) -> Edited:
         with self._tenants.writing():
-            policy = self._present(name, writer).plan.policy
-            return self._set_policy(name, policy, changes, action, writer)
+            tenant = self._present(name, writer)
+            policy = self._tenants.amended(tenant, changes, is_admin=writer.is_admin)
+            return self._set_policy(name, policy, action, writer)
 
     def set_negated(self, name: str, adapter: str, negated: bool, writer: WriteContext) -> Edited:
         with self._tenants.writing():
@@ -86,6 +89,7 @@ class TenantEditor:
         """Puts a tenant back on the model's tables, from its own images or a recalibration."""
         with self._tenants.writing():
             tenant = self._present(name, writer)
+            tenant.check_loaded()
             sets = tenant.runtime.calibrations
             after = self._tenants.propose(name, tenant.plan.policy, basis=(sets.of_model, None))
             if after.basis == tenant.basis:
@@ -115,15 +119,7 @@ class TenantEditor:
         self._tenants.check_revision(name, writer)
         return tenant
 
-    def _set_policy(
-        self,
-        name: str,
-        start: Policy,
-        changes: Mapping[str, Any],
-        action: str,
-        writer: WriteContext,
-    ) -> Edited:
-        policy = amend(start, changes, self._defaults)
+    def _set_policy(self, name: str, policy: Policy, action: str, writer: WriteContext) -> Edited:
         after = self._tenants.propose_checked(name, policy, writer)
         if name not in self._tenants:
             return self._commit(action, "It was created.", after, writer, is_revision=True)

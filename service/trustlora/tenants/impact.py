@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from trustlora.decision.thresholds import Calibration
 from trustlora.errors import Conflict, some
-from trustlora.tenants.plan import Plan
+from trustlora.tenants.plan import Plan, is_borrowed
 from trustlora.tenants.standing import WarningName
 from trustlora.tenants.tenant import Tenant
 
@@ -51,7 +51,7 @@ class WriteContext:
     key: str | None = None
     if_match: Collection[str] | None = None
     """Revision numbers, or "*" for any."""
-    may_create: bool = True
+    is_admin: bool = True
     dry_run: bool = False
     must_certify: bool = False
     """Whether the change goes live only once its tables certify."""
@@ -67,7 +67,7 @@ class Proposal:
     after: Mapping[str, Tenant | None]
     """Each tenant that it affects, as it would be. None deletes one."""
     subject: str
-    """The tenant or the adapter that the change is about, as `tenant NAME` or `adapter NAME`."""
+    """What the change is about: `tenant NAME`, `adapter NAME` or `model NAME`."""
     is_revision: bool = False
     """Whether its one tenant gets a new revision."""
     store: Callable[[], object] = lambda: None
@@ -91,35 +91,51 @@ class NotCertified(Conflict):
 
     code = "not_certified"
 
-    def __init__(self, message: str, impact: list[TenantImpact]) -> None:
-        super().__init__(message)
-        self.details = {"impact": [{"tenant": own.tenant} | own.as_json() for own in impact]}
+    def __init__(self, hurt: Sequence[Tenant], impact: list[TenantImpact], override: str) -> None:
+        names = [tenant.name for tenant in hurt]
+        super().__init__(
+            f"Nothing changed, since {some(names)} would not be certified. {_why_not(hurt[0])} "
+            f"To make the change all the same, {override}."
+        )
+        rows = [{"tenant": own.tenant} | own.as_json() for own in impact]
+        self.details = {"impact": rows, "hurt": names}
 
 
 def assess(
     proposal: Proposal, present: Mapping[str, Tenant], *, must_certify: bool
 ) -> list[TenantImpact]:
     """A proposal's impact. With `must_certify` it raises unless the change is safe to make."""
-    pairs = {name: (present.get(name), after) for name, after in sorted(proposal.after.items())}
     impact = [
-        TenantImpact(name, *(Outlook.of(tenant) if tenant else None for tenant in pair))
-        for name, pair in pairs.items()
+        TenantImpact(
+            name, *(Outlook.of(own) if own else None for own in (present.get(name), after))
+        )
+        for name, after in sorted(proposal.after.items())
     ]
     if must_certify:
-        changed = {name: (before, after) for name, (before, after) in pairs.items() if after}
-        if waiting := [after.plan for _, after in changed.values() if after.plan.awaits_table]:
-            raise TablesPending(proposal.subject, waiting)
-        if proposal.is_cure:
-            changed = {name: (None, after) for name, (_, after) in changed.items()}
-        is_about = {name: proposal.subject == f"tenant {name}" for name in changed}
-        if hurt := [name for name in changed if _falls_short(*changed[name], is_about[name])]:
-            raise NotCertified(
-                f"Nothing changed, since {some(hurt)} would not be certified. "
-                f"{_why_not(changed[hurt[0]][1])} To make the change all the same, do not wait "
-                "for a certificate.",
-                impact,
-            )
+        await_tables(proposal)
+        if hurt := find_hurt(proposal, present):
+            raise NotCertified(hurt, impact, "do not wait for a certificate")
     return impact
+
+
+def await_tables(proposal: Proposal) -> None:
+    """Raises `TablesPending` unless each tenant that a proposal affects would have its table."""
+    if waiting := [own.plan for own in proposal.after.values() if own and own.plan.awaits_table]:
+        raise TablesPending(proposal.subject, waiting)
+
+
+def find_hurt(proposal: Proposal, present: Mapping[str, Tenant]) -> list[Tenant]:
+    """The tenants that a proposal would leave without their certificate, or accepting nothing."""
+    return [
+        after
+        for name, after in sorted(proposal.after.items())
+        if after
+        and _falls_short(
+            None if proposal.is_cure else present.get(name),
+            after,
+            proposal.subject == f"tenant {name}",
+        )
+    ]
 
 
 def _falls_short(before: Tenant | None, after: Tenant, is_subject: bool) -> bool:
@@ -128,13 +144,23 @@ def _falls_short(before: Tenant | None, after: Tenant, is_subject: bool) -> bool
     An alarm that was up already stops no change, since the change may be the cure.
     """
     if before is None or before.standing.calibration == "certified":
-        return after.standing.calibration != "certified"
-    if is_subject or before.plan.calibration == "certified":
-        return after.plan.calibration != "certified"
-    return after.plan.threshold is None and before.plan.threshold is not None
+        if after.standing.calibration != "certified":
+            return True
+    elif is_subject or before.plan.calibration == "certified":
+        is_disproved = after.is_broken and not (before.is_broken or is_subject)
+        if after.plan.calibration != "certified" or is_disproved:
+            return True
+    return not is_subject and _accepts_nothing(after) and not (before and _accepts_nothing(before))
+
+
+def _accepts_nothing(tenant: Tenant) -> bool:
+    plan = tenant.plan
+    return plan.threshold is None or not (plan.expected_coverage or is_borrowed(plan.reference))
 
 
 def _why_not(tenant: Tenant) -> str:
+    if tenant.plan.threshold is not None and _accepts_nothing(tenant):
+        return f"No calibration image reaches the threshold of {tenant.name}."
     if tenant.plan.calibration != "certified":
         return tenant.plan.why_not_certified
     evidence = "audited labels" if tenant.is_broken else "recent scores"

@@ -5,19 +5,30 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from trustlora.calibration.sets import CalibrationSet
 from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.table import Table
-from trustlora.errors import Conflict, NotFound, StaleRevision, Unavailable, some
+from trustlora.errors import (
+    Conflict,
+    Forbidden,
+    InvalidModel,
+    InvalidPolicy,
+    NotFound,
+    StaleRevision,
+    Unavailable,
+    some,
+)
 from trustlora.lora.adapter import Adapter
 from trustlora.registry.runtime import ModelRuntime
-from trustlora.settings import DEFAULT_TENANT
+from trustlora.registry.versions import ModelRegistry
+from trustlora.settings import DEFAULT_MODEL, DEFAULT_TENANT
 from trustlora.store.tenants import Author, TenantStore
 from trustlora.tenants.impact import Proposal, TablesPending, TenantImpact, WriteContext, assess
 from trustlora.tenants.monitors import TenantMonitors, TrafficMonitor
 from trustlora.tenants.plan import Plan, Planner
-from trustlora.tenants.policy import Policy, amend
+from trustlora.tenants.policy import KEPT_BY_PUT, Policy, amend
 from trustlora.tenants.replication import Replication
 from trustlora.tenants.stored_policies import default_action, stored_policy
 from trustlora.tenants.tenant import Basis, Tenant
@@ -31,11 +42,10 @@ _log = logging.getLogger(__name__)
 class TenantFeedback(Protocol):
     """What tenants need from the feedback package, which lies above this one."""
 
-    recalibrations: dict[str, AuditedLabels]
-
+    def recalibration(self, tenant: str, base: str) -> AuditedLabels | None: ...
     def is_broken(self, tenant: str, plan: Plan, since: float) -> bool: ...
     def adopt_old_labels(self, tenant: str, plan: Plan) -> None: ...
-    def set_recalibration(self, tenant: str, labels: AuditedLabels | None) -> None: ...
+    def set_recalibration(self, tenant: str, base: str, labels: AuditedLabels | None) -> None: ...
     def follow(self, tenant: str) -> None: ...
     def forget(self, tenant: str) -> None: ...
 
@@ -50,14 +60,13 @@ class TenantManager:
     def __init__(
         self,
         store: TenantStore,
-        runtime: ModelRuntime,
+        registry: ModelRegistry,
         feedback: TenantFeedback,
         monitors: TenantMonitors,
         replication: Replication,
     ) -> None:
         self.store = store
-        self.runtime = runtime
-        self.planner = Planner(runtime.model)
+        self.registry = registry
         self.monitors = monitors
         self.state_lock = replication.state_lock
         self.writing = replication.writing
@@ -65,7 +74,7 @@ class TenantManager:
         self.other_alphas: set[tuple[CalibrationSet, str]] = set()
         """The tables that `?alpha=` has used, until retention takes note of them."""
         self._feedback = feedback
-        self._calibrations = runtime.calibrations
+        self._planners: WeakKeyDictionary[ModelRuntime, Planner] = WeakKeyDictionary()
         self._tenants: dict[str, Tenant] = {}
         self._plans: list[Plan] | None = None
         self._is_serving = False
@@ -73,16 +82,16 @@ class TenantManager:
         for stored, first in store.current():
             tenant = self._planned(stored.tenant, stored_policy(stored), plans)
             self._publish(replace(tenant, revision=stored.revision, first_revision=first))
-        if default_action(store, self.planner.defaults):
-            tenant = self._planned(DEFAULT_TENANT, self.planner.defaults, plans)
+        if due := self._default_due():
+            tenant = self._planned(DEFAULT_TENANT, due[1], plans)
             self._publish(replace(tenant, revision=0, first_revision=1))
 
     def start(self) -> None:
         """Stores what is due at a service's start, and begins to log tenants' trouble."""
         with self.writing():
-            if action := default_action(self.store, self.planner.defaults):
-                author = Author(action, "It follows the defaults of the model being served.")
-                self.store.append(DEFAULT_TENANT, self.planner.defaults.model_dump(), author)
+            if due := self._default_due():
+                author = Author(due[0], "It follows the defaults of the model being served.")
+                self.store.append(DEFAULT_TENANT, due[1].model_dump(), author)
             self.follow(DEFAULT_TENANT)
             for tenant in self.all():
                 self._feedback.adopt_old_labels(tenant.name, tenant.plan)
@@ -110,6 +119,43 @@ class TenantManager:
                 plans = self._plans = [*{id(t.plan): t.plan for t in self.all()}.values()]
             return plans
 
+    def planner(self, runtime: ModelRuntime) -> Planner:
+        if not (planner := self._planners.get(runtime)):
+            planner = self._planners.setdefault(runtime, Planner(runtime.model))
+        return planner
+
+    def amended(
+        self,
+        tenant: Tenant | None,
+        changes: Mapping[str, Any],
+        *,
+        is_admin: bool,
+        afresh: bool = False,
+    ) -> Policy:
+        """A tenant's policy with changes, or `afresh` its model's defaults with them.
+
+        It raises `VersionPending` if that policy names a version which is not loaded yet.
+        """
+
+        def on(runtime: ModelRuntime) -> Policy:
+            start = defaults = self.planner(runtime).defaults
+            if tenant and afresh:
+                kept = {field: getattr(tenant.plan.policy, field) for field in KEPT_BY_PUT}
+                start = defaults.model_copy(update=kept)
+            return amend(tenant.plan.policy if tenant and not afresh else start, changes, defaults)
+
+        present = tenant.runtime if tenant else self.registry.folder
+        policy = on(present)
+        if tenant and policy.model != tenant.plan.policy.model and not is_admin:
+            raise Forbidden("Only the admin key changes a tenant's model.")
+        if tenant and not tenant.load_error and _versions(policy) == _versions(tenant.plan.policy):
+            return policy
+        try:
+            self.registry.catalog.version(policy.model, policy.shadow)
+            return on(self.registry.require(policy.model, policy.version))
+        except NotFound as error:
+            raise InvalidPolicy(str(error)) from None
+
     def check_revision(self, name: str, writer: WriteContext) -> None:
         if writer.if_match is None:
             return
@@ -136,28 +182,48 @@ class TenantManager:
         tenant = self.propose(name, policy)
         if writer.must_certify and tenant.plan.awaits_table:  # A borrowed table must not judge it.
             raise TablesPending(f"tenant {name}", [tenant.plan])
-        self.planner.check(tenant.plan)
+        self.planner(tenant.runtime).check(tenant.plan)
         return tenant
 
-    def propose_adapters(self, adapters: Mapping[str, Adapter]) -> dict[str, Tenant]:
+    def propose_adapters(
+        self, adapters: Mapping[ModelRuntime, Mapping[str, Adapter]]
+    ) -> dict[str, Tenant]:
         """The tenants that these adapter versions would affect, as they would then be."""
         plans: _Plans = {}
-        affected = {id(plan) for plan in self.plans() if not plan.is_made_of(adapters)}
         return {
-            tenant.name: self._planned(tenant.name, tenant.plan.policy, plans, adapters=adapters)
-            for tenant in self._tenants.values()
-            if id(tenant.plan) in affected
+            name: self._planned(name, tenant.plan.policy, plans, tenant.runtime, adapters=own)
+            for name, tenant in self._tenants.items()
+            if (own := adapters.get(tenant.runtime)) is not None
+            and not (tenant.load_error or tenant.plan.is_made_of(own))
         }
 
-    def with_changes(self, tenant: Tenant, changes: Mapping[str, Any], *, checked: bool) -> Tenant:
+    def propose_live(self, runtime: ModelRuntime) -> dict[str, Tenant]:
+        """The tenants that follow a model's live version, as they would be on this one."""
+        plans: _Plans = {}
+        return {
+            name: self._planned(name, policy, plans, runtime)
+            for name, tenant in self._tenants.items()
+            if (policy := tenant.plan.policy).model == runtime.version.model and not policy.version
+        }
+
+    def with_changes(
+        self, tenant: Tenant, changes: Mapping[str, Any], *, checked: bool, is_admin: bool = False
+    ) -> Tenant:
         """A tenant under an amended policy, for one request. Nothing is stored."""
-        policy = amend(tenant.plan.policy, changes, self.planner.defaults)
-        plan = self.planner.plan(policy, self.runtime.adapters.active, *tenant.basis)
+        policy = self.amended(tenant, changes, is_admin=is_admin)
+        runtime, basis = tenant.runtime, tenant.basis
+        if tenant.load_error or _versions(policy) != _versions(tenant.plan.policy):
+            runtime = self.registry.runtime(policy.model, policy.version)
+            basis = self._basis(tenant.name, runtime)
+        plan = self.planner(runtime).plan(policy, runtime.adapters.active, *basis)
         if checked:
-            self.planner.check(plan)
+            self.planner(runtime).check(plan)
         if plan.is_exact:
             self.other_alphas.add((plan.source, plan.mix.id))
-        return replace(tenant, plan=plan, is_broken=self._is_broken(tenant.monitor, plan))
+        is_broken = self._is_broken(tenant.monitor, plan)
+        return replace(
+            tenant, runtime=runtime, plan=plan, basis=basis, is_broken=is_broken, load_error=None
+        )
 
     def commit(self, proposal: Proposal, writer: WriteContext) -> list[TenantImpact]:
         """Works out a proposal's impact, and unless it is a dry run, makes it and records it."""
@@ -180,8 +246,11 @@ class TenantManager:
 
     def forget_basis(self, name: str) -> None:
         """Forgets a tenant's own images and its recalibration, once they have left the database."""
-        self._calibrations.forget(name)
-        self._feedback.set_recalibration(name, None)
+        base = self._tenants[name].runtime.model.digest
+        for runtime in self.registry.runtimes():
+            if runtime.model.digest == base:
+                runtime.calibrations.forget(name)
+        self._feedback.set_recalibration(name, base, None)
 
     def follow(self, name: str) -> None:
         """Takes up what is stored for a tenant, and the labels that it has been given."""
@@ -193,18 +262,41 @@ class TenantManager:
         if not stored:
             return
         policy = stored_policy(stored)
-        self._calibrations.follow(name)
+        if not self.registry.catalog.has(policy.model, policy.version):
+            self.registry.catalog.follow(policy.model)  # It is newer than the changes in hand.
+        runtime, error = self._runtime_for(policy)
+        for each in self.registry.runtimes():
+            each.calibrations.follow(name)
         self._feedback.follow(name)
-        monitor, basis = self.monitors.follow(name), self._basis(name)
-        is_same = present and (present.revision, present.basis) == (stored.revision, basis)
+        monitor, basis = self.monitors.follow(name), self._basis(name, runtime)
+        known = present and (present.revision, present.basis, present.load_error)
+        is_same = known == (stored.revision, basis, error)
         plan = present.plan if present and is_same else self.propose(name, policy).plan
         is_broken = self._feedback.is_broken(name, plan, monitor.alarms.ended_at)
-        facts = name, stored.revision, first, self.runtime
-        self._publish(Tenant(*facts, plan, basis, monitor, is_broken))
+        facts = name, stored.revision, first, runtime
+        self._publish(Tenant(*facts, plan, basis, monitor, is_broken, error))
 
-    def follow_adapters(self) -> None:
-        """Plans anew the tenants that use an adapter whose active version has changed."""
-        self._publish(*self.propose_adapters(self.runtime.adapters.active).values())
+    def follow_adapter(self, name: str) -> None:
+        """Takes up an adapter's stored version, and plans anew the tenants that use it."""
+        for runtime in self.registry.runtimes():
+            runtime.adapters.follow(name)
+        active = {runtime: runtime.adapters.active for runtime in self.registry.runtimes()}
+        self._publish(*self.propose_adapters(active).values())
+
+    def follow_model(self, model: str) -> None:
+        """Plans anew the tenants that a model's live version has left behind, or that had none."""
+        if not (record := self.registry.catalog.models.get(model)):
+            return
+        plans: _Plans = {}
+        after = [
+            self._planned(tenant.name, policy, plans)
+            for tenant in self._tenants.values()
+            if (policy := tenant.plan.policy).model == model
+            and tenant.serving_version != (policy.version or record.live)
+        ]
+        for runtime in {tenant.runtime for tenant in after if not tenant.load_error}:
+            runtime.load().exception()  # So that it is warm before it takes traffic.
+        self._publish(*after)
 
     def follow_table(self, source: CalibrationSet, mix: str, made: Table | None = None) -> None:
         """Plans anew the tenants of a mix whose table has come or gone. Their revisions stay.
@@ -216,13 +308,14 @@ class TenantManager:
         def proposal() -> Proposal:
             plans: _Plans = {}
             after = {
-                tenant.name: self._planned(tenant.name, tenant.plan.policy, plans)
+                tenant.name: self._planned(tenant.name, tenant.plan.policy, plans, tenant.runtime)
                 for tenant in self._tenants.values()
                 if tenant.plan.source is source and tenant.plan.mix.id == mix
+                if not tenant.load_error
             }
             return Proposal("table", "The exact table of its mix was made.", after, f"mix {mix}")
 
-        self.planner.release_tables()
+        self._release_tables()
         with self.state_lock:
             if made and source.add(made):
                 with suppress(Unavailable), self.writing():
@@ -232,31 +325,57 @@ class TenantManager:
 
     def follow_stored_tables(self, images: str) -> None:
         """Takes up the tables that another replica has made from these images."""
-        if source := self._calibrations.on_images(images):
-            for mix in source.follow():
-                self.follow_table(source, mix)
+        for runtime in self.registry.runtimes():
+            if source := runtime.calibrations.on_images(images):
+                for mix in source.follow():
+                    self.follow_table(source, mix)
 
     def _planned(
         self,
         name: str,
         policy: Policy,
         plans: _Plans,
+        runtime: ModelRuntime | None = None,
         *,
         adapters: Mapping[str, Adapter] | None = None,
         basis: Basis | None = None,
         monitor: TrafficMonitor | None = None,
     ) -> Tenant:
-        basis, monitor = basis or self._basis(name), monitor or self.monitors.of(name)
+        runtime, error = (runtime, None) if runtime else self._runtime_for(policy)
+        basis, monitor = basis or self._basis(name, runtime), monitor or self.monitors.of(name)
         if (key := (policy.model_dump_json(), basis)) not in plans:
-            adapters = self.runtime.adapters.active if adapters is None else adapters
-            plans[key] = self.planner.plan(policy, adapters, *basis)
+            adapters = runtime.adapters.active if adapters is None else adapters
+            plans[key] = self.planner(runtime).plan(policy, adapters, *basis, error)
         present, plan = self._tenants.get(name), plans[key]
         revisions = (present.revision, present.first_revision) if present else (0, 0)
         is_broken = self._is_broken(monitor, plan)
-        return Tenant(name, *revisions, self.runtime, plan, basis, monitor, is_broken)
+        return Tenant(name, *revisions, runtime, plan, basis, monitor, is_broken, error)
 
-    def _basis(self, name: str) -> Basis:
-        return self._calibrations.of(name), self._feedback.recalibrations.get(name)
+    def _runtime_for(self, policy: Policy) -> tuple[ModelRuntime, str | None]:
+        """A policy's version. If that cannot be loaded, it is another, with the reason."""
+        try:
+            return self.registry.runtime(policy.model, policy.version), None
+        except (InvalidModel, NotFound) as error:  # Other models' tenants must still be served.
+            return self.registry.folder, str(error)
+
+    def _basis(self, name: str, runtime: ModelRuntime) -> Basis:
+        labels = self._feedback.recalibration(name, runtime.model.digest)
+        return runtime.calibrations.of(name), labels
+
+    def _default_due(self) -> tuple[str, Policy] | None:
+        """The action and the policy, if `default` must take the defaults of `--model`.
+
+        A promotion never changes a policy, so while one stands, a start does not either.
+        """
+        defaults = self.planner(self.registry.folder).defaults
+        action = default_action(self.store, defaults)
+        model = self.registry.catalog.models.get(DEFAULT_MODEL)
+        is_kept = action == "reset" and model and model.is_promoted
+        return (action, defaults) if action and not is_kept else None
+
+    def _release_tables(self) -> None:
+        for planner in self._planners.copy().values():
+            planner.release_tables()
 
     def _is_broken(self, monitor: TrafficMonitor, plan: Plan) -> bool:
         try:
@@ -286,7 +405,8 @@ class TenantManager:
             yield
             del self._tenants[name]
         self._plans = None
-        self._calibrations.forget(name)
+        for runtime in self.registry.runtimes():
+            runtime.calibrations.forget(name)
         self._feedback.forget(name)
 
     def _publish(self, *tenants: Tenant) -> None:
@@ -296,10 +416,14 @@ class TenantManager:
             self._tenants[tenant.name] = tenant
             if not before or before.plan is not tenant.plan:
                 self._plans = None
-            if before and before.basis != tenant.basis:
-                self.planner.release_tables()
+        if any(before and before.basis != tenant.basis for before, tenant in pairs):
+            self._release_tables()
         if self._is_serving:
             _log_changes(pairs)
+
+
+def _versions(policy: Policy) -> tuple[str, int | None, int | None]:
+    return policy.model, policy.version, policy.shadow
 
 
 def _log_changes(pairs: list[tuple[Tenant | None, Tenant]]) -> None:

@@ -20,7 +20,7 @@ from trustlora.decision.thresholds import Calibration, explain_refusal
 from trustlora.errors import InvalidPolicy, Uncertifiable, some
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
-from trustlora.model.folder import Model
+from trustlora.model.folder import ModelInfo
 from trustlora.monitoring.baseline import Baseline
 from trustlora.tenants.policy import Policy
 
@@ -137,7 +137,7 @@ class Plan:
 class Planner:
     """Makes the plans for one model, and caches their thresholds."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self._own_names = {adapter.digest: name for name, adapter in model.adapters.items()}
         self._own_tables = CalibrationSet("model", model.tables)
@@ -153,15 +153,17 @@ class Planner:
         adapters: Mapping[str, Adapter],
         source: CalibrationSet | None = None,
         audited: AuditedLabels | None = None,
+        error: str | None = None,
     ) -> Plan:
         """A policy's plan. One that cannot be kept gets a plan that rejects everything.
 
-        `audited` labels set the threshold if they were gathered under this mix and score.
+        `audited` labels set the threshold if they were gathered under this mix and score. An
+        `error` is a reason, known to the caller, why it cannot be kept.
         """
         source, labels = source or self._own_tables, self._model.manifest.labels
         score_error = _missing_score(policy, self._model, source)
         policy_error = _missing_adapter(policy, adapters) or policy.label_error(labels)
-        policy_error = policy_error or score_error
+        policy_error = error or policy_error or score_error
         rule = (policy.without_labels() if policy_error else policy).rule(labels)
         if score_error:
             # Nothing is accepted, but answers still get a score. Every table has the fused one.
@@ -228,14 +230,14 @@ class Planner:
         return names <= {COVARIATE, SEMANTIC} and math.isclose(sum(shares), 1) and min(shares) > 0
 
 
-def _missing_score(policy: Policy, model: Model, source: CalibrationSet) -> str | None:
+def _missing_score(policy: Policy, model: ModelInfo, source: CalibrationSet) -> str | None:
     name, usable = policy.score, [name for name in model.scores if name in source.scores]
     if name in usable:
         return None
     holder, command = "This model", "trustlora calibrate"
     if name in model.scores:
         holder, command = "This tenant's own calibration", "trustlora calibrate --tenant"
-    can_be_added = name in model.network.head.score_names or not get_score(name).needs_head
+    can_be_added = name in model.head.score_names or not get_score(name).needs_head
     cure = f" `{command}` adds it." if can_be_added else ""
     return f"{holder} has no {name} score. Use one of: {', '.join(usable)}.{cure}"
 

@@ -18,17 +18,19 @@ from trustlora.decision.scores import ScoreName
 from trustlora.errors import InvalidPolicy, describe, some
 from trustlora.lora.mix import coefficients
 from trustlora.model.manifest import ROUNDING, TrafficShares
+from trustlora.settings import DEFAULT_MODEL
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 RULES: tuple[RuleName, ...] = get_args(RuleName)
 
-KEPT_BY_PUT = ("on_broken",)
+KEPT_BY_PUT = ("on_broken", "model", "version", "shadow", "shadow_share")
 """Fields that programs written for earlier releases do not know, and so must not reset."""
 
 _Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
 _Hundredths = AfterValidator(lambda value: round(value, 2))
 _Set = AfterValidator(lambda names: sorted(set(names)))
 _Number = Annotated[float, Field(strict=True)]
+VersionNumber = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
 
 
 class Policy(BaseModel):
@@ -72,6 +74,17 @@ class Policy(BaseModel):
         "A PUT that omits it keeps it.",
     )
     trust: bool = Field(False, strict=True, description="Add a TRUST score to every answer.")
+    model: _Name = Field(
+        DEFAULT_MODEL,
+        description="Only the admin changes it. A PUT that omits it, or any below, keeps it.",
+    )
+    version: VersionNumber | None = Field(None, description="Null follows the live version.")
+    shadow: VersionNumber | None = Field(
+        None, description="A version that also sees the traffic, so that the two can be compared."
+    )
+    shadow_share: _Number = Field(
+        1, gt=0, le=1, description="The share that it sees, besides all audited answers."
+    )
 
     @model_validator(mode="after")
     def _one_rule(self) -> Self:
@@ -124,6 +137,8 @@ def amend(policy: Policy, changes: Mapping[str, Any], defaults: Policy) -> Polic
     if defaults.allow_estimate and changes.get("max_risk") not in (None, policy.max_risk):
         # The model's own budget needed an estimate. That is no consent to one for this budget.
         fields["allow_estimate"] = False
+    if (changes.get("model", policy.model) or DEFAULT_MODEL) != policy.model:
+        fields |= {"version": None, "shadow": None}  # They are numbers of the other model.
     for name, value in changes.items():
         if value is None and name in start and name not in RULES:
             value = start[name]

@@ -5,6 +5,7 @@ from typing import Literal
 
 from trustlora.calibration.sets import CalibrationSet
 from trustlora.decision.audited import AuditedLabels
+from trustlora.errors import Unavailable
 from trustlora.registry.runtime import ModelRuntime
 from trustlora.tenants.monitors import TrafficMonitor
 from trustlora.tenants.plan import Plan, is_borrowed
@@ -33,6 +34,16 @@ class Tenant:
     monitor: TrafficMonitor
     is_broken: bool
     """Whether audited labels speak against this plan."""
+    load_error: str | None = None
+    """Why its own version cannot be loaded. `runtime` is then another, which must not answer."""
+
+    @property
+    def serving_version(self) -> int | None:
+        return None if self.load_error else self.runtime.version.number
+
+    def check_loaded(self) -> None:
+        if self.load_error:
+            raise Unavailable(self.load_error)
 
     @property
     def standing(self) -> Standing:

@@ -45,7 +45,7 @@ class Tuner:
         if present.policy_error:
             raise InvalidPolicy(present.policy_error)
         plans = {
-            alpha: self._tenants.planner.plan(
+            alpha: self._tenants.planner(tenant.runtime).plan(
                 present.policy.model_copy(update={"alpha": alpha}),
                 tenant.runtime.adapters.active,
                 present.source,

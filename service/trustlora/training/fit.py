@@ -21,7 +21,7 @@ from trustlora.errors import InvalidModel
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
 from trustlora.model.fingerprints import Fingerprints
-from trustlora.model.folder import Model, base_digest, save_weights
+from trustlora.model.folder import Model, save_weights
 from trustlora.model.manifest import (
     MANIFEST_FILE,
     PREVIOUS_MANIFEST_FILE,
@@ -117,7 +117,7 @@ def _save(
     fingerprints: Fingerprints,
 ) -> Model:
     _clear(model.folder)
-    save_weights(model, learnt.task_delta or Adapter({}))
+    save_weights(model)
     manifest = save_calibration(model.folder, model.manifest, tables, images, fingerprints)
     write_manifest(model.folder, manifest)
     return replace(model, manifest=manifest, tables={t.mix: t for t in tables.values()})
@@ -164,8 +164,7 @@ def _model(
         defaults=options.defaults.model_copy(update={"score": score}),
         training={**record, **learnt.record},
     )
-    digest = base_digest(start.reference.sha256, delta, network.head, network.preprocessing)
-    return Model(options.out, manifest, network, digest, learnt.adapters, {})
+    return Model.unsaved(options.out, manifest, network, delta, learnt.adapters)
 
 
 def _recipe(options: FitOptions, start: Start, splits: Splits) -> dict[str, object]:

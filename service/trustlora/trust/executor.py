@@ -16,7 +16,6 @@ from trustlora.engine.reference import ReferenceRunner
 from trustlora.engine.scheduler import Scheduler
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.mix import Mix
-from trustlora.model.network import Network
 from trustlora.monitoring.metrics import Metrics
 from trustlora.trust.algorithm import trust_scores
 
@@ -33,9 +32,9 @@ class TrustExecutor(RecoveringExecutor):
 
     is_preemptible = True
 
-    def __init__(self, network: Network, scheduler: Scheduler, metrics: Metrics) -> None:
-        super().__init__(_BATCH_SIZES[network.device.type], scheduler.cache, metrics)
-        self._reference = ReferenceRunner(network)
+    def __init__(self, reference: ReferenceRunner, scheduler: Scheduler, metrics: Metrics) -> None:
+        super().__init__(_BATCH_SIZES[reference.network.device.type], scheduler.cache, metrics)
+        self._reference = reference
         self._preempt = scheduler.preempt
 
     def _launch(

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, contextmanager
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trustlora.api.scopes import header, tenant_named
+from trustlora.api.scopes import header, route_path, tenant_named
 from trustlora.errors import DeadlineExceeded, InvalidInput, SlowBody
 from trustlora.settings import Settings
 from trustlora.tenants.admission import body_quota
@@ -23,8 +23,8 @@ class BodyLimits:
         self._quota = body_quota(settings)
 
     @contextmanager
-    def applied_to(self, receive: Receive, owner: str, deadline: float) -> Iterator[Receive]:
-        """A limited `receive`, whose bytes count against `owner` until the context ends."""
+    def applied_to(self, receive: Receive, owner: str | None, deadline: float) -> Iterator[Receive]:
+        """A limited `receive`, whose bytes count against any `owner` until the context ends."""
         held, has_more = 0, True
 
         async def limited_receive() -> Message:
@@ -33,7 +33,7 @@ class BodyLimits:
                 return await receive()
             message = await self._next_part(receive, deadline)
             has_more = message.get("more_body", False)
-            if size := len(message.get("body", b"")):
+            if owner is not None and (size := len(message.get("body", b""))):
                 self._quota.take(owner, size, begun_with=held)
                 held += size
             return message
@@ -41,7 +41,7 @@ class BodyLimits:
         try:
             yield limited_receive
         finally:
-            if held:
+            if held and owner is not None:
                 self._quota.give_back(owner, held)
 
     async def _next_part(self, receive: Receive, deadline: float) -> Message:
@@ -68,7 +68,10 @@ class RequestLimitsMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         deadline = scope["deadline"] = time.monotonic() + self._seconds_allowed(scope)
         owner = scope["owner"] = scope.get("tenant") or tenant_named(scope)
-        with self._bodies.applied_to(receive, owner, deadline) as limited_receive:
+        goes_to_disk = scope["method"] == "PUT" and route_path(scope).startswith("/v1/models/")
+        with self._bodies.applied_to(
+            receive, None if goes_to_disk else owner, deadline
+        ) as limited_receive:
             await self._app(scope, limited_receive, send)
 
     def _seconds_allowed(self, scope: Scope) -> float:

@@ -21,9 +21,8 @@ from trustlora.api.open_inference.replies import (
 from trustlora.api.open_inference.requests import InferRequest, Parameters, parse
 from trustlora.api.openapi import json_body
 from trustlora.api.routes import status
-from trustlora.errors import InvalidInput, NotFound
-
-_VERSION = "1"
+from trustlora.app import Service
+from trustlora.errors import InvalidInput, NotFound, some
 
 
 class InferenceFailure(BaseModel):
@@ -50,7 +49,7 @@ class ModelMetadata(BaseModel):
     """A tenant's input and output tensors."""
 
     name: str
-    versions: list[str] = [_VERSION]
+    versions: list[str]
     platform: str = "trustlora"
     inputs: list[TensorMetadata] = [TensorMetadata(name="image", datatype="BYTES", shape=[-1])]
     outputs: list[TensorMetadata] = [
@@ -81,9 +80,17 @@ async def _tenant(name: TenantName, service: TheService) -> str:
     return service.tenants.get(name).name
 
 
-async def _check_version(version: str) -> None:
-    if version != _VERSION:
-        raise NotFound(f"Every model has one version, {_VERSION}. Leave the version out.")
+def _versions(name: str, service: Service) -> list[str]:
+    model = service.registry.catalog.models.get(service.tenants.get(name).plan.policy.model)
+    return list(map(str, model.versions if model else ()))
+
+
+async def _check_version(name: TenantName, version: str, service: TheService) -> None:
+    if version not in (versions := _versions(name, service)):
+        raise NotFound(
+            f"The model of {name} has no such version. Use one of {some(versions[::-1])}, or "
+            "leave the version out for the one that serves it."
+        )
 
 
 _Tenant = Annotated[str, Depends(_tenant)]
@@ -106,12 +113,14 @@ async def server_ready(service: TheService) -> Readiness:
     return Readiness()
 
 
-async def model_metadata(name: _Tenant) -> ModelMetadata:
-    return ModelMetadata(name=name)
+async def model_metadata(name: _Tenant, service: TheService) -> ModelMetadata:
+    return ModelMetadata(name=name, versions=_versions(name, service))
 
 
-async def model_ready(name: _Tenant, service: TheService) -> ModelReadiness:
+async def model_ready(name: _Tenant, request: Request, service: TheService) -> ModelReadiness:
     await status.readiness(service)
+    if "version" not in request.path_params:
+        service.tenants.get(name).check_loaded()
     return ModelReadiness(name=name)
 
 
@@ -129,8 +138,11 @@ async def infer(name: _Tenant, request: Request, service: TheService) -> Respons
     wanted = _wanted(asked, parameters)
     async with while_wanted(request):
         alpha, trust = parameters.alpha, "trust" in wanted
-        prediction = await service.pipeline.predict(name, images, alpha=alpha, trust=trust)
-    opening = {"model_name": name, "model_version": _VERSION}
+        version = int(request.path_params.get("version", 0)) or None
+        prediction = await service.pipeline.predict(
+            name, images, alpha=alpha, version=version, trust=trust
+        )
+    opening = {"model_name": name, "model_version": str(prediction.version)}
     return reply(opening | ({} if asked.id is None else {"id": asked.id}), prediction, wanted)
 
 

@@ -29,6 +29,7 @@ class PredictQuery(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     alpha: float | None = Field(None, ge=0, le=1, description="For this request only.")
+    version: int | None = Field(None, ge=1, lt=2**31, description="For this request only.")
     top_k: int = Field(1, ge=1, description="How many labels to list in `top`.")
     trust: bool = Field(False, description="Add a TRUST score, at many times the cost.")
 

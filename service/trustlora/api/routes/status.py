@@ -1,10 +1,12 @@
 """What is being served, and how it is doing."""
 
+import asyncio
+
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from trustlora.api.dependencies import TheService
+from trustlora.api.dependencies import TheRuntime, TheService
 from trustlora.api.schemas import ModelReply, Status
 from trustlora.errors import Unavailable
 
@@ -12,9 +14,13 @@ router = APIRouter(tags=["Service"])
 
 
 @router.get("/v1/model")
-async def describe_model(service: TheService) -> ModelReply:
-    model, choice = service.runtime.model, service.runtime.executor.choice
+async def describe_model(service: TheService, runtime: TheRuntime) -> ModelReply:
+    """The version that serves the caller's tenant, or any other that the query names."""
+    executor = (await asyncio.wrap_future(runtime.load())).executor
+    model, choice = runtime.model, executor.choice
     return ModelReply(
+        name=runtime.version.model,
+        version=runtime.version.number,
         labels=model.manifest.labels,
         backbone=model.manifest.backbone.name,
         digest=model.digest,
@@ -22,10 +28,10 @@ async def describe_model(service: TheService) -> ModelReply:
         input_size=model.manifest.preprocessing.input_size,
         scores=list(model.scores),
         calibrated_mixes=[table.coefficients for table in model.tables.values()],
-        device=model.network.device.type,
+        device=executor.network.device.type,
         backend=choice.backend,
         precision=choice.precision,
-        decoder=service.runtime.decoder,
+        decoder=runtime.decoder,
         batch_size=choice.batch_size,
         unmerged_from_mixes=choice.costs.crossover(choice.batch_size),
         limits={

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
+from starlette.concurrency import run_in_threadpool
 
 from trustlora.api.bodies import read_object
 from trustlora.api.dependencies import AdapterName, TenantName, TheCaller, TheService
@@ -25,6 +26,7 @@ from trustlora.api.writes import (
     only,
     refuse_dry_run_in_body,
 )
+from trustlora.registry.versions import once_loaded
 from trustlora.tenants.edits import Edited
 from trustlora.tenants.policy import Policy
 
@@ -101,10 +103,13 @@ async def patch_tenant(
 
 
 @router.post("/{name}/preview", openapi_extra=_POLICY_BODY)
-def preview_tenant(name: TenantName, fields: _Fields, service: TheService) -> TenantReply:
+async def preview_tenant(
+    name: TenantName, fields: _Fields, caller: TheCaller, service: TheService
+) -> TenantReply:
     """The tenant as a PATCH with this body would leave it. Nothing changes."""
-    tenant = service.tenants.get(name)
-    return TenantReply.of(service.tenants.with_changes(tenant, fields, checked=True))
+    tenant, is_admin = service.tenants.get(name), caller.role == "admin"
+    changed = partial(service.tenants.with_changes, tenant, fields, checked=True, is_admin=is_admin)
+    return TenantReply.of(await once_loaded(partial(run_in_threadpool, changed)))
 
 
 @router.delete("/{name}", status_code=204, responses=DRY_RUN_OF_A_DELETION)

@@ -43,9 +43,7 @@ def branch_inputs(branches: dict[str, Branch]) -> dict[str, Tensor]:
 
 def output_shapes(network: FastNetwork) -> dict[str, tuple[int, ...]]:
     """The shape of one image's row in each output, by the output's name in the graph."""
-    head = network.head
-    scores = {f"scores.{name}": () for name in head.score_names}
-    return {"logits": (head.out_features,), "features": (head.in_features,), **scores}
+    return dict(zip(("features", "patches"), map(tuple, network.row_shapes), strict=False))
 
 
 def export_merged(network: FastNetwork) -> bytes:
