@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.inference.gates import DecodingGate
 from tests.support.pictures import encode, noise, samples
-from tests.support.running import eventually
+from tests.support.running import eventually, waiting_for_decoders
 from trustlora.errors import InvalidImage, TooLarge
 from trustlora.images.decode import EncodedImage
 from trustlora.inference import decoder
@@ -28,8 +28,8 @@ def start(model, monkeypatch):
 
     def start(threads, **settings):
         monkeypatch.setattr(decoder, "_THREADS", threads)
-        pool = decoder.DecoderPool(Settings(max_decoding_pixels=BUDGET, **settings))
-        pools.enter_context(closing(pool))
+        own = Settings(max_decoding_pixels=BUDGET, **settings)
+        pool = pools.enter_context(waiting_for_decoders(lambda: closing(decoder.DecoderPool(own))))
         return pool, lambda tenant, files: pool.submit(runtime, tenant, files, needs_pixels=False)
 
     with ExitStack() as pools:

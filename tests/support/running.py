@@ -58,6 +58,23 @@ def eventually(condition):
         time.sleep(0.05)
 
 
+@contextlib.contextmanager
+def waiting_for_decoders(open_owner):
+    """Enters what `open_owner` makes, and on leaving waits for the decoder threads that it started.
+
+    A closed pool still decodes what waits, and the next test's patches would see that work.
+    """
+    before = set(threading.enumerate())
+    with open_owner() as owner:
+        started = set(threading.enumerate()) - before
+        yield owner
+    decoders = [thread for thread in started if thread.name == "trustlora-decoder"]
+    assert decoders, "Their name has changed."
+    for thread in decoders:
+        thread.join(120)
+        assert not thread.is_alive()
+
+
 def bearer(key):
     return {"Authorization": f"Bearer {key}".encode()}
 
@@ -143,7 +160,8 @@ def serving(model, state_dir, **settings):
         if response.url.path == "/v1/predict" and response.is_success:
             answered.append(response.url)
 
-    with bind("127.0.0.1", 0) as listener, open_service(settings) as service:
+    opening = waiting_for_decoders(lambda: open_service(settings))
+    with bind("127.0.0.1", 0) as listener, opening as service:
         server = HttpServer(service, listener)
         options = {"timeout": 120, "trust_env": False, "event_hooks": {"response": [note]}}
         with Client(base_url=server.address, **options) as client:
