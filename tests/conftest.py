@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from filelock import FileLock
 from hypothesis import settings
 from PIL import Image
 
-from tests.support import backbones, pictures
+from tests.support import backbones, pictures, shortcuts
 from tests.support.postgres import postgres_server
 from tests.support.ray_cluster import local_cluster
 from tests.support.running import fit_arguments, run_cli, serving
@@ -34,6 +35,12 @@ for variable in [name for name in os.environ if name.startswith("TRUSTLORA_")]:
 def _restore_pillows_limit(monkeypatch):
     """`decode` sets it for the whole process, and some tests lower it."""
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _take_shortcuts():
+    with shortcuts.throughout():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -144,6 +151,7 @@ def pytest_collection():
     with garbage_collection.loading():
         collected = yield
     garbage_collection.freeze_loaded_objects()
+    gc.set_threshold(20_000)  # At the usual 700, collecting is a twentieth of the tests' time.
     return collected
 
 
@@ -163,7 +171,8 @@ def postgres(program):
 @pytest.fixture(scope="session")
 def ray_cluster(request, model_folder, postgres):
     """It stops after the last test of its group, since even idle it would slow the others."""
-    *_, last = (item for item in request.session.items if item.get_closest_marker("xdist_group"))
+    groups = ((item, item.get_closest_marker("xdist_group")) for item in request.session.items)
+    *_, last = (item for item, group in groups if group and group.args == ("ray",))
     with ExitStack() as running:
         last.stash[AFTERWARDS] = running.close
         yield running.enter_context(local_cluster(model_folder, postgres))

@@ -31,7 +31,7 @@ def replies_to(script):
 def test_the_first_minute(tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     script = next(block for block in blocks if "curl" in block)
-    with serving_process(tmp_path) as (process, client, banner):
+    with serving_process(tmp_path, new_interpreter=True) as (process, client, banner):
         assert "airplane, automobile, bird, cat, deer, dog, frog, horse, ship, truck" in banner
         assert "32 px" in banner
         (pasted,) = replies_to(banner.splitlines()[-1])

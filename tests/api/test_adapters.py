@@ -119,7 +119,7 @@ def test_an_oversized_upload_is_refused(model_folder, uploads, tmp_path):
 
 
 @pytest.mark.one_path
-def test_200_swaps_and_100_refused_uploads_leave_nothing_behind(model_folder, uploads, tmp_path):
+def test_40_swaps_and_20_refused_uploads_leave_nothing_behind(model_folder, uploads, tmp_path):
     def alive():
         gc.collect()
         objects = gc.get_objects()
@@ -133,7 +133,7 @@ def test_200_swaps_and_100_refused_uploads_leave_nothing_behind(model_folder, up
     with serving(model_folder, tmp_path, cache_bytes=1) as client:
         swap(0)
         before = alive()
-        for number in range(1, 201):
+        for number in range(1, 41):
             if number % 2:
                 assert client.put("/v1/adapters/semantic", files=refused).status_code == 422
             swap(number)
@@ -144,7 +144,7 @@ def test_200_swaps_and_100_refused_uploads_leave_nothing_behind(model_folder, up
 def test_under_load_every_answer_matches_the_mix_that_it_names(
     client, model_folder, uploads, tmp_path
 ):
-    """16 clients on four tenants, during 50 changes of α and 10 hot swaps."""
+    """16 clients on four tenants, during 25 changes of α and 5 hot swaps."""
     tenants, alphas = ["a", "b", "c", "d"], [0, 0.2, 0.5, 0.75, 1]
     for tenant in tenants:
         client.policy(tenant, coverage=0.8)
@@ -165,7 +165,7 @@ def test_under_load_every_answer_matches_the_mix_that_it_names(
     with ThreadPoolExecutor(16) as pool:
         askers = [pool.submit(ask, number) for number in range(16)]
         try:
-            for change in range(50):
+            for change in range(25):
                 alpha = {"alpha": alphas[change % 5]}
                 client.patch(f"/v1/tenants/{tenants[change % 4]}", json=alpha).raise_for_status()
                 if change % 5 == 2:

@@ -95,6 +95,7 @@ def test_with_the_disk_full_predictions_go_on_and_writes_get_503(model_folder, u
 def test_sigterm_drops_readiness_then_answers_all_it_admitted(model_folder, tmp_path):
     options = ("--model", model_folder, "--drain-seconds", "3")
     with serving_process(tmp_path, *options) as (process, client, _), ThreadPoolExecutor() as pool:
+        client.get("/readyz").raise_for_status()  # The banner comes before a front end is started.
 
         def until_refused():
             answered = 0
@@ -121,9 +122,13 @@ def test_sigterm_drops_readiness_then_answers_all_it_admitted(model_folder, tmp_
         assert Stream(client).counted() == answered
 
 
-def test_the_log_is_json_with_request_ids_and_no_key(model_folder, tmp_path, monkeypatch, capfd):
+def test_the_log_is_json_with_request_ids_and_no_key(
+    model_folder, tmp_path, monkeypatch, capfd, front_ends
+):
     monkeypatch.setenv("TRUSTLORA_ADMIN_KEY", ADMIN_KEY)
-    with serving_process(tmp_path, "--model", model_folder, "--access-log") as running:
+    options = ("--model", model_folder, "--access-log")
+    # Once with all its imports, since a library may write to the log as it loads.
+    with serving_process(tmp_path, *options, new_interpreter=not front_ends) as running:
         process, client, banner = running
         client.headers.update(bearer(ADMIN_KEY))
         issued = client.issue("default")

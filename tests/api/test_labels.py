@@ -40,9 +40,8 @@ def test_class_shares_move_the_expected_coverage_and_survive_a_patch(client):
     assert reset["traffic"] == {"corrupted": 0, "unknown": 0}
 
 
-@pytest.mark.parametrize(
-    ("policy", "words"),
-    [
+def test_a_policy_that_does_not_fit_the_labels_is_refused(client):
+    for policy, words in [
         ({"accept_labels": ["purple"]}, "'purple', but the model's labels are blue, green, red"),
         ({"accept_labels": []}, "accept_labels"),
         ({"accept_labels": "red"}, "accept_labels"),
@@ -52,10 +51,8 @@ def test_class_shares_move_the_expected_coverage_and_survive_a_patch(client):
         ({"traffic": {"classes": dict.fromkeys(["red", "blue", "green"], 0.2)}}, "not 0.6"),
         ({"traffic": {"classes": {"red": -1}}}, "traffic.classes.red"),
         ({"traffic": {"classes": {"red": 1}}, "max_risk": 0.005}, "scarcest"),
-    ],
-)
-def test_a_policy_that_does_not_fit_the_labels_is_refused(client, policy, words):
-    assert_refused(client.put("/v1/tenants/new", json=policy), 422, words)
+    ]:
+        assert_refused(client.put("/v1/tenants/new", json=policy), 422, words)
 
 
 def test_a_named_share_near_one_leaves_the_rest_to_the_others(client):

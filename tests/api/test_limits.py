@@ -95,9 +95,9 @@ def test_work_past_its_deadline_or_whose_caller_left_never_reaches_the_device(cl
         assert gate.images == 2
 
 
-@pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "5s", ""])
-def test_a_deadline_must_be_a_number_of_seconds(client, text):
-    assert_refused(predict(client, **{"X-Timeout": text}), 422, "X-Timeout")
+def test_a_deadline_must_be_a_number_of_seconds(client):
+    for text in ("0", "-1", "nan", "inf", "5s", ""):
+        assert_refused(predict(client, **{"X-Timeout": text}), 422, "X-Timeout")
 
 
 def test_tables_for_tuning_are_capped(model_with_images, uploads, tmp_path):

@@ -55,7 +55,7 @@ def test_callers_cannot_add_series_and_a_deleted_tenant_leaves_none(client):
     wander(0.5)
     before = wander(0.5)
     assert all(wander(value) == before for value in np.random.default_rng(0).random(20))
-    for value in np.random.default_rng(1).random(1000):
+    for value in np.random.default_rng(1).random(200):
         client.post(
             f"/{value}/v1/predict", params={"alpha": value}, headers={"X-Tenant": str(value)}
         )

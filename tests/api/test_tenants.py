@@ -49,9 +49,8 @@ def test_a_change_applies_to_the_next_request_and_to_that_tenant_alone(client):
     assert client.scores(*IMAGES, tenant="other") == before
 
 
-@pytest.mark.parametrize(
-    ("policy", "calibration"),
-    [
+def test_each_answer_says_where_its_threshold_stands(client):
+    cases = [
         ({"alpha": 0.75}, "certified"),
         ({"weights": {"covariate": 0.25, "semantic": 0.75}}, "certified"),
         ({"coverage": 0.8}, "certified"),
@@ -60,12 +59,10 @@ def test_a_change_applies_to_the_next_request_and_to_that_tenant_alone(client):
         ({"weights": {"semantic": 0.7}}, "none"),
         ({"alpha": 0.4, "negate": ["semantic"], "coverage": 0.5}, "none"),
         ({"threshold": 0.9}, "none"),
-    ],
-    ids=str,
-)
-def test_each_answer_says_where_its_threshold_stands(client, policy, calibration):
-    assert client.policy(**policy)["calibration"] == calibration
-    assert client.predict(IMAGES[0])["calibration"] == calibration
+    ]
+    for number, (policy, calibration) in enumerate(cases):
+        assert client.policy(name := f"t{number}", **policy)["calibration"] == calibration, policy
+        assert client.predict(IMAGES[0], tenant=name)["calibration"] == calibration, policy
 
 
 def test_between_tables_the_nearest_threshold_serves(client):

@@ -1,36 +1,31 @@
-import os
 import signal
 import subprocess
 import sys
 
 from tests.support import pictures
-from tests.support.running import run_cli
+from tests.support.running import run_cli, run_cli_process
 
 DEMO = [sys.executable, "-m", "trustlora", "demo", "--port", "0"]
 
 
-def test_the_shifting_tenants_alarm_and_clear_and_nothing_is_kept(model_folder, tmp_path):
+def test_the_shifting_tenants_alarm_and_clear_and_nothing_is_kept(
+    model_folder, tmp_path, monkeypatch
+):
     images = pictures.write_dataset(tmp_path / "images", 500, 1000, seed=4)
     (images / "data/red/broken.png").write_text("not an image")
     options = ["--model", model_folder, "--data", images / "data", "--unknown", images / "unknown"]
-    elsewhere = {
-        "TRUSTLORA_DATABASE_URL": f"sqlite:///{tmp_path}/real.db",
-        "TRUSTLORA_ADMIN_KEY": "k",
-    }
-    done = subprocess.run(
-        [*DEMO, *options, "--interval", "0", "--rounds", "200"],
-        cwd=tmp_path,
-        env=os.environ | elsewhere | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+    monkeypatch.setenv("TRUSTLORA_DATABASE_URL", f"sqlite:///{tmp_path}/real.db")
+    monkeypatch.setenv("TRUSTLORA_ADMIN_KEY", "k")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.chdir(tmp_path)
+    done = run_cli_process("demo", "--port", 0, *options, "--interval", 0, "--rounds", 200)
+    assert done.code == 0, done.err
     story = ["/dashboard", "badly corrupted", "loading-dock: the drift alarm is UP", "clean again"]
     places = [
-        done.stdout.index(words) for words in [*story, "loading-dock: the drift alarm has cleared"]
+        done.out.index(words) for words in [*story, "loading-dock: the drift alarm has cleared"]
     ]
     assert places == sorted(places)
-    assert "catalogue: the drift" not in done.stdout
+    assert "catalogue: the drift" not in done.out
     assert [path.name for path in tmp_path.iterdir()] == ["images"]
 
 

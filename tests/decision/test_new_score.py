@@ -3,8 +3,6 @@
 import io
 import json
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from scipy.special import logsumexp
 
 import trustlora
 from tests.support import pictures
-from tests.support.running import assert_refused, run_cli, serving, serving_process
+from tests.support.running import assert_refused, run_cli, run_cli_process, serving, serving_process
 from trustlora.calibration.sets import CalibrationSet
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.mix import Mix, coefficients
@@ -54,11 +52,6 @@ def _with_energy(tmp_path, monkeypatch):
     registry = package / "decision/scores/__init__.py"
     registry.write_text(registry.read_text().replace('"knn"', '"knn", "energy"'))
     monkeypatch.setenv("PYTHONPATH", str(package.parent))
-
-
-def run_with_energy(*arguments):
-    command = [sys.executable, "-m", "trustlora", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def serving_with_energy(folder, state_dir):
@@ -101,8 +94,8 @@ def test_after_calibrate_it_is_served_certified_and_evaluated(model, model_folde
     assert run_cli(*calibrate, "--tenant", "own", "--state-dir", tmp_path).code == 0
 
     before = read_manifest(folder).held_out.digest
-    finished = run_with_energy(*calibrate)
-    assert finished.returncode == 0, finished.stderr
+    finished = run_cli_process(*calibrate)
+    assert finished.code == 0, finished.err
     assert read_manifest(folder).held_out.digest == before, "the stored table would not be found"
     with serving_with_energy(folder, tmp_path) as (_, client, _):
         assert client.get("/v1/model").json()["scores"] == ["fused", "msp", "energy"]
@@ -125,8 +118,8 @@ def test_after_calibrate_it_is_served_certified_and_evaluated(model, model_folde
 
     fresh = pictures.write_dataset(tmp_path / "fresh", 10, 10, seed=3)
     evaluate = ("evaluate", folder, *images(fresh), "--score", "energy", "--alpha", 0.5)
-    finished = run_with_energy(*evaluate, "--resamples", 20, "--json", tmp_path / "out.json")
-    assert finished.returncode == 0, finished.stderr
+    finished = run_cli_process(*evaluate, "--resamples", 20, "--json", tmp_path / "out.json")
+    assert finished.code == 0, finished.err
     assert json.loads((tmp_path / "out.json").read_text())["score"] == "energy"
-    refused = run_with_energy(*evaluate, "--perturb", "score")
-    assert (refused.returncode, "energy has none" in refused.stderr) == (1, True)
+    refused = run_cli_process(*evaluate, "--perturb", "score")
+    assert (refused.code, "energy has none" in refused.err) == (1, True)

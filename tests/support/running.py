@@ -4,8 +4,10 @@ import contextlib
 import io
 import re
 import socket
+import ssl
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from dataclasses import dataclass
@@ -14,6 +16,8 @@ from unittest import mock
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.forking import ForkedCommand, start_parent
+from tests.support.shortcuts import timing_each_model_once
 from trustlora.api.server import HttpServer, bind
 from trustlora.app import open_service
 from trustlora.cli.main import main
@@ -41,6 +45,13 @@ def run_cli(*arguments):
         except SystemExit as stop:
             code = stop.code
     return Finished(code, out.getvalue(), err.getvalue())
+
+
+def run_cli_process(*arguments):
+    with tempfile.TemporaryFile("w+") as err, ForkedCommand(*arguments, stderr=err) as process:
+        out, code = process.stdout.read(), process.wait()
+        err.seek(0)
+        return Finished(code, out, err.read())
 
 
 def fit_arguments(dataset, backbone, out, *more):
@@ -85,6 +96,10 @@ def without_impact(reply):
 
 class Client(httpx.Client):
     service = None
+
+    def __init__(self, **options):
+        # Nothing here speaks TLS, and loading the usual certificates is a tenth of a short test.
+        super().__init__(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), **options)
 
     def predict(self, *images, tenant="default", **query):
         files = [("file", ("image", image)) for image in images]
@@ -154,14 +169,17 @@ def serving(model, state_dir, **settings):
     At the end it checks that each prediction came by the path that the settings name.
     """
     settings = Settings(model=model, state_dir=state_dir, **settings)
+    if settings.front_ends:
+        start_parent()
     answered = []
 
     def note(response):
         if response.url.path == "/v1/predict" and response.is_success:
             answered.append(response.url)
 
-    opening = waiting_for_decoders(lambda: open_service(settings))
-    with bind("127.0.0.1", 0) as listener, opening as service:
+    with bind("127.0.0.1", 0) as listener, contextlib.ExitStack() as opened:
+        with timing_each_model_once():
+            service = opened.enter_context(waiting_for_decoders(lambda: open_service(settings)))
         server = HttpServer(service, listener)
         options = {"timeout": 120, "trust_env": False, "event_hooks": {"response": [note]}}
         with Client(base_url=server.address, **options) as client:
@@ -187,10 +205,15 @@ def through_front_ends(service, body):
 
 
 @contextlib.contextmanager
-def serving_process(state_dir, *arguments):
+def serving_process(state_dir, *arguments, new_interpreter=False):
     """(process, client, banner) of `trustlora serve` in a process of its own."""
-    command = [sys.executable, "-m", "trustlora", "serve", "--port", "0", "--state-dir", state_dir]
-    with subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, text=True) as process:
+    arguments = ["serve", "--port", "0", "--state-dir", state_dir, *arguments]
+    if new_interpreter:
+        command = [sys.executable, "-m", "trustlora", *arguments]
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    else:
+        process = ForkedCommand(*arguments)
+    with process:
         try:
             banner = ""
             while "curl" not in banner:

@@ -200,13 +200,11 @@ def test_every_write_honours_a_dry_run_or_refuses_it(client, uploads):
     assert refused >= {"keys", "{id}", "limits", "feedback", "predict", "infer"}
 
 
-@pytest.mark.parametrize(
-    "query", ["dryrun=true", "dry=1", "dryRun=true", "dry_run=", "dry_run=true&dry_run=false"]
-)
-def test_a_misspelt_dry_run_is_never_taken_for_a_real_write(client, query):
+def test_a_misspelt_dry_run_is_never_taken_for_a_real_write(client):
     client.policy("shop")
-    assert_refused(client.delete(f"/v1/tenants/shop?{query}"), 422, "dry_run")
-    assert client.get("/v1/tenants/shop").is_success
+    for query in ("dryrun=true", "dry=1", "dryRun=true", "dry_run=", "dry_run=true&dry_run=false"):
+        assert_refused(client.delete(f"/v1/tenants/shop?{query}"), 422, "dry_run")
+        assert client.get("/v1/tenants/shop").is_success
 
 
 def test_a_dry_run_in_the_body_is_refused(client):

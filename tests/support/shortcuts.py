@@ -1,0 +1,52 @@
+"""Every patch that makes the tests quicker, so that the service's private names are in one place.
+
+None changes an answer. Services in processes of their own, and Ray's replicas, run without them.
+"""
+
+import contextlib
+from functools import cache
+from types import SimpleNamespace
+from unittest import mock
+
+from tests.support.forking import forked_front_end
+from trustlora.api.front_ends import pool
+from trustlora.calibration import background
+from trustlora.calibration.offline import OfflineRunner
+from trustlora.engine import autotune, numerical_check
+
+_costs = {}
+_read_photo_once = cache(numerical_check.read_image)
+
+
+@contextlib.contextmanager
+def throughout():
+    """Larger batches, since a tiny network's time goes on the calls, and forked front ends."""
+    start = OfflineRunner.__init__
+
+    def started(runner, network, *more, **named):
+        start(runner, network, *more, **named)
+        if network.device.type == "cpu":
+            runner._trust_size = 64
+
+    with (
+        mock.patch.object(OfflineRunner, "__init__", started),
+        mock.patch.object(background, "_SLICE", 64),
+        mock.patch.object(numerical_check, "read_image", _read_photo_once),
+        mock.patch.object(pool, "subprocess", SimpleNamespace(Popen=forked_front_end)),
+    ):
+        yield
+
+
+def timing_each_model_once():
+    """A service that starts in this context takes the times that an earlier one measured."""
+    measure = autotune._costs
+
+    def remembered(model, runner, probe, many, sizes):
+        if sizes:  # On CUDA, measuring also warms each size.
+            return measure(model, runner, probe, many, sizes)
+        key = model.digest, type(runner), runner.network.dtype, many
+        if key not in _costs:
+            _costs[key] = measure(model, runner, probe, many, sizes)
+        return _costs[key]
+
+    return mock.patch.object(autotune, "_costs", remembered)
