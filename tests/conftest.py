@@ -11,7 +11,7 @@ from filelock import FileLock
 from hypothesis import settings
 from PIL import Image
 
-from tests.support import backbones, pictures, shortcuts
+from tests.support import backbones, pictures, shortcuts, versions
 from tests.support.postgres import postgres_server
 from tests.support.ray_cluster import local_cluster
 from tests.support.running import fit_arguments, run_cli, serving
@@ -125,6 +125,34 @@ def model_folder(model_with_images):
 @pytest.fixture(scope="session")
 def model(model_folder):
     return load_model(model_folder, torch.device("cpu"))
+
+
+@pytest.fixture(scope="session")
+def good_version(made_once, model_with_images):
+    """As good, with another task delta and head."""
+    fill = partial(versions.derive, model_with_images, head=versions.sharpen, delta=1.05)
+    return made_once("good", lambda folder: fill(folder / "model")) / "model"
+
+
+@pytest.fixture(scope="session")
+def bad_version(made_once, model_with_images):
+    """With the same task delta, and a head that never answers green."""
+    fill = partial(versions.derive, model_with_images, head=versions.confuse)
+    return made_once("bad", lambda folder: fill(folder / "model")) / "model"
+
+
+@pytest.fixture(scope="session")
+def other_model(made_once, small_dataset, convnet):
+    """With other labels, another backbone and another input size."""
+
+    def fit(root):
+        for colour, label in (("red", "stop"), ("green", "go")):
+            shutil.copytree(small_dataset / "data" / colour, root / "data" / label)
+        options = ("--backbone", convnet, "--image-size", 40, "--epochs", 1, "--alpha-step", 1)
+        finished = run_cli("fit", root / "data", "--out", root / "model", *options)
+        assert finished.code == 0, finished.err
+
+    return made_once("other", fit) / "model"
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trustlora.errors import InvalidId, StaleId
+from trustlora.errors import InvalidId
 from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
 from trustlora.tenants.policy import NAME_PATTERN
 
@@ -53,8 +53,6 @@ def test_any_change_to_an_id_is_refused(record, data):
 
 
 @given(records)
-def test_another_services_id_is_forged_and_another_models_is_stale(record):
+def test_another_services_id_is_forged(record):
     with pytest.raises(InvalidId, match="not issued"):
-        SIGNER.open(PredictionIdSigner(b"other", "ab" * 32).sign(record))
-    with pytest.raises(StaleId, match="another model"):
-        SIGNER.open(PredictionIdSigner(b"secret", "cd" * 32).sign(record))
+        SIGNER.open(PredictionIdSigner(b"other").sign(record))

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.forking import ForkedCommand, start_parent
 from tests.support.shortcuts import timing_each_model_once
+from tests.support.versions import zipped
 from trustlora.api.server import HttpServer, bind
 from trustlora.app import open_service
 from trustlora.cli.main import main
@@ -124,6 +125,16 @@ class Client(httpx.Client):
         response = self.put(f"/v1/adapters/{name}", files=files)
         assert response.is_success, response.text
         return without_impact(response.json())
+
+    def push(self, folder, name="default"):
+        response = self.put(f"/v1/models/{name}", content=zipped(folder))
+        assert response.status_code == 201, response.text
+        return without_impact(response.json())
+
+    def promote(self, version, name="default", **fields):
+        response = self.post(f"/v1/models/{name}/promote", json={"version": version} | fields)
+        assert response.status_code == 200, response.text
+        return response.json()
 
     def issue(self, tenant, scope="tenant"):
         response = self.post(f"/v1/tenants/{tenant}/keys", json={"scope": scope})
