@@ -1,7 +1,7 @@
 // Every write goes through here: its impact is shown first, and it waits for a certificate.
 
 import { call } from "./api.js";
-import { el, tell } from "./dom.js";
+import { el, table, tell } from "./dom.js";
 import { count, outlook, plural } from "./format.js";
 
 const MOST_TENANTS = 6;
@@ -14,19 +14,18 @@ function harm({ before, after }) {
 }
 
 function impactTable(impact) {
+  if (!impact) return null;
   if (!impact.length) return el("p", { class: "quiet" }, "No tenant is affected.");
-  const row = ({ tenant, before, after }) =>
-    el("tr", {}, el("th", { scope: "row" }, tenant), el("td", {}, outlook(before)), el("td", {}, outlook(after)));
+  const row = ({ tenant, before, after }) => [tenant, outlook(before), outlook(after)];
   const worst = impact.toSorted((one, other) => harm(other) - harm(one)).slice(0, MOST_TENANTS);
-  const titles = ["Tenant", "Now", "After"].map((title) => el("th", { scope: "col" }, title));
   return [
-    el("table", { class: "ruled" }, el("thead", {}, el("tr", {}, titles)), el("tbody", {}, worst.map(row))),
+    table(["Tenant", "Now", "After"], worst.map(row)),
     impact.length > worst.length && el("small", {}, `The ${count(worst.length)} worst hit of ${plural(impact.length, "tenant")}.`),
   ];
 }
 
 /** Resolves to whether the person agrees. Leaving the page declines. */
-function ask(question, words, impact, verb, tone) {
+export function ask(question, words, impact, verb, tone) {
   const buttons = [el("button", { value: "yes", class: `primary ${tone}` }, verb), el("button", { value: "", autofocus: "" }, "Cancel")];
   const dialog = el(
     "dialog",
@@ -52,9 +51,9 @@ function ask(question, words, impact, verb, tone) {
  * Resolves to the write's reply, or to null if the person declines it.
  * With `isPreviewed` the caller has shown the impact, so only a refusal asks the question.
  */
-export async function change(method, path, { question, verb, words = null, isPreviewed = false, waits = true, ...content }) {
+export async function change(method, path, { question, verb, words = null, isPreviewed = false, waits = true, query = {}, ...content }) {
   const place = location.hash;
-  const send = (query) => call(method, `${path}?${new URLSearchParams(query)}`, content);
+  const send = (more) => call(method, `${path}?${new URLSearchParams({ ...query, ...more })}`, content);
   const agrees = (...parts) => place === location.hash && ask(question, ...parts);
   const safely = waits ? { wait: "certified" } : {};
   try {

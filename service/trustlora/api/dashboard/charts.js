@@ -11,7 +11,8 @@ const ACTIONS = {
   withdraw_recalibration: "recalibration withdrawn",
   correct_labels: "labels corrected",
   swap: "adapter swapped",
-  rollback: "adapter rolled back",
+  rollback: "rolled back",
+  promote: "new version",
   table: "new table",
   end_alarm: "alarms ended",
 };

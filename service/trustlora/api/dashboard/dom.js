@@ -43,3 +43,15 @@ export function meter(parts, mark = null) {
     mark !== null && el("b", { style: `left:${extent(mark)}` }),
   );
 }
+
+/** Each row's first cell is its heading. On a phone, a `stacked` table puts each title above its cell. */
+export function table(titles, rows, style = "") {
+  const line = ([heading, ...cells]) =>
+    el("tr", {}, el("th", { scope: "row" }, heading), cells.map((cell, n) => el("td", { "data-title": (style && titles[n + 1]) || null }, cell)));
+  const head = el("tr", {}, titles.map((title) => el("th", { scope: "col" }, title)));
+  return el("table", { class: `ruled ${style}` }, el("thead", {}, head), el("tbody", {}, rows.map(line)));
+}
+
+/** A button in a list that is drawn again and again. `subject` tells it from its like in other rows. */
+export const rowButton = (text, subject, more) =>
+  el("button", { type: "button", "data-key": `${text} ${subject}`, "aria-label": `${text} ${subject}`, ...more }, text);

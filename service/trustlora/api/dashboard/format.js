@@ -20,6 +20,10 @@ export function rule(tenant) {
   return `confidence from ${budget(tenant.threshold)}`;
 }
 
+export const moment = (time) => new Date(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
+export const megabytes = (bytes) => `${count(Number((bytes / 1e6).toPrecision(3)))} MB`;
+export const servedBy = (tenant) => `${tenant.model} v${tenant.serving_version ?? "?"}${tenant.version ? " (pinned)" : ""}`;
+
 export const STANDINGS = { certified: "certified", estimated: "estimated, with no bound", none: "no guarantee" };
 const WARNINGS = { broken: "Promise broken", drift: "Drift alarm", repeats: "Repeated images" };
 

@@ -1,15 +1,14 @@
 // What changed for a tenant, who changed it, and what that did.
 
 import { el } from "./dom.js";
-import { outlook } from "./format.js";
+import { moment, outlook } from "./format.js";
 
 export function historyRow({ created_at: time, revision, action, cause, key, impact }) {
-  const when = new Date(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
   const cell = (title, ...children) => el("td", { "data-title": title }, ...children);
   return el(
     "tr",
     {},
-    el("th", { scope: "row" }, when, el("small", {}, `Revision ${revision}`)),
+    el("th", { scope: "row" }, moment(time), el("small", {}, `Revision ${revision}`)),
     cell("Change", cause ?? action, cause && el("small", {}, action)),
     cell("Key", key ?? "–"),
     cell("Before", outlook(impact?.before)),

@@ -3,17 +3,23 @@
 import { Refusal, call, caller, hasKey, useKey } from "./api.js";
 import { byId, show } from "./dom.js";
 import { plural } from "./format.js";
+import { modelsPage } from "./models.js";
 import { overviewPage } from "./overview.js";
 import { tenantPage } from "./tenant.js";
 
 const REFRESH_MS = 2000;
 const WEAK_KEY = "That key cannot read statistics. Use a tenant's full key, or the admin key.";
-const tenantView = tenantPage(refresh);
+/** Each page, with the addresses that show it. The last takes all others. */
+const ROUTES = [
+  [/^#\/tenants\/(\w[\w.-]*)$/, tenantPage(refresh)],
+  [/^#\/models(?:\/(\w[\w.-]*))?$/, modelsPage(refresh)],
+  [/^/, overviewPage],
+];
 let page, data, timer, hasMoved;
 let latest = 0;
 
 function reveal(section) {
-  for (const each of [byId("sign-in"), overviewPage.section, tenantView.section]) each.hidden = each !== section;
+  for (const each of [byId("sign-in"), ...ROUTES.map(([, own]) => own.section)]) each.hidden = each !== section;
 }
 
 function redraw() {
@@ -26,6 +32,7 @@ async function introduce() {
   if (!["admin", "tenant"].includes(who.role)) throw new Refusal(401, WEAK_KEY);
   const model = await call("GET", "model");
   Object.assign(caller, who);
+  byId("pages").hidden = who.role !== "admin";
   show(byId("model"), `${model.backbone}, ${plural(model.labels.length, "label")}, on ${model.device.toUpperCase()}`);
 }
 
@@ -61,10 +68,11 @@ async function refresh() {
 }
 
 function navigate() {
-  const name = location.hash.match(/^#\/tenants\/(\w[\w.-]*)$/)?.[1];
-  [page, data] = [name ? tenantView : overviewPage, undefined];
+  const [pattern, next] = ROUTES.find(([own]) => own.test(location.hash));
+  const name = location.hash.match(pattern)[1];
+  [page, data] = [next, undefined];
   reveal(null);
-  if (name) tenantView.open(name);
+  page.open?.(name);
   document.title = name ? `${name} · trustlora` : "trustlora";
   refresh();
 }

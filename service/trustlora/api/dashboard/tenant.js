@@ -1,11 +1,11 @@
 // One tenant's page.
 
 import { adaptersPanel } from "./adapters.js";
-import { call, caller, tenantPath } from "./api.js";
+import { call, caller, ownModel, tenantPath } from "./api.js";
 import { latencyChart, rejectionChart, scoreChart } from "./charts.js";
 import { change, report } from "./changes.js";
 import { byId, el, meter, pill, show, tell } from "./dom.js";
-import { STANDINGS, count, duration, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule, standing, warningPill, warningTone } from "./format.js";
+import { STANDINGS, count, duration, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule, servedBy, standing, warningPill, warningTone } from "./format.js";
 import { historyRow } from "./history.js";
 import { pager } from "./pager.js";
 import { policyPanel } from "./policy.js";
@@ -86,12 +86,11 @@ export function tenantPage(refresh) {
     },
 
     async load(span) {
-      const paths = [
-        `${tenantPath(name)}/stats?span=${span}`,
-        `adapters?${adapterPages.query()}`,
-        `${tenantPath(name)}/history?newest_first=true&${historyPages.query()}`,
-      ];
-      const [stats, adapterPage, historyPage] = await Promise.all(paths.map((path) => call("GET", path)));
+      const [stats, historyPage] = await Promise.all([
+        call("GET", `${tenantPath(name)}/stats?span=${span}`),
+        call("GET", `${tenantPath(name)}/history?newest_first=true&${historyPages.query()}`),
+      ]);
+      const adapterPage = await call("GET", `adapters?${adapterPages.query()}&${new URLSearchParams(ownModel(stats.tenant))}`);
       return { ...stats, adapterPage, historyPage };
     },
 
@@ -104,7 +103,7 @@ export function tenantPage(refresh) {
         stats.health === "uncalibrated" && warningPill(tenant.warning),
         tenant.warning === "broken" && stats.drift.alarm && warningPill("drift"),
         tenant.calibrating && pill("warn", "Calibrating"),
-        el("span", { class: "quiet" }, `α ${tenant.alpha}, ${rule(tenant)} (${STANDINGS[tenant.calibration]})`),
+        el("span", { class: "quiet" }, `${servedBy(tenant)}, α ${tenant.alpha}, ${rule(tenant)} (${STANDINGS[tenant.calibration]})`),
       );
       byId("tenant-problem").hidden = !stats.problem;
       show(byId("tenant-problem"), stats.problem);
