@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.browser import browser, visit  # noqa: F401
+
 
 @pytest.fixture(scope="module", autouse=True)
 def front_ends(request):

@@ -7,61 +7,16 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support import backbones, pictures
+from tests.support.browser import MARKUP, answer
 from tests.support.running import assert_refused, bearer, eventually, run_cli, serving
 from tests.support.traffic import Stream
 from trustlora.model.manifest import read_manifest, write_manifest
 
 # A browser adds nothing to what the other tests show of a front end, and it is slow.
 pytestmark = pytest.mark.one_path
-
-MARKUP = "<img src=x onerror=alert(1)><b>x"
-QUIET = [
-    f"--disable-{name}"
-    for name in ("gpu", "quic", "background-networking", "component-update", "sync")
-]
-
-# Only so that a failure does not hang.
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser(program):
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page, which must throw nothing, break no content policy and call no other host."""
-    problems, pages = [], []
-
-    def open_page(client, place="", **context):
-        page, origin = browser.new_page(**context), str(client.base_url)
-        page.set_default_timeout(60_000)
-        page.on("pageerror", problems.append)
-        page.on("console", lambda note: "Content Security" in note.text and problems.append(note))
-        page.on("request", lambda sent: sent.url.startswith(origin) or problems.append(sent.url))
-        page.goto(f"{origin}/{place}")
-        pages.append(page)
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert not problems
-
-
-def answer(page, button, *words):
-    """Presses a button of the dialog, which must say these words."""
-    dialog = page.get_by_role("dialog")
-    for word in words:
-        expect(dialog).to_contain_text(word)
-    dialog.get_by_role("button", name=button, exact=True).click()
-    expect(dialog).to_have_count(0)
-
 
 def upload(page, name, files):
     page.locator("#upload-name").fill(name)

@@ -61,8 +61,8 @@ def test_a_path_that_moves_only_a_heads_score_is_never_used(model, siglip, monke
     merged = EagerRunner.merged
 
     def shifted(*arguments):
-        *others, gl_mcm = merged(*arguments)
-        return *others, gl_mcm + 0.001
+        features, patches = merged(*arguments)
+        return features, patches.flip(-1)
 
     monkeypatch.setattr(EagerRunner, "merged", shifted)
     with pytest.raises(InvalidInput, match="gl_mcm scores are too far off"):

@@ -28,7 +28,7 @@ def test_the_files_at_any_statement_hold_a_whole_live_version(model_folder, good
             copies.append(shutil.copytree(tmp_path / "state", tmp_path / str(next(numbers))))
 
     with serving(model_folder, tmp_path / "state") as client:
-        models, engine = client.service.models, client.service.database.engine
+        models, engine = client.service.models, client.service.database._engine
         event.listen(engine, "after_cursor_execute", copy_state)
         models.upload("default", BytesIO(zipped(good_version)), WriteContext())
         models.promote("default", 2, WriteContext(), force=False)

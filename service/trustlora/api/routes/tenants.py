@@ -69,10 +69,14 @@ def _edited(edited: Edited, write: Write, response: Response) -> EditedTenant:
 
 @router.get("")
 def list_tenants(
-    caller: TheCaller, service: TheService, limit: Limit = None, after: After = None
+    caller: TheCaller,
+    service: TheService,
+    limit: Limit = None,
+    after: After = None,
+    model: Annotated[str | None, Query(description="Only those that use this model.")] = None,
 ) -> TenantList:
     tenants = [service.tenants.get(caller.tenant)] if caller.tenant else service.tenants.all()
-    later = [tenant for tenant in tenants if tenant.name > (after or "")]
+    later = [t for t in tenants if t.name > (after or "") and model in (None, t.plan.policy.model)]
     shown, page = cut_page(later, limit, lambda tenant: tenant.name)
     return TenantList(tenants=list(map(TenantReply.of, shown)), **page)
 
