@@ -82,6 +82,9 @@ class Settings(BaseSettings):
     max_tenant_calls: PositiveInt = 8
     rate_limit: _Positive | None = None
 
+    max_kept_images: PositiveInt = 100_000
+    max_kept_bytes: PositiveInt = 2048 * MIB
+    keep_images_days: _Days = 90
     keep_labels_days: _Days | None = None
     keep_history_days: _Days | None = None
     keep_unused_tables_days: float = Field(30, ge=0, le=1e6)

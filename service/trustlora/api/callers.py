@@ -7,7 +7,7 @@ from starlette.routing import compile_path
 
 from trustlora.errors import Forbidden
 
-Role = Literal["admin", "tenant", "predict", "metrics"]
+Role = Literal["admin", "tenant", "predict", "review", "metrics"]
 
 DOCS_ASSETS = "/docs/assets"
 _OPEN_PATHS = {
@@ -29,13 +29,24 @@ _PREDICTING = (
     "GET /v2/models/{own}/versions/{version}",
     "GET /v2/models/{own}/versions/{version}/ready",
 )
-_MANAGING = (
+_REVIEWING = (
+    "GET /v1/whoami",
     "POST /v1/feedback",
+    "GET /v1/tenants/{own}/review",
+    *(f"GET /v1/tenants/{{own}}/review/{part}" for part in ("groups", "summary")),
+    *(f"POST /v1/tenants/{{own}}/review/{verb}" for verb in ("claim", "skip", "reopen")),
+    # An id names its tenant, which the route checks.
+    "GET /v1/review/{id}/image",
+)
+_MANAGING = (
+    "GET /v1/feedback",
+    "DELETE /v1/review/{id}",
+    "DELETE /v1/tenants/{own}/review",
     "GET,PUT,PATCH /v1/tenants/{own}",
     "PUT,DELETE /v1/tenants/{own}/negate/{adapter}",
     "DELETE /v1/tenants/{own}/calibration",
     "DELETE /v1/tenants/{own}/alarm",
-    *(f"GET /v1/tenants/{{own}}/{part}" for part in ("history", "stats", "limits")),
+    *(f"GET /v1/tenants/{{own}}/{part}" for part in ("history", "stats", "limits", "export")),
     *(f"POST /v1/tenants/{{own}}/{verb}" for verb in ("preview", "explain", "tune", "recalibrate")),
     # Their replies leave the other tenants out.
     *("GET /v1/tenants", "GET /v1/stats", "GET /v1/adapters", "GET /v1/adapters/{adapter}"),
@@ -44,12 +55,14 @@ _ROUTES = {
     role: [(rule.split()[0].split(","), compile_path(rule.split()[1])[0]) for rule in rules]
     for role, rules in (
         ("predict", _PREDICTING),
-        ("tenant", _PREDICTING + _MANAGING),
+        ("review", _REVIEWING),
+        ("tenant", _PREDICTING + _REVIEWING + _MANAGING),
         ("metrics", ("GET /metrics",)),
     )
 }
 _BEYOND_ROLE = {
     "predict": "This key only predicts. Use the tenant's full key, or the admin key.",
+    "review": "This key only reviews. Use the tenant's full key, or the admin key.",
     "tenant": "This is a tenant's key, and the route needs the admin key.",
     "metrics": "The metrics key only reads /metrics.",
 }

@@ -7,6 +7,8 @@ front end adds `front_end`.
 
 from starlette.types import Scope
 
+from trustlora.errors import InvalidInput
+from trustlora.feedback.prediction_ids import MOST_REFERENCE_BYTES
 from trustlora.settings import DEFAULT_TENANT
 
 
@@ -26,3 +28,15 @@ def tenant_named(scope: Scope) -> str:
         return caller.tenant
     given = header(scope, b"x-tenant")
     return DEFAULT_TENANT if given is None else given.decode("latin-1")
+
+
+def caller_reference(scope: Scope) -> str | None:
+    """A prediction's X-Reference."""
+    if not (given := header(scope, b"x-reference")):
+        return None
+    if len(given) > MOST_REFERENCE_BYTES:
+        raise InvalidInput(f"X-Reference is {len(given):,} bytes, over {MOST_REFERENCE_BYTES}.")
+    try:
+        return given.decode()
+    except UnicodeDecodeError:
+        raise InvalidInput("X-Reference is not UTF-8. Encode it so, or keep to ASCII.") from None

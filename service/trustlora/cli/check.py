@@ -26,7 +26,6 @@ def check(
     """
     from trustlora.app import build_service
     from trustlora.cli.banner import describe_tenant
-    from trustlora.model.fingerprints import read_fingerprints
     from trustlora.settings import COMMAND_SETTINGS, DEFAULT_MODEL
     from trustlora.store.copies import scratch_copy
     from trustlora.store.location import name_of
@@ -41,7 +40,7 @@ def check(
     with scratch_copy(location) as database, build_service(settings, database) as service:
         tenants, notices = service.tenants.all(), service.models.notices()
         runtime, catalog = service.registry.folder, service.registry.catalog
-        read_fingerprints(loaded := runtime.model)
+        loaded = runtime.model
         planner = service.tenants.planner(runtime)
         if (
             not runtime.load()

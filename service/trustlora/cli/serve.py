@@ -90,6 +90,13 @@ def serve(
     rate_limit: Annotated[
         float | None, _setting("rate-limit", "Images a second, for each tenant.")
     ] = None,
+    max_kept_images: Annotated[
+        int | None, _setting("max-kept-images", "For review, of each tenant.")
+    ] = None,
+    max_kept_bytes: Annotated[int | None, _setting("max-kept-bytes", "Of those.")] = None,
+    keep_images_days: Annotated[
+        float | None, _setting("keep-images-days", "Delete older kept images.")
+    ] = None,
     keep_labels_days: Annotated[
         float | None, _setting("keep-labels-days", "Delete older labels. Default: never.")
     ] = None,

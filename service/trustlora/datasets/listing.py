@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trustlora.datasets.csv_file import read_csv
 from trustlora.datasets.entries import SPLIT_NAMES, Entry, Split, fold, usual_spellings
+from trustlora.datasets.exported import CLASS_NAMES_FILE, list_export
 from trustlora.datasets.folders import find_classes, find_images, subfolders
 from trustlora.errors import InvalidInput
 
@@ -16,6 +17,8 @@ def list_labelled(source: Path, say: Callable[[str], None]) -> list[Entry]:
     if source.is_file():
         entries = _one_spelling(read_csv(source, say), say)
         _check_groups(source, entries)
+    elif (source / CLASS_NAMES_FILE).is_file():
+        entries = list_export(source)
     elif source.is_dir():
         entries = _from_folder(source, say)
     else:

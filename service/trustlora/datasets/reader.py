@@ -11,9 +11,11 @@ from rich.progress import Progress
 
 from trustlora.datasets.duplicates import fingerprint, linked, near_copies, thumbnail
 from trustlora.datasets.entries import Entry
-from trustlora.datasets.folders import read_image
+from trustlora.datasets.folders import read_file, read_image
 from trustlora.datasets.views import UNKNOWN, Examples, ViewFile
 from trustlora.errors import InvalidInput, TrustLoraError
+from trustlora.images.decode import decode
+from trustlora.images.plain_jpeg import file_fingerprint
 from trustlora.images.preprocess import Pixels, Preprocessing
 
 _SIZE_SAMPLE = 200
@@ -37,6 +39,7 @@ class Reader:
         self._progress = progress
         self._say = say
         self._index_of: dict[int, int] = {}
+        self._index_of_file: dict[int, int] = {}
         self._entries: list[Entry] = []
         self._thumbnails = bytearray()
         self._group_leaders: dict[str, int] = {}
@@ -59,7 +62,7 @@ class Reader:
         return self._entries[index].path
 
     def fingerprints(self, examples: Examples) -> NDArray[np.int64]:
-        """The fingerprints (M,) of every image and every group name that `examples` are tied to."""
+        """The fingerprints (M,) of every view, file and group name that `examples` are tied to."""
         values, groups = self._all_fingerprints()
         return values[np.isin(groups, examples.groups)]
 
@@ -73,24 +76,25 @@ class Reader:
             fingerprint(np.frombuffer(name.encode(), np.uint8)): index
             for name, index in self._group_leaders.items()
         }
-        index_of = self._index_of | named
+        index_of = self._index_of | self._index_of_file | named
         return np.fromiter(index_of, np.int64), self._group_of[list(index_of.values())]
 
     def _read_part(self, name: str, entries: Sequence[Entry]) -> NDArray[np.int64]:
         first, copies = len(self._entries), 0
         for entry in entries and self._progress.track(entries, description=f"Reading {name}"):
             try:
-                view = self._preprocessing.view(read_image(entry.path))
+                view = self._preprocessing.view(decode(content := read_file(entry.path)))
             except TrustLoraError as error:
                 self._say(f"Skipped {entry.path}: {error}")
                 continue
-            copies += not self._add(entry, view)
+            copies += not self._add(entry, view, file_fingerprint(content))
         if copies:
             self._say(f"Skipped {copies:,} exact copies while reading {name}.")
         return np.arange(first, len(self._entries))
 
-    def _add(self, entry: Entry, view: Pixels) -> bool:
+    def _add(self, entry: Entry, view: Pixels, file: int) -> bool:
         index = self._index_of.setdefault(fingerprint(view), len(self._entries))
+        self._index_of_file[file] = index  # A service knows a picture by its file.
         if entry.group is not None:  # A copy ties its group to the original's.
             self._links.append((self._group_leaders.setdefault(entry.group, index), index))
         if index < len(self._entries):

@@ -41,6 +41,8 @@ class AuditedLabels:
     """When the oldest of the answers was given. It is 0 where a release did not record that."""
     mostly_since: float = 0
     """The time after which nine in ten of them were given."""
+    unscored: int = 0
+    """More pictures of the sample, which were erased before they could be scored."""
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -58,6 +60,12 @@ class AuditedLabels:
     def sample(self, rule: Rule) -> Sample:
         scores = np.where(rule.allows(self.predicted), self.scores, -np.inf)
         return Sample.unweighted(scores, self.wrong)
+
+    def at_worst(self, sample: Sample, rule: Rule) -> Sample:
+        """A sample with the unscored pictures added, each doing the most harm to a rule."""
+        scores = np.full(self.unscored, -np.inf if rule.name == "coverage" else np.inf)
+        wrong = np.ones(self.unscored, bool)
+        return Sample.unweighted(np.append(sample.scores, scores), np.append(sample.wrong, wrong))
 
     def guide_and_rest(self, rule: Rule) -> tuple[Sample, Sample]:
         """Splits the labels into those that choose the thresholds to test, and those that test

@@ -41,7 +41,7 @@ def find_threshold(
         return Threshold(confidence.score_at(rule.value), "none")
     if table.is_empty and not audited:
         return Threshold(None, "none")
-    sample = everything if audited else table.certifying(rule)
+    sample = audited.at_worst(everything, rule) if audited else table.certifying(rule)
     chance = audited.failure_chance if audited else certify.FAILURE_CHANCE
     is_evidence = audited is not None or why_no_evidence(table, rule) is None
 
@@ -54,8 +54,11 @@ def find_threshold(
         return Threshold(guess, "none" if guess is None else "estimated")
 
     if audited:
-        parts = audited.guide_and_rest(rule) if table.is_empty else (table.everything(rule), sample)
-        proved = certify.certify_shifted_risk(*parts, rule.value, chance)
+        guide = table.everything(rule)
+        if table.is_empty:
+            guide, rest = audited.guide_and_rest(rule)
+            sample = audited.at_worst(rest, rule)
+        proved = certify.certify_shifted_risk(guide, sample, rule.value, chance)
     else:
         proved = certify.certify_risk(table.guide(rule), sample, rule.value)
     if proved is not None and is_evidence:
@@ -122,9 +125,10 @@ def explain_refusal(table: Table, rule: Rule, audited: AuditedLabels | None = No
 
 def _labels_needed(audited: AuditedLabels, rule: Rule) -> str:
     cause = f"The tenant's {len(audited):,} audited labels do not prove it"
+    sample = audited.at_worst(audited.sample(rule), rule)
     # Room for the stricter test that the next try gets.
     chance = audited.failure_chance / certify.STARTS / 5
-    if needed := certify.images_to_certify(audited.sample(rule), rule.value, chance):
+    if needed := certify.images_to_certify(sample, rule.value, chance):
         more = max(needed - len(audited), len(audited) // 2)
         return f"{cause}: it would take about {float(f'{more:.2g}'):,.0f} more."
     return f"{cause}, and more would not help: no threshold reaches that risk."

@@ -48,13 +48,23 @@ def _still_stands(store: LabelStore, tenant: str, plan: Plan, reference: str, si
     """Whether a budget was broken under another reference, with no newer evidence for this plan."""
     if not _shows_broken(run := store.promised(tenant, reference, since)):
         return False
-    onset = run.labels.issued_at[last_rise(run.labels.wrong)]
-    if plan.decider.audited and plan.decider.audited.mostly_since >= onset:
+    if plan.decider.audited and plan.decider.audited.mostly_since >= _onset(run):
         return False
     end, later = float(run.labels.issued_at[-1]), Labels.of([])
     for newer in {plan.reference, TABLES}:
         later = (later + store.promised(tenant, newer, end).labels).latest()
     return _shows_broken(Run(run.labels + later, run.earlier))
+
+
+def broken_since(store: LabelStore, tenant: Tenant) -> float:
+    """When the errors began that last broke one of a tenant's budgets, or 0 if none has been."""
+    references = {reference for reference, _ in store.kinds(tenant.name)[tenant.name] if reference}
+    runs = (store.promised(tenant.name, own, tenant.monitor.alarms.ended_at) for own in references)
+    return max((_onset(run) for run in runs if _shows_broken(run)), default=0)
+
+
+def _onset(run: Run) -> float:
+    return float(run.labels.issued_at[last_rise(run.labels.wrong)])
 
 
 def audit(store: LabelStore | None, tenant: Tenant) -> Audit:

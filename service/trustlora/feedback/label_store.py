@@ -1,19 +1,20 @@
 """Stores the labels that people gave to predictions."""
 
+import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, or_, select, tuple_, update
 
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.feedback.audit import MOST_LABELS
 from trustlora.store.changes import announce
 from trustlora.store.database import Database, upsert
-from trustlora.store.tables import feedback
+from trustlora.store.tables import feedback, kept_pictures
 from trustlora.store.tables import shadow_answers as shadow
 from trustlora.tenants.plan import TABLES, Plan
 
@@ -32,6 +33,7 @@ _COLUMNS = {
     "accepted_so_far": int,
     "rejected_so_far": int,
 }
+_REPLACED = ("label", "wrong", "repeated", "is_new_class", "arrival", "labelled_at", "token", "key")
 _PASSED = or_(feedback.c.accepted, feedback.c.withheld)
 _Condition = ColumnElement[bool]
 
@@ -110,6 +112,17 @@ def latest_labels(connection: Connection, most: int, *chosen: _Condition) -> Lab
     return Labels.of(connection.execute(newest_first.limit(most)).all()[::-1])
 
 
+def label_kept_pictures(connection: Connection, rows: Sequence[Mapping[Any, Any]]) -> None:
+    """Takes the pictures of these labels, where they are kept, out of the review queue."""
+    kept, names = kept_pictures.c, ("tenant", "nonce", "label")
+    own = kept.tenant == bindparam("own_tenant"), kept.nonce == bindparam("own_nonce")
+    change = update(kept_pictures).where(*own, kept.status != "erased")
+    connection.execute(
+        change.values(status="labelled", label=bindparam("own_label")),
+        [{f"own_{name}": row[name] for name in names} for row in rows],
+    )
+
+
 class LabelStore:
     """The labels in the database. Its readers see each picture once, and only audited answers."""
 
@@ -117,7 +130,7 @@ class LabelStore:
         self._database = database
 
     def add(self, rows: Sequence[dict[str, Any]]) -> None:
-        """Stores labels. A later one for a prediction replaces the earlier one.
+        """Stores one tenant's labels. A later one for a prediction replaces the earlier one.
 
         Of the labels for one picture under one reference, the last to come is the one that counts.
         """
@@ -135,9 +148,27 @@ class LabelStore:
         marked = [row | {"used": False, "repeated": last[key_of(row)] is not row} for row in rows]
         with self._database.transaction() as connection:
             connection.execute(outdate, [dict(zip(names, own, strict=True)) for own in last])
-            upsert(connection, feedback, marked, "label", "wrong", "repeated")
+            # From the clock, so that no number comes again after the latest labels are pruned.
+            latest = select(func.max(feedback.c.arrival)).filter_by(tenant=rows[0]["tenant"])
+            first = max((connection.scalar(latest) or 0) + 1, time.time_ns() // 1000)
+            numbered = [row | {"arrival": first + n} for n, row in enumerate(marked)]
+            upsert(connection, feedback, numbered, *_REPLACED)
+            label_kept_pictures(connection, rows)
             if audited := [row["tenant"] for row in rows if row["audit"]]:
                 announce(connection, "labels", audited)
+
+    def arrived(self, tenant: str, after: tuple[int, str], most: int) -> Sequence[Row[Any]]:
+        """A tenant's labels, audited or not, in order of arrival. A corrected one comes again."""
+        order = feedback.c.arrival, feedback.c.nonce
+        query = select(feedback).filter_by(tenant=tenant).where(tuple_(*order) > after)
+        with self._database.reading() as connection:
+            return connection.execute(query.order_by(*order).limit(most)).all()
+
+    def new_classes(self, tenant: str) -> list[str]:
+        """The names that a tenant's labels have given to classes that the model lacked."""
+        query = select(feedback.c.label).filter_by(tenant=tenant, is_new_class=True).distinct()
+        with self._database.reading() as connection:
+            return sorted(connection.scalars(query))
 
     def kinds(self, tenant: str | None = None) -> dict[str, set[Kind]]:
         """The references and scales that one tenant has labels under, or that each has."""
@@ -206,6 +237,13 @@ class LabelStore:
         own = feedback.c.tenant == tenant, feedback.c.scale == scale, feedback.c.used
         with self._database.reading() as connection:
             return latest_labels(connection, 2**31 - 1, *own, feedback.c.image.in_(images))
+
+    def rescored(self, tenant: str, scale: str, images: Collection[int]) -> Sequence[Row[Any]]:
+        """The image, score and answer of these audited pictures, as another version saw them."""
+        query = select(shadow.c.image, shadow.c.score, shadow.c.answer)
+        own = query.filter_by(tenant=tenant, scale=scale, audit=True)
+        with self._database.reading() as connection:
+            return connection.execute(own.where(shadow.c.image.in_(images))).all()
 
     def adopt(self, tenant: str, plan: Plan) -> bool:
         """Gives a plan's reference and budget to its labels that have none. True if any had."""

@@ -1,13 +1,16 @@
 """Records people's labels for predictions."""
 
+import time
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from trustlora.datasets.entries import fold
 from trustlora.errors import (
     ForeignId,
     InvalidInput,
@@ -23,7 +26,7 @@ from trustlora.feedback.prediction_ids import PredictionIdSigner
 from trustlora.feedback.recalibration import Recalibrator
 from trustlora.feedback.state import FeedbackState
 from trustlora.tenants.manager import TenantManager
-from trustlora.tenants.policy import Policy
+from trustlora.tenants.policy import PLAIN_TEXT, Policy
 
 
 class Item(BaseModel):
@@ -33,6 +36,20 @@ class Item(BaseModel):
 
     id: str = Field(description="From a prediction.")
     label: str | None = Field(description="The true class, or null for none of the model's.")
+    new_class: str | None = Field(
+        None,
+        max_length=80,
+        pattern=PLAIN_TEXT,
+        description="With a null `label`: a class that the model lacks, for `improve` to add.",
+    )
+
+    @model_validator(mode="after")
+    def _names_one_class(self) -> Self:
+        if self.new_class is not None and self.label is not None:
+            raise ValueError("With new_class, label must be null")
+        if self.new_class is not None and not fold(self.new_class):
+            raise ValueError("new_class is blank")
+        return self
 
 
 @dataclass(frozen=True)
@@ -53,6 +70,13 @@ def _checked(fields: Any) -> Item | InvalidInput:
         return InvalidInput(
             f'An item is {{"id": "...", "label": "..." or null}}. {describe(error.errors())}'
         )
+
+
+def _usual_spelling(name: str, labels: list[str], new_classes: dict[str, str]) -> str:
+    """The class that a typed name means, so that "Metal " and "metal" never become two."""
+    name = " ".join(unicodedata.normalize("NFC", name).split())
+    same = (label for label in labels if fold(label) == fold(name))
+    return name if name in labels else next(same, None) or new_classes.setdefault(fold(name), name)
 
 
 class LabelRecorder:
@@ -77,6 +101,7 @@ class LabelRecorder:
         """An outcome in each item's place, and the audits of the tenants that got labels."""
         outcomes: list[Recorded | TrustLoraError] = []
         rows, checked = {}, list(map(_checked, items))
+        spellings: dict[str, dict[str, str]] = {}
         # So that no tenant is deleted between the check of an id and its write.
         with self._tenants.writing():
             if only_for is not None:
@@ -86,7 +111,7 @@ class LabelRecorder:
                     outcomes.append(item)
                     continue
                 try:
-                    row = self._row(item, only_for)
+                    row = self._row(item, only_for, spellings) | {"key": key}
                 except TrustLoraError as error:
                     outcomes.append(error)
                     continue
@@ -113,7 +138,10 @@ class LabelRecorder:
         if audited:
             self.follow(tenant)
 
-    def _row(self, item: Item, only_for: str | None) -> dict[str, Any]:
+    def _row(
+        self, item: Item, only_for: str | None, spellings: dict[str, dict[str, str]]
+    ) -> dict[str, Any]:
+        """An item as it is stored. `spellings` gathers each tenant's new classes, by folded name."""
         record = self._signer.open(item.id)
         if only_for not in (None, record.tenant):
             raise ForeignId(f"This id is another tenant's, not {only_for}'s.")
@@ -133,13 +161,21 @@ class LabelRecorder:
         if item.label is not None and item.label not in known:
             raise UnknownLabel(
                 f"The model has no label {item.label[:80]!r}. Send null for an image of none of "
-                f"its classes, or one of: {some(known)}."
+                f"its classes, with new_class to name another, or one of: {some(known)}."
             )
-        answer = own_labels[record.predicted]
+        answer, label = own_labels[record.predicted], item.label
+        if item.new_class is not None:
+            if record.tenant not in spellings:
+                named = self._feedback.label_store.new_classes(record.tenant)
+                spellings[record.tenant] = {fold(name): name for name in named}
+            label = _usual_spelling(item.new_class, known, spellings[record.tenant])
         row = asdict(record) | {
             "answer": answer,
-            "label": item.label,
-            "wrong": item.label != answer,
+            "label": label,
+            "wrong": label != answer,
+            "is_new_class": label is not None and label not in known,
+            "token": item.id,
+            "labelled_at": time.time(),
         }
         del row["revision"], row["label_set"]
         if record.reference is None and record.promise == plan.promise:  # An earlier release's id.

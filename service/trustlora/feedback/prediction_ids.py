@@ -11,15 +11,17 @@ from dataclasses import dataclass, field
 
 from trustlora.errors import InvalidId
 
-_VERSION = 2
+_VERSION = 3
 _LAYOUT = struct.Struct(">B6s9s6s6sdIIdf??qqII")
 _ADDED_IN_2 = struct.Struct(">7sd?")
+_ADDED_IN_3 = struct.Struct(">IB")
 _NUMBERS = (
     *("issued_at", "revision", "predicted", "score", "confidence", "accepted", "audit", "image"),
     *("series", "accepted_so_far", "rejected_so_far"),
 )
 _SIGNATURE_BYTES = 16
-_LONGEST = 256
+_LONGEST = 600
+MOST_REFERENCE_BYTES = 200
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class PredictionRecord:
     max_risk: float | None
     withheld: bool
     """Whether it was rejected only because an alarm was up."""
+    caller_reference: str | None = None
+    """The request's X-Reference."""
+    position: int | None = None
+    """The image's place in that request, from 0. It is None without a reference."""
     nonce: str = field(default_factory=lambda: secrets.token_hex(9))
 
 
@@ -59,12 +65,15 @@ class PredictionIdSigner:
 
     def sign(self, record: PredictionRecord) -> str:
         fixed = _LAYOUT.pack(
-            _VERSION,
+            2 if record.caller_reference is None else 3,
             *map(bytes.fromhex, (record.label_set, record.nonce, record.scale, record.promise)),
             *(getattr(record, name) for name in _NUMBERS),
         )
         reference = bytes.fromhex(record.reference or "")
         added = _ADDED_IN_2.pack(reference, record.max_risk or 0, record.withheld)
+        if record.caller_reference is not None:
+            text = record.caller_reference.encode()
+            added += _ADDED_IN_3.pack(record.position, len(text)) + text
         return self._token(fixed + added + record.tenant.encode())
 
     def open(self, token: str) -> PredictionRecord:
@@ -85,8 +94,15 @@ class PredictionIdSigner:
         if content[0] >= 2:
             reference, max_risk, withheld = _ADDED_IN_2.unpack_from(rest)
             rest = rest[_ADDED_IN_2.size :]
+        caller_reference = position = None
+        if content[0] >= 3:
+            position, length = _ADDED_IN_3.unpack_from(rest)
+            rest = rest[_ADDED_IN_3.size :]
+            caller_reference, rest = rest[:length].decode(), rest[length:]
         return PredictionRecord(
             tenant=rest.decode(),
+            caller_reference=caller_reference,
+            position=position,
             label_set=label_set.hex(),
             reference=reference.hex() or None,
             max_risk=max_risk or None,

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from trustlora.decision import certify
+from trustlora.decision.arrays import Flags, Floats
 from trustlora.decision.audited import (
     FEWEST_FOR_CONFIDENCE,
     FEWEST_LABELS,
@@ -40,15 +41,21 @@ class Recalibration:
     since: datetime
 
 
-def since_the_shift(labels: Labels, tenant: Tenant) -> Labels:
-    """The labels from after the last shift. Earlier ones would make traffic look too easy."""
-    by_scores = last_rise(tenant.plan.baseline.percentiles(labels.score) < LOW_SHARE)
-    passed = np.flatnonzero(labels.passed)
-    rise = last_rise(labels.wrong[passed])
-    by_errors = int(passed[rise]) if rise else 0
+def last_shift(tenant: Tenant, times: Floats, scores: Floats, passed: Flags, wrong: Flags) -> int:
+    """The place of the last shift among some answers on a tenant's scale, each array `(n,)`.
+
+    The answers before it would make the traffic look too easy.
+    """
+    by_scores = last_rise(tenant.plan.baseline.percentiles(scores) < LOW_SHARE)
+    rise = last_rise(wrong[passed])
+    by_errors = int(np.flatnonzero(passed)[rise]) if rise else 0
     alarm = tenant.monitor.alarms.against(tenant.plan)
-    by_alarm = int(np.searchsorted(labels.issued_at, alarm.onset if alarm else 0))
-    return labels.take(slice(max(by_scores, by_errors, by_alarm), None))
+    return max(by_scores, by_errors, int(np.searchsorted(times, alarm.onset if alarm else 0)))
+
+
+def since_the_shift(labels: Labels, tenant: Tenant) -> Labels:
+    start = last_shift(tenant, labels.issued_at, labels.score, labels.passed, labels.wrong)
+    return labels.take(slice(start, None))
 
 
 class Recalibrator:
@@ -89,6 +96,21 @@ class Recalibrator:
             oldest = datetime.fromtimestamp(audited.since, UTC)
             return Recalibration(edited, len(distinct), passed_over, oldest)
 
+    def install(self, name: str, base: str, audited: AuditedLabels, key: str | None) -> None:
+        """Has labels set a tenant's threshold on one base, now or once that serves the tenant.
+
+        The caller holds the write lock.
+        """
+        tenant, store = self._tenants.get(name), partial(self._store.save, name, base, audited)
+        if tenant.runtime.model.digest != base:
+            store()
+            self._feedback.set_recalibration(name, base, audited)
+            return
+        after = self._tenants.propose(name, tenant.plan.policy, basis=(tenant.basis[0], audited))
+        cause = f"Its threshold was set from {len(audited):,} kept, audited pictures."
+        proposal = self._proposal(RECALIBRATE, cause, after, store, is_revision=True)
+        self._tenants.commit(proposal, WriteContext(key))
+
     def correct(self, name: str, labels: Mapping[int, str | None], key: str | None) -> None:
         """Tests a tenant's recalibrations again, if new labels for some pictures contradict them.
 
@@ -119,6 +141,8 @@ class Recalibrator:
             # A recalibration keeps no ids, but its answers' scores tell them apart.
             is_it = (audited.scores == score) & (audited.predicted == predicted)
             wrong[is_it] = labels[image] != names[predicted]
+        for row in self._feedback.label_store.rescored(name, audited.scale, list(labels)):
+            wrong[audited.scores == row.score] = labels[row.image] != row.answer
         return replace(audited, wrong=wrong)
 
     def _replace(

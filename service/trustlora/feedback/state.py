@@ -47,14 +47,16 @@ class FeedbackState:
         self._auditing = threading.Lock()
 
     def draw_audit(
-        self, tenant: Tenant, *, accepted: bool, is_own: bool
+        self, tenant: Tenant, picture: int, *, accepted: bool, is_own: bool
     ) -> tuple[bool, AuditPlace]:
         """Draws whether an answer is audited, and gives its place among those that are.
 
-        One that is not under the tenant's own α belongs to no series.
+        One that is not under the tenant's own α belongs to no series. A picture that the version
+        was trained on is never audited, since it would flatter it.
         """
         plan = tenant.plan
         is_audited = random.random() < plan.policy.audit_rate
+        is_audited = is_audited and not tenant.runtime.fingerprints.has_trained_on(picture)
         if not (is_audited and is_own):
             return is_audited, NO_SERIES
         scale, counter = self._counters.get(tenant.name, (None, None))

@@ -53,6 +53,20 @@ def decode(
     return EncodedImage(data, max_pixels, enough_edge).decode()
 
 
+class FileType(NamedTuple):
+    """What kind of file an image is, for a reply and for a name on disk."""
+
+    media_type: str
+    suffix: str
+
+
+def file_type(data: bytes) -> FileType:
+    """The type of an image that has been decoded before."""
+    name = str(Image.open(io.BytesIO(data), formats=_READERS).format)
+    name = "JPEG" if name == "MPO" else name
+    return FileType(Image.MIME[name], ".jpg" if name == "JPEG" else f".{name.lower()}")
+
+
 class _Opened(NamedTuple):
     image: ImageFile.ImageFile
     full_size: tuple[int, int]

@@ -87,6 +87,8 @@ class Classified:
     """(n,)"""
     logits: Floats
     """(n, classes)"""
+    features: Floats
+    """(n, width)"""
     thumbnails: Pixels
     """(n, 8, 8, 3)"""
     decisions: Decisions

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from trustlora.inference.shadow import ShadowRunner
 from trustlora.monitoring.activity import tally
 from trustlora.registry.runtime import ModelRuntime
 from trustlora.registry.versions import once_loaded
+from trustlora.review.keeper import Offer, PictureKeeper
 from trustlora.tenants.admission import AdmissionController
 from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.plan import Plan, is_borrowed
@@ -42,6 +44,7 @@ class InferencePipeline:
         feedback: FeedbackState,
         signer: PredictionIdSigner,
         shadow: ShadowRunner,
+        keeper: PictureKeeper,
     ) -> None:
         self._tenants = tenants
         self._admission = admission
@@ -49,6 +52,7 @@ class InferencePipeline:
         self._feedback = feedback
         self._signer = signer
         self._shadow = shadow
+        self._keeper = keeper
 
     async def predict(
         self,
@@ -59,6 +63,7 @@ class InferencePipeline:
         version: int | None = None,
         top_k: int = 1,
         trust: bool = False,
+        reference: str | None = None,
     ) -> Prediction:
         """Admits a tenant's request, classifies it, tells monitoring, and signs each answer.
 
@@ -90,6 +95,12 @@ class InferencePipeline:
         verdicts = found.verdicts(top_k, withheld_for=standing.withholds_for)
         facts = zip(verdicts, found.decisions.labels.tolist(), pictures, strict=True)
         records = [self._record(tenant, own, *each) for each in facts]
+        if reference is not None:
+            places = (place for place in range(len(files)) if place not in found.errors)
+            records = [
+                replace(record, caller_reference=reference, position=place)
+                for record, place in zip(records, places, strict=True)
+            ]
         answers = [
             Answer(
                 **vars(verdict),
@@ -101,12 +112,15 @@ class InferencePipeline:
         ]
         if tenant is own and plan.policy.shadow:
             self._shadow.offer(own, found.answered(files), records)
+        if plan.policy.keep_images == "review":
+            self._keeper.offer(_for_review(tenant, found, files, records, answers))
         if answers:
             # The odd TRUST request would drown the latency of the tenant's usual ones.
             seconds = time.perf_counter() - started if trust == plan.policy.trust else None
             pairs = [(answer.label, answer.reason) for answer in answers]
             expected = tenant.coverage[0] if is_borrowed(plan.reference) else plan.expected_coverage
-            counts = tally(pairs, 1 - expected, seconds, drift=standing.drift)
+            served_by = f"{plan.policy.model}/{tenant.runtime.version.number}"
+            counts = tally(pairs, 1 - expected, seconds, served_by, drift=standing.drift)
             decisions = [answer.decision for answer in answers]
             self._tenants.monitors.record(tenant.monitor, decisions, percentiles, counts)
         return Prediction(
@@ -151,7 +165,7 @@ class InferencePipeline:
             elif error:
                 raise error
         if not inputs:
-            nothing = np.zeros((0, 1)), np.zeros(0, np.uint8), NO_DECISIONS
+            nothing = np.zeros((0, 1)), np.zeros((0, 1)), np.zeros(0, np.uint8), NO_DECISIONS
             return Classified(plan, runtime.labels, [], *nothing, errors)
         if not are_finite(results.arrays):
             raise InvalidPolicy(
@@ -161,7 +175,8 @@ class InferencePipeline:
         *outputs, thumbnails = results.arrays
         outputs = [array.astype(np.float64) for array in outputs]
         decisions, decoded = plan.decider.decide(*outputs), list(inputs.values())
-        return Classified(plan, runtime.labels, decoded, outputs[0], thumbnails, decisions, errors)
+        logits, features, *_ = outputs
+        return Classified(plan, runtime.labels, decoded, logits, features, thumbnails, decisions, errors)
 
     async def _observe(
         self, tenant: Tenant, own: Tenant, found: Classified
@@ -208,7 +223,9 @@ class InferencePipeline:
         self, tenant: Tenant, own: Tenant, verdict: Verdict, label: int, picture: int
     ) -> PredictionRecord:
         plan, accepted = tenant.plan, verdict.reason is None
-        audit, place = self._feedback.draw_audit(tenant, accepted=accepted, is_own=tenant is own)
+        audit, place = self._feedback.draw_audit(
+            tenant, picture, accepted=accepted, is_own=tenant is own
+        )
         return PredictionRecord(
             tenant=tenant.name,
             label_set=tenant.runtime.version.label_set,
@@ -227,6 +244,22 @@ class InferencePipeline:
             image=picture,
             **place._asdict(),
         )
+
+
+def _for_review(
+    tenant: Tenant,
+    found: Classified,
+    files: Sequence[File],
+    records: list[PredictionRecord],
+    answers: list[Answer],
+) -> list[Offer]:
+    """A request's rejected and audited answers. Their rows are copied, to let the batch go."""
+    rows = zip(records, answers, found.answered(files), found.thumbnails, found.features, strict=True)
+    return [
+        Offer(tenant, record, answer.id, answer.reason, file, thumbnail.copy(), features.copy())
+        for record, answer, file, thumbnail, features in rows
+        if answer.reason or answer.audit
+    ]
 
 
 async def _result(future: Future[_Value]) -> _Value:

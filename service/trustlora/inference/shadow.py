@@ -18,6 +18,7 @@ from trustlora.errors import TrustLoraError
 from trustlora.feedback.prediction_ids import PredictionRecord
 from trustlora.feedback.shadow_store import ShadowAnswer, ShadowStore
 from trustlora.inference.decoder import Decoded, DecoderPool
+from trustlora.inference.rescoring import on_version, rescore
 from trustlora.monitoring.metrics import Metrics
 from trustlora.registry.engines import SERVICE
 from trustlora.registry.versions import VersionPending
@@ -129,20 +130,13 @@ class ShadowRunner:
     def _shadow(self, images: list[_Image]) -> None:
         tenant, rows = images[0].tenant, []
         try:
-            rows = self._answer(self._in_the_shadow(tenant), images)
+            shadow = on_version(self._tenants, tenant, tenant.plan.policy.shadow)
+            rows = self._answer(shadow, images)
         except TrustLoraError as error:  # The tenant's own answers stand, whatever the shadow does.
             _log.debug("The shadow of %s has no answer: %s", tenant.name, error)
         self._unstored[tenant.name, tenant.first_revision] += rows
         self._answered.inc(len(rows) // 2)
         self._dropped.inc(len(images) - len(rows) // 2)
-
-    def _in_the_shadow(self, tenant: Tenant) -> Tenant:
-        changes = {"version": tenant.plan.policy.shadow}
-        while True:
-            try:
-                return self._tenants.with_changes(tenant, changes, checked=False)
-            except VersionPending as pending:
-                pending.loading.result()
 
     def _answer(self, shadow: Tenant, images: list[_Image]) -> list[ShadowAnswer]:
         """Two rows for each image that the shadow could answer: the tenant's own, and its."""
@@ -150,22 +144,14 @@ class ShadowRunner:
         if plan.awaits_table:  # Its scores would be on another table's scale.
             self._calibrator.request(f"shadow {shadow.name}", [plan])
             return []
-        files = [image.file for image in images]
-        outcomes = self._decoder.submit(runtime, SERVICE, files, needs_pixels=True).result()
-        decoded = [(i, o) for i, o in zip(images, outcomes, strict=True) if isinstance(o, Decoded)]
-        if not decoded:
-            return []
-        job = runtime.load().result().submit(None, plan.mix, [own.image for _, own in decoded])
-        *outputs, _ = job.result().complete_arrays()
-        if not are_finite(outputs):
-            return []
-        decided, rows = plan.decider.decide(*(own.astype(np.float64) for own in outputs)), []
-        for (image, _), label, score in zip(decoded, decided.labels, decided.scores, strict=True):
+        rows = []
+        for place, (label, score) in rescore(self._decoder, shadow, [i.file for i in images]).items():
+            image = images[place]
             first = image.record
             facts = first.nonce, first.issued_at, first.image, first.audit
             answer = image.tenant.runtime.labels[first.predicted]
             rows += [
-                ShadowAnswer(shadow.name, plan.scale, *facts, runtime.labels[label], float(score)),
+                ShadowAnswer(shadow.name, plan.scale, *facts, runtime.labels[label], score),
                 ShadowAnswer(shadow.name, first.scale, *facts, answer, first.score),
             ]
         return rows

@@ -1,6 +1,7 @@
 """Which images and groups a model has seen, so that none is later passed off as new evidence."""
 
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,25 @@ def _none() -> NDArray[np.int64]:
 
 @dataclass(frozen=True)
 class Fingerprints:
-    """Hashes of the images and groups that a model was trained on, and calibrated on."""
+    """Hashes of the views, files and groups that a model was trained on, and calibrated on."""
 
     trained: NDArray[np.int64] = field(default_factory=_none)
     calibrated: NDArray[np.int64] = field(default_factory=_none)
+
+    def has_trained_on(self, fingerprint: int) -> bool:
+        return _holds(self._sorted[0], fingerprint)
+
+    def has_seen(self, fingerprint: int) -> bool:
+        return any(_holds(values, fingerprint) for values in self._sorted)
+
+    @cached_property
+    def _sorted(self) -> tuple[NDArray[np.int64], ...]:
+        return np.sort(self.trained), np.sort(self.calibrated)
+
+
+def _holds(ordered: NDArray[np.int64], value: int) -> bool:
+    place = ordered.searchsorted(value)
+    return bool(place < len(ordered) and ordered[place] == value)
 
 
 def read_fingerprints(model: ModelInfo) -> Fingerprints:

@@ -46,14 +46,19 @@ def tally(
     answers: Iterable[tuple[str, str | None]],
     expected_rejection: float,
     seconds: float | None,
+    version: str,
     *,
     drift: bool,
 ) -> Counts:
-    """One request's counts, from each answer's label and its reason for a rejection."""
+    """One request's counts, from each answer's label and its reason for a rejection.
+
+    `version` is the model's name, a slash and the number.
+    """
     counts: defaultdict[str, float] = defaultdict(float)
     for label, reason in answers:
         counts[f"{'rejected' if reason else 'accepted'}:{label}"] += 1
         counts["sum:expected"] += expected_rejection
+        counts[f"{'referred' if reason else 'automated'}:{version}"] += 1
         if reason:
             counts[f"reason:{reason}"] += 1
     if drift:

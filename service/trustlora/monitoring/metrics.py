@@ -69,6 +69,12 @@ class Metrics:
         self.loaded_backbones = gauge("loaded_backbones", "The backbones that those share.")
         self.version_loads = counter("version_loads", "Loads of stored versions.", ["outcome"])
         self.shadow_images = counter("shadow_images", "Images meant for a shadow.", ["outcome"])
+        self.review_images = counter("review_images", "Images meant for review.", ["outcome"])
+        self.jobs = counter("jobs", "Jobs that ended on this replica.", ["outcome"])
+        for outcome in ("kept", "repeated", "evicted", "lost"):
+            self.review_images.labels(outcome)
+        for outcome in ("done", "failed"):
+            self.jobs.labels(outcome)
         for outcome in ("loaded", "failed"):
             self.version_loads.labels(outcome)
         for outcome in ("answered", "dropped"):

@@ -23,6 +23,7 @@ from trustlora.engine.shared_backbone import SharedBackbone
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels, Preprocessing
 from trustlora.lora.mix import Mix
+from trustlora.model.fingerprints import Fingerprints, read_fingerprints
 from trustlora.model.folder import ModelInfo, load_backbone, read_model, verified_source
 from trustlora.model.manifest import Manifest
 from trustlora.model.network import Network
@@ -90,6 +91,7 @@ class LoadedModel:
 
     info: ModelInfo
     engine: ModelEngine
+    fingerprints: Fingerprints
     held_out: HeldOut | None
 
     def close(self) -> None:
@@ -127,7 +129,8 @@ class EnginePool:
                 with self._building:
                     info, backbone = self._build(key, folder, manifest, source)
         parts = backbone, self._scheduler, self._settings.decoder, self._metrics
-        return LoadedModel(info, ModelEngine(info, *parts), open_model_images(info))
+        engine, fingerprints = ModelEngine(info, *parts), read_fingerprints(info)
+        return LoadedModel(info, engine, fingerprints, open_model_images(info))
 
     def release_cache(self) -> None:
         """Drops the merged weights of backbones that are gone, which would keep them in memory."""

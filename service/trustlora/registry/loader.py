@@ -16,7 +16,6 @@ from trustlora.calibration.spot_check import SpotCheck
 from trustlora.errors import InvalidInput, InvalidModel, TrustLoraError, Unavailable
 from trustlora.lora.mix import Mix
 from trustlora.model.archive import MANIFEST_FILE, model_files, unpack
-from trustlora.model.fingerprints import read_fingerprints
 from trustlora.model.manifest import read_manifest
 from trustlora.monitoring.metrics import Metrics
 from trustlora.registry.engines import SERVICE, EnginePool, LoadedModel
@@ -107,7 +106,6 @@ class VersionLoader:
             with ExitStack() as on_failure:
                 loaded = self._pool.load(folder, manifest, is_upload=True)
                 on_failure.callback(loaded.close)
-                read_fingerprints(loaded.info)
                 _warm(loaded)
                 _check_table(loaded)
                 on_failure.pop_all()

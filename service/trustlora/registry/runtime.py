@@ -35,6 +35,7 @@ class ModelRuntime:
         self.model = model = loaded.info
         self.labels = model.manifest.labels
         self.preprocessing = model.manifest.preprocessing
+        self.fingerprints = loaded.fingerprints
         self.decoder = loaded.engine.decoder
         self.engine: ModelEngine | None = loaded.engine
         self.used_at = time.monotonic()

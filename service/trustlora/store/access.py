@@ -10,7 +10,7 @@ from trustlora.store.changes import announce
 from trustlora.store.database import Database
 from trustlora.store.tables import keys, rate_limits
 
-Scope = Literal["tenant", "predict"]
+Scope = Literal["tenant", "predict", "review"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Key:
     scope: Scope
     digest: str
     created_at: datetime
+    name: str | None = None
 
 
 class AccessStore:

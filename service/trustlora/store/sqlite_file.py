@@ -82,6 +82,7 @@ class SqliteFile:
         try:
             self.check()
             connection.execute("PRAGMA synchronous=FULL")
+            connection.execute("PRAGMA secure_delete=ON")  # An erased picture leaves no bytes.
             connection.execute("PRAGMA wal_autocheckpoint=0")  # It would skip the check.
         except BaseException:
             connection.close()

@@ -216,6 +216,17 @@ feedback = Table(
     Column("repeated", Boolean, nullable=False, server_default=false()),
     # The name of `predicted`, whose number differs between versions. Null in older rows.
     Column("answer", Text),
+    # The rest is for `GET /v1/feedback`. An earlier release's rows have only `arrival`, as 0.
+    Column("arrival", BigInteger, nullable=False, server_default="0"),
+    Column("labelled_at", Double),
+    Column("token", Text),
+    Column("caller_reference", Text),
+    Column("position", Integer),
+    Column("key", String(64)),
+    # The label names a class that the model lacked.
+    Column("is_new_class", Boolean, nullable=False, server_default=false()),
+    Index("feedback_by_arrival", "tenant", "arrival", "nonce"),
+    Index("feedback_by_new_class", "tenant", "is_new_class", "label"),
     Index("feedback_by_promise", "tenant", "promise", "audit", "issued_at"),
     Index("feedback_by_reference", "tenant", "reference", "issued_at"),
     Index("feedback_by_scale", "tenant", "scale", "issued_at"),
@@ -240,6 +251,103 @@ recalibration_tries = Table(
     Column("number", Integer, nullable=False),
 )
 
+# One row for each kept answer. An erased one that was audited stays, with nothing of its picture.
+kept_pictures = Table(
+    "kept_pictures",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("nonce", String(32), primary_key=True),
+    Column("issued_at", Double, nullable=False),
+    Column("token", Text),
+    Column("image", BigInteger, nullable=False),
+    Column("audit", Boolean, nullable=False),
+    Column("reason", String(16)),
+    Column("answer", Text),
+    Column("version", Integer, nullable=False),
+    Column("size", Integer, nullable=False),
+    Column("status", String(16), nullable=False),
+    Column("label", Text),
+    # Both are set once, when the picture is first exported, trained on or tested on.
+    Column("role", String(16)),
+    Column("picture", BigInteger),
+    Column("reviewer", String(64)),
+    Column("leased_until", Double, nullable=False),
+    Index("kept_pictures_by_age", "tenant", "issued_at"),
+    Index("kept_pictures_by_status", "tenant", "status", "issued_at", "nonce"),
+    Index("kept_pictures_by_audit", "tenant", "audit", "status", "issued_at"),
+    Index("kept_pictures_by_image", "tenant", "image"),
+)
+
+# Apart from the rows above, so that the queue's queries and updates never touch a large row.
+kept_files = Table(
+    "kept_files",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("nonce", String(32), primary_key=True),
+    Column("thumbnail", LargeBinary, nullable=False),
+    # Features are comparable only on one trunk.
+    Column("trunk", String(64), nullable=False),
+    Column("features", LargeBinary),
+    Column("novelty", Double, nullable=False),
+    Column("content", LargeBinary, nullable=False),
+)
+
+kept_totals = Table(
+    "kept_totals",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("pictures", BigInteger, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("dropped", BigInteger, nullable=False),
+)
+
+# It outlasts the pictures, so that a later near-copy of one can never certify.
+training_thumbnails = Table(
+    "training_thumbnails",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("image", BigInteger, primary_key=True),
+    Column("thumbnail", LargeBinary, nullable=False),
+)
+
+# Each test of a version on a tenant's kept pictures, with the share of the 5% that it took.
+certificate_tests = Table(
+    "certificate_tests",
+    metadata,
+    Column("tenant", String(64), primary_key=True),
+    Column("question", String(16), primary_key=True),
+    Column("created_at", Double, nullable=False),
+    Column("model", String(64), nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("last_picture_at", Double, nullable=False),
+    Column("failure_chance", Double, nullable=False),
+    Column("is_certified", Boolean, nullable=False),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("created_at", Double, nullable=False),
+    Column("kind", String(16), nullable=False),
+    Column("model", String(64), nullable=False),
+    Column("tenants", JSON(none_as_null=True)),
+    Column("quick", Boolean),
+    Column("key", String(64)),
+    Column("state", String(16), nullable=False),
+    Column("progress", Double, nullable=False),
+    Column("step", Text),
+    Column("version", Integer),
+    Column("error", Text),
+    Column("notes", JSON, nullable=False),
+    Column("certificates", JSON, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    # A running job's replica raises `beat`, which tells the others that it lives.
+    Column("replica", String(16)),
+    Column("beat", BigInteger, nullable=False),
+    Index("jobs_by_state", "state"),
+)
+
 # Each process writes only its own rows, so a repeated write is harmless and a reader adds them up.
 activity = Table(
     "activity",
@@ -260,6 +368,7 @@ keys = Table(
     Column("scope", String(16), nullable=False),
     Column("digest", String(64), nullable=False),
     Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("name", Text),
     Index("keys_by_tenant", "tenant"),
 )
 

@@ -18,6 +18,8 @@ RECALIBRATE = "recalibrate"
 _DELETED_WITH_A_TENANT = (
     *(tables.feedback, tables.recalibration_tries, tables.activity, tables.keys),
     *(tables.rate_limits, tables.alarms, tables.shadow_answers, events),
+    *(tables.kept_pictures, tables.kept_files, tables.kept_totals),
+    *(tables.training_thumbnails, tables.certificate_tests),
 )
 
 Position = tuple[int, int]

@@ -114,6 +114,8 @@ class AdmissionController:
         self.trust_queue = Quota(size, "TRUST queue", "--trust-queue-size")
         """Apart, so that slow TRUST requests never fill the queue of ordinary ones."""
         self.rate_limiter = RateLimiter(settings.rate_limit, own_rate_limit)
+        self.trial_limiter = RateLimiter(settings.rate_limit, own_rate_limit)
+        """For `explain`, so that trying a picture takes nothing from a tenant's traffic."""
         self._most_calls = settings.max_tenant_calls
         self._calls: Counter[str] = Counter()
 

@@ -37,14 +37,14 @@ class KeyManager:
         own = [key for key in self._keys.copy().values() if key.tenant == tenant]
         return sorted(own, key=lambda key: key.created_at)
 
-    def issue(self, tenant: str, scope: Scope) -> tuple[Key, str]:
+    def issue(self, tenant: str, scope: Scope, name: str | None = None) -> tuple[Key, str]:
         """Makes a key. Returns its record and its secret, of which only a digest is stored."""
         with self._tenants.writing():
             if len(self.keys_of(tenant)) >= _MOST_KEYS_A_TENANT:
                 raise Conflict(f"A tenant can have {_MOST_KEYS_A_TENANT} keys. Revoke one first.")
             secret = KEY_PREFIX + secrets.token_urlsafe(32)
             digest, now = _digest(secret.encode()), datetime.now(UTC)
-            key = Key(secrets.token_hex(8), tenant, scope, digest, now)
+            key = Key(secrets.token_hex(8), tenant, scope, digest, now, name)
             self._store.add_key(key)
             self._keys[digest] = key
             return key, secret

@@ -21,9 +21,11 @@ from trustlora.model.manifest import ROUNDING, TrafficShares
 from trustlora.settings import DEFAULT_MODEL
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+PLAIN_TEXT = r"^[^\x00-\x1f\x7f-\x9f]*$"
+"""For a name that people choose: any text with no control character."""
 RULES: tuple[RuleName, ...] = get_args(RuleName)
 
-KEPT_BY_PUT = ("on_broken", "model", "version", "shadow", "shadow_share")
+KEPT_BY_PUT = ("on_broken", "keep_images", "model", "version", "shadow", "shadow_share")
 """Fields that programs written for earlier releases do not know, and so must not reset."""
 
 _Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
@@ -77,6 +79,9 @@ class Policy(BaseModel):
     model: _Name = Field(
         DEFAULT_MODEL,
         description="Only the admin changes it. A PUT that omits it, or any below, keeps it.",
+    )
+    keep_images: Literal["none", "review"] = Field(
+        "none", description="`review` keeps rejected and audited pictures, for people to label."
     )
     version: VersionNumber | None = Field(None, description="Null follows the live version.")
     shadow: VersionNumber | None = Field(

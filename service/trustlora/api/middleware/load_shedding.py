@@ -35,7 +35,10 @@ class LoadSheddingMiddleware:
                 name = match.groupdict().get("name") or tenant_named(scope)
                 if name in self._tenants:  # Otherwise the route says what is wrong with the name.
                     scope["tenant"], scope["template"] = name, template
-                    self._admission.check(name)
+                    if template.endswith("/explain"):
+                        self._admission.queue.check(name, 1)
+                    else:
+                        self._admission.check(name)
                 break
         caller = scope.get("caller")
         if not (caller and caller.tenant) or path.startswith(("/v1/predict", "/v2")):

@@ -11,6 +11,7 @@ from trustlora.api.callers import Caller
 from trustlora.api.dependencies import TenantName, TheCaller, TheService
 from trustlora.api.openapi import json_body
 from trustlora.store.access import Scope
+from trustlora.tenants.policy import PLAIN_TEXT
 
 router = APIRouter(prefix="/v1", tags=["Keys and limits"])
 
@@ -20,7 +21,10 @@ class KeyRequest(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    scope: Scope = Field("tenant", description="A `predict` key can change nothing.")
+    scope: Scope = Field("tenant", description="`predict` changes nothing, and `review` only labels the queue.")
+    name: str | None = Field(
+        None, min_length=1, max_length=80, pattern=PLAIN_TEXT, description="Whose it is."
+    )
 
 
 class KeyInfo(BaseModel):
@@ -28,6 +32,7 @@ class KeyInfo(BaseModel):
 
     id: str
     scope: Scope
+    name: str | None
     created_at: datetime
 
 
@@ -62,10 +67,10 @@ async def who_am_i(caller: TheCaller) -> Caller:
 async def issue_key(
     name: TenantName, request: Request, service: TheService, response: Response
 ) -> IssuedKey:
-    scope = (await read_model(request, KeyRequest)).scope
-    key, secret = await run_in_threadpool(service.keys.issue, name, scope)
+    asked = await read_model(request, KeyRequest)
+    key, secret = await run_in_threadpool(service.keys.issue, name, asked.scope, asked.name)
     response.headers["Cache-Control"] = "no-store"
-    return IssuedKey(id=key.id, scope=key.scope, created_at=key.created_at, key=secret)
+    return IssuedKey(id=key.id, scope=key.scope, name=key.name, created_at=key.created_at, key=secret)
 
 
 @router.get("/tenants/{name}/keys")

@@ -21,6 +21,7 @@ from trustlora.api.open_inference.replies import (
 from trustlora.api.open_inference.requests import InferRequest, Parameters, parse
 from trustlora.api.openapi import json_body
 from trustlora.api.routes import status
+from trustlora.api.scopes import caller_reference
 from trustlora.app import Service
 from trustlora.errors import InvalidInput, NotFound, some
 
@@ -140,7 +141,7 @@ async def infer(name: _Tenant, request: Request, service: TheService) -> Respons
         alpha, trust = parameters.alpha, "trust" in wanted
         version = int(request.path_params.get("version", 0)) or None
         prediction = await service.pipeline.predict(
-            name, images, alpha=alpha, version=version, trust=trust
+            name, images, alpha=alpha, version=version, trust=trust, reference=caller_reference(scope)
         )
     opening = {"model_name": name, "model_version": str(prediction.version)}
     return reply(opening | ({} if asked.id is None else {"id": asked.id}), prediction, wanted)

@@ -13,10 +13,10 @@ from trustlora.api.bodies import EncodedImages, read_images
 from trustlora.api.dependencies import TenantName, TheService
 from trustlora.api.middleware.limits import while_wanted
 from trustlora.api.schemas import Failure, Prediction
-from trustlora.api.scopes import tenant_named
+from trustlora.api.scopes import caller_reference, tenant_named
 from trustlora.app import Service
 from trustlora.errors import InvalidInput, describe
-from trustlora.inference.explain import ALPHAS, Explanation, explain_image
+from trustlora.inference.explain import Explanation, explain_image
 from trustlora.settings import DEFAULT_TENANT
 
 router = APIRouter(tags=["Predict"])
@@ -52,14 +52,17 @@ def _body_forms() -> dict[str, Any]:
 
 def _parameters() -> dict[str, Any]:
     fields = PredictQuery.model_json_schema()["properties"]
-    tenant = {
-        "name": "x-tenant",
-        "in": "header",
-        "description": "For the admin key. A tenant's key needs none.",
-        "schema": {"type": "string", "default": DEFAULT_TENANT},
+    # With no default, or the documentation's page would send it with a tenant's key too.
+    headers = {
+        "x-tenant": f"For the admin key, by default `{DEFAULT_TENANT}`. A tenant's needs none.",
+        "x-reference": "Your own name for the request. It comes back with each label.",
     }
     query = [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
-    return {"parameters": [*query, tenant]}
+    named = [
+        {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
+        for name, text in headers.items()
+    ]
+    return {"parameters": query + named}
 
 
 def _query(request: Request) -> dict[str, Any]:
@@ -82,9 +85,10 @@ async def predict(request: Request) -> Response:
     """
     service: Service = request.app.state.service
     name, query = service.tenants.get(tenant_named(request.scope)).name, _query(request)
+    reference = caller_reference(request.scope)
     files = await read_images(request, service.settings)
     async with while_wanted(request):
-        prediction = await service.pipeline.predict(name, files, **query)
+        prediction = await service.pipeline.predict(name, files, reference=reference, **query)
     return Response(to_json(prediction, fallback=Failure.of), media_type="application/json")
 
 
@@ -92,12 +96,12 @@ async def predict(request: Request) -> Response:
 async def explain(name: TenantName, request: Request, service: TheService) -> Explanation:
     """One image as the model sees it, and its decision at several values of α.
 
-    It is not counted in the tenant's rates or drift, and it gets no id.
+    It is not counted in the tenant's rates, drift or rate limit, and it gets no id.
     """
     service.tenants.get(name)
     files = await read_images(request, service.settings)
     if len(files) > 1:
         raise InvalidInput(f"This route explains one image, and the request has {len(files)}.")
-    service.admission.rate_limiter.check(name, len(ALPHAS), spend=True)
+    service.admission.trial_limiter.check(name, 1, spend=True)
     async with while_wanted(request):
         return await explain_image(service.pipeline, service.tenants, name, files[0])

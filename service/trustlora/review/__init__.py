@@ -1,0 +1,1 @@
+"""Review: kept pictures, their queue and groups, their roles, and their export."""
