@@ -20,6 +20,10 @@ from trustlora.feedback.state import FeedbackState
 from trustlora.inference.decoder import DecoderPool
 from trustlora.inference.pipeline import InferencePipeline
 from trustlora.inference.shadow import ShadowRunner
+from trustlora.jobs.certify import Certifier
+from trustlora.jobs.improve import ImproveJobs
+from trustlora.jobs.runner import JobRunner
+from trustlora.jobs.store import JobStore
 from trustlora.model.network import pick_device
 from trustlora.monitoring.activity import ActivityLog
 from trustlora.monitoring.metrics import Metrics
@@ -28,6 +32,10 @@ from trustlora.registry.runtime import ModelRuntime
 from trustlora.registry.startup import StandIn, adopt_folder, stand_in
 from trustlora.registry.versions import ModelRegistry
 from trustlora.retention import prune
+from trustlora.review.advice import Advisor
+from trustlora.review.keeper import PictureKeeper
+from trustlora.review.queue import ReviewQueue
+from trustlora.review.store import PictureStore
 from trustlora.settings import DEFAULT_MODEL, DEFAULT_TENANT, Settings
 from trustlora.stats.gauges import TenantGauges
 from trustlora.stats.reader import StatsReader
@@ -78,6 +86,12 @@ class Service:
     feedback: FeedbackState
     labels: LabelRecorder
     recalibrator: Recalibrator
+    signer: PredictionIdSigner
+    keeper: PictureKeeper
+    review: ReviewQueue
+    advisor: Advisor
+    improve: ImproveJobs
+    jobs: JobRunner
     stats: StatsReader
     draining: threading.Event = field(default_factory=threading.Event)
     """Set once it has been told to stop, so that load balancers turn elsewhere."""
@@ -136,6 +150,22 @@ def build_service(
         )
         shadows = ShadowStore(database)
         shadow = ShadowRunner(tenants, admission, decoder, calibrator, shadows, metrics)
+        models = ModelManager(tenants, settings)
+        pictures, jobs = PictureStore(database, settings), JobStore(database)
+        keeper = PictureKeeper(pictures, tenants.store, metrics)
+        review = ReviewQueue(pictures, keeper, signer)
+        certifier = Certifier(
+            tenants=tenants,
+            feedback=feedback,
+            recalibrator=recalibrator,
+            calibrator=calibrator,
+            decoder=decoder,
+            pictures=pictures,
+            shadows=shadows,
+            signer=signer,
+        )
+        improve = ImproveJobs(jobs, tenants, models, review, certifier, settings)
+        pipeline = InferencePipeline(tenants, admission, decoder, feedback, signer, shadow, keeper)
         metrics.registry.register(TenantGauges(tenants, feedback))
         metrics.queue_images.set_function(lambda: admission.queue.total)
         metrics.trust_queue_images.set_function(lambda: admission.trust_queue.total)
@@ -150,16 +180,22 @@ def build_service(
             replication=replication,
             tenants=tenants,
             editor=editor,
-            models=ModelManager(tenants, settings),
+            models=models,
             keys=keys,
             admission=admission,
-            pipeline=InferencePipeline(tenants, admission, decoder, feedback, signer, shadow),
+            pipeline=pipeline,
             shadow=shadow,
             calibrator=calibrator,
             tuner=Tuner(tenants, editor, calibrator),
             feedback=feedback,
             labels=LabelRecorder(tenants, feedback, recalibrator, signer),
             recalibrator=recalibrator,
+            signer=signer,
+            keeper=keeper,
+            review=review,
+            advisor=Advisor(pictures, feedback.label_store),
+            improve=improve,
+            jobs=JobRunner(jobs, improve.work, metrics),
             stats=StatsReader(tenants, feedback),
         )
 
@@ -203,6 +239,9 @@ def open_service(settings: Settings) -> Iterator[Service]:
         pruning = partial(prune, settings, database, tenants, service.feedback)
         _if_possible(pruning)  # Or a service that restarts every hour would never get to it.
         stack.enter_context(BackgroundLoop("retention", pruning, _RETENTION_SECONDS))
+        stack.callback(_if_possible, service.keeper.flush)
+        stack.enter_context(service.keeper.loop)
+        stack.enter_context(service.jobs.running())
         yield service
 
 

@@ -155,6 +155,11 @@ class Unavailable(TrustLoraError):
     code = "unavailable"
 
 
+def printable(text: str) -> str:
+    """`text` with control characters and undecodable bytes, as file names may hold, escaped."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
 def some(names: Sequence[str], most: int = 10) -> str:
     """The first few names, joined for a message."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""

@@ -1,10 +1,11 @@
-"""Retention: deletes old labels, old history and unused tables, as far as the settings ask."""
+"""Retention: deletes old pictures, labels and history, and unused tables, as far as the settings ask."""
 
 import logging
 import time
 from datetime import UTC, datetime
 
 from trustlora.feedback.state import FeedbackState
+from trustlora.review.store import PictureStore
 from trustlora.settings import Settings
 from trustlora.store.database import Database
 from trustlora.store.table_uses import find_unused_tables
@@ -20,6 +21,7 @@ def prune(
 ) -> None:
     """Deletes what is past its age. Nothing that a standing or a threshold rests on is touched."""
     now, labels, entries, tables = time.time(), 0, 0, 0
+    pictures = PictureStore(database, settings).expire(now - settings.keep_images_days * _DAY)
     with tenants.writing():
         if days := settings.keep_labels_days:
             # Their labels are the evidence against them, or come back if a recalibration is undone.
@@ -38,5 +40,5 @@ def prune(
                 tenants.registry.folder.calibrations.store.delete_tables(images, mixes)
                 tables += len(mixes)
         tenants.registry.files.sweep()
-    if labels or entries or tables:
-        _log.info("Deleted %d labels, %d history entries and %d tables.", labels, entries, tables)
+    if any(counts := (pictures, labels, entries, tables)):
+        _log.info("Deleted %d pictures, %d labels, %d history entries and %d tables.", *counts)

@@ -19,11 +19,13 @@ from trustlora.api.routes import (
     adapters,
     dashboard,
     feedback,
+    jobs,
     keys,
     models,
     monitoring,
     open_inference,
     predict,
+    review,
     status,
     tenants,
 )
@@ -47,7 +49,7 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
     )
     app.state.service = service
     app.include_router(predict.router)
-    for routes in (tenants, keys, monitoring, feedback, models, adapters, status, open_inference):
+    for routes in (*(tenants, keys, monitoring, feedback, review), *(models, jobs, adapters, status, open_inference)):
         app.include_router(routes.router, dependencies=[Depends(refuse_unheeded_dry_run)])
     dashboard.mount_on(app)
     replace_default_handlers(app)

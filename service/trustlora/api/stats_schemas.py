@@ -1,8 +1,10 @@
 """The shapes of monitoring's replies."""
 
 from datetime import datetime
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
+from sqlalchemy import Row
 
 from trustlora.api.schemas import EditedTenant, Failure, TenantReply
 from trustlora.feedback.audit import Audit
@@ -35,6 +37,7 @@ class Overview(BaseModel):
 
     span: SpanName
     total: int = Field(description="Tenants that match, of which `limit` are listed.")
+    in_trouble: int = Field(description="Tenants whose `health` is not `ok`, matching or not.")
     replicas: int = Field(
         description="Counts and alarms cover them all. The drift window is the answering one's."
     )
@@ -52,6 +55,7 @@ class TenantStats(_Condition):
     changes: list[PolicyChange]
     scores: ScoreHistogram
     score_threshold: float | None
+    broken_since: datetime | None = Field(description="While `broken`: about when errors rose.")
     problem: str | None = Field(description="Why everything is rejected as `uncalibrated`.")
 
     @classmethod
@@ -73,6 +77,49 @@ class FeedbackReply(BaseModel):
     refused: int
     results: list[Recorded | Failure] = Field(description="One per item, in order.")
     audits: dict[str, Audit] = Field(description="For each tenant that got a label.")
+
+
+class GivenLabel(BaseModel):
+    """What a person decided for one answer. Fields that an earlier release did not keep are null."""
+
+    id: str | None = Field(description="The prediction's.")
+    reference: str | None = Field(description="Its request's X-Reference.")
+    position: int | None = Field(description="With a reference: the image's place in the request.")
+    label: str | None = Field(description="Null for none of the classes.")
+    new_class: str | None = Field(description="The label again, if the model lacked that class.")
+    answer: str | None = Field(description="The model's.")
+    decision: Literal["accept", "reject"]
+    correct: bool
+    audit: bool
+    predicted_at: datetime
+    labelled_at: datetime | None
+    key: str | None
+    cursor: str = Field(description="Keep the last one, and ask again later with it as `after`.")
+
+    @classmethod
+    def of(cls, row: Row[Any]) -> "GivenLabel":
+        return cls(
+            id=row.token,
+            reference=row.caller_reference,
+            position=row.position,
+            label=row.label,
+            new_class=row.label if row.is_new_class else None,
+            answer=row.answer,
+            decision="accept" if row.accepted else "reject",
+            correct=not row.wrong,
+            audit=row.audit,
+            predicted_at=row.issued_at,
+            labelled_at=row.labelled_at,
+            key=row.key,
+            cursor=f"{row.arrival}-{row.nonce}",
+        )
+
+
+class LabelPage(BaseModel):
+    """A page of a tenant's labels."""
+
+    items: list[GivenLabel]
+    next: str | None = Field(description="The `after` for the next page, or null on the last.")
 
 
 class RecalibrationReply(EditedTenant):

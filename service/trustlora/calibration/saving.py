@@ -35,6 +35,8 @@ def save_calibration(
     seen = str(root / "fingerprints.safetensors")
     write_fingerprints(folder / seen, fingerprints)
     changes = {"tables": paths, "held_out": held_out, "fingerprints": seen}
+    if images is None:  # The folder is to hold no pictures at all.
+        changes["training_sample"] = None
     return manifest.model_copy(update=changes | {"format_version": FORMAT_VERSION})
 
 
@@ -62,7 +64,7 @@ def remove_abandoned(folder: Path, *kept: Manifest) -> None:
 
 
 def _files(manifest: Manifest) -> set[str]:
-    files = {*manifest.tables, *filter(None, [manifest.fingerprints])}
+    files = {*manifest.tables, *filter(None, [manifest.fingerprints, manifest.training_sample])}
     if manifest.held_out:
         files |= {f"{manifest.held_out.path}/{name}" for name in (INDEX_FILE, VIEWS_FILE)}
     return files

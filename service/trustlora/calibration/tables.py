@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from trustlora.calibration.held_out import HeldOut, Role
 from trustlora.datasets.duplicates import fingerprint
-from trustlora.decision.arrays import Floats
+from trustlora.decision.arrays import Floats, Integers
 from trustlora.decision.scorer import compute_score, fit_scorer
 from trustlora.decision.table import Table
 from trustlora.engine.jobs import are_finite
@@ -66,18 +67,43 @@ def _was_trained_on(mix: Mix, held_out: HeldOut) -> bool:
     return bool(seen) and not seen.isdisjoint(map(fingerprint, held_out.known + held_out.unknown))
 
 
+class ScorerRows(NamedTuple):
+    """The images that a scorer is fitted on, as `fit_scorer` takes them."""
+
+    logits: Floats
+    features: Floats
+    labels: Integers
+    kinds: Integers
+    groups: Integers
+
+
 def make_table(
-    model: ModelInfo, mix: Mix, chosen: dict[str, float], held_out: HeldOut, outputs: Outputs
+    model: ModelInfo,
+    mix: Mix,
+    chosen: dict[str, float],
+    held_out: HeldOut,
+    outputs: Outputs,
+    more: ScorerRows | None = None,
 ) -> Table:
-    """The table of `mix`, from the network's `outputs` on every row of `held_out`."""
-    traffic, names = model.manifest.defaults.traffic.mixture(), model.head.score_names
+    """The table of `mix`, from the network's `outputs` on every row of `held_out`.
+
+    `more` images also fit the scorer, and get no row.
+    """
     fits = held_out.roles == Role.FITS
-    rows = (c[fits] for c in (*outputs[:2], held_out.labels, held_out.kinds, held_out.groups))
+    rows = [c[fits] for c in (*outputs[:2], held_out.labels, held_out.kinds, held_out.groups)]
+    if more:
+        rows = list(map(np.concatenate, zip(rows, more, strict=True)))
+    # A class that `improve` added is in none of the held-out images.
+    first = next(iter(model.tables.values()), None)
     scorer, out_of_fold = fit_scorer(
-        *rows, traffic=traffic, real_unknowns=held_out.real_unknowns, head_scores=names
+        *rows,
+        traffic=model.manifest.defaults.traffic.mixture(),
+        real_unknowns=held_out.real_unknowns,
+        head_scores=model.head.score_names,
+        other_means=first.scorer.means if first else None,
     )
     batch = scorer.batch(*outputs)
-    batch.signals[fits] = out_of_fold
+    batch.signals[fits] = out_of_fold[: fits.sum()]
     return Table(
         mix=mix.id,
         coefficients=chosen,

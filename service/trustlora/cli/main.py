@@ -14,6 +14,7 @@ from trustlora.cli.check import check
 from trustlora.cli.demo import demo
 from trustlora.cli.evaluate import evaluate
 from trustlora.cli.fit import fit
+from trustlora.cli.loop import certify, export, improve
 from trustlora.cli.merge import merge
 from trustlora.cli.output import say
 from trustlora.cli.predict import predict
@@ -31,6 +32,9 @@ for command in (
     merge,
     calibrate,
     evaluate,
+    export,
+    improve,
+    certify,
     push,
     promote,
     rollback,

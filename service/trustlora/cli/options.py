@@ -29,7 +29,7 @@ UnknownClass = Annotated[
     option("unknown-class", "A class of the data to treat as unknown. Repeatable."),
 ]
 NoImages = Annotated[
-    bool, option("no-images", "Keep no calibration images. New mixes then get no exact table.")
+    bool, option("no-images", "Keep no images in the folder. New mixes then get no exact table.")
 ]
 AlphaStep = Annotated[float, option("alpha-step", "Spacing of calibration tables.")]
 Seed = Annotated[int, option("seed", "For every random choice.", min=0, max=2**31 - 1)]

@@ -10,7 +10,8 @@ from trustlora.cli.output import printable
 from trustlora.errors import InvalidInput, TrustLoraError, Unavailable
 
 if TYPE_CHECKING:
-    from trustlora.client import Client, Impact, Outlook
+    from trustlora.client import Client
+    from trustlora.client.replies import Impact, Outlook
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, option("url", "The service. Its key is read from TRUSTLORA_ADMIN_KEY.")]
@@ -19,7 +20,7 @@ _MOST_TENANTS = 20
 
 
 @contextmanager
-def connected(url: str) -> Iterator["Client"]:
+def connected(url: str, tenant: str | None = None) -> Iterator["Client"]:
     """A client with the admin key. Its failures become errors that a command can print."""
     import httpx
 
@@ -27,7 +28,7 @@ def connected(url: str) -> Iterator["Client"]:
 
     try:
         address = url if "://" in url else f"http://{url}"
-        with Client(address, key=os.environ.get("TRUSTLORA_ADMIN_KEY")) as client:
+        with Client(address, key=os.environ.get("TRUSTLORA_ADMIN_KEY"), tenant=tenant) as client:
             yield client
     except ServiceError as error:
         print_impact(error.impact, error.hurt)

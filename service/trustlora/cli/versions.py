@@ -9,7 +9,7 @@ from trustlora.cli.remote import DEFAULT_URL, Url, connected, print_impact
 from trustlora.settings import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from trustlora.client import Switch
+    from trustlora.client.replies import Switch
 
 # None of these has a variable, so that nothing left in a shell can change what goes live.
 _Name = Annotated[str, typer.Argument(help="The model.", show_default=False)]

@@ -97,15 +97,21 @@ def fit_scorer(
     traffic: Traffic,
     real_unknowns: bool,
     head_scores: tuple[ScoreName, ...] = (),
+    other_means: Floats | None = None,
 ) -> tuple[Scorer, Floats]:
     """Fits a scorer, and returns it with these rows' out-of-fold signals, `(n, SIGNAL_COUNT)`.
 
-    An image and its corrupted copy share a group, and so a fold.
+    An image and its corrupted copy share a group, and so a fold. A class with no row takes its mean
+    from `other_means`, `(classes, width)`.
     """
     known = kinds != Kind.UNKNOWN
+    is_absent = ~np.isin(np.arange(logits.shape[1]), labels[known])
 
     def shapes(rows: Flags) -> tuple[Floats, Floats]:
-        return class_shapes(features[rows], labels[rows], logits.shape[1])
+        means, directions = class_shapes(features[rows], labels[rows], logits.shape[1])
+        if other_means is not None:
+            means[is_absent] = other_means[is_absent]
+        return means, directions
 
     # A picture is measured against shapes fitted without it, as every later image will be.
     folds = np.unique(groups, return_inverse=True)[1] % _FOLDS

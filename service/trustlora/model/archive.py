@@ -50,8 +50,9 @@ def model_files(folder: Path, *, confined: bool = False) -> dict[str, Path | byt
         backbone = manifest["backbone"]
         if backbone.get("bundled") is not None or backbone["revision"] is None:
             backbone["bundled"] = take(backbone.get("bundled") or backbone["name"], BACKBONE_FILES)
-        for field, patterns in (("head", []), ("fingerprints", []), ("task_delta", _ADAPTER_FILES)):
+        for field in ("head", "fingerprints", "task_delta", "training_sample"):
             if manifest.get(field) is not None:
+                patterns = _ADAPTER_FILES if field == "task_delta" else []
                 manifest[field] = take(manifest[field], patterns)
         for name, path in manifest["adapters"].items():
             manifest["adapters"][name] = take(path, _ADAPTER_FILES)

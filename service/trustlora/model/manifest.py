@@ -14,7 +14,7 @@ from trustlora.images.preprocess import Preprocessing
 from trustlora.model.archive import MANIFEST_FILE as MANIFEST_FILE
 
 PREVIOUS_MANIFEST_FILE = "model.previous.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 ROUNDING = 0.011
 """Three shares of 0.33 are meant as a whole."""
 
@@ -89,7 +89,7 @@ class Manifest(_Section):
     An earlier format is this one without some of the fields that have defaults here.
     """
 
-    format_version: Literal[1, 2, 3] = 3
+    format_version: Literal[1, 2, 3, 4] = 4
     backbone: BackboneReference
     labels: list[str] = Field(min_length=2)
     unknown_classes: list[str] = []
@@ -101,6 +101,8 @@ class Manifest(_Section):
     adapters: dict[str, str]
     tables: list[str] = Field(min_length=1)
     held_out: HeldOutReference | None = None
+    training_sample: str | None = None
+    """A file of some training images of each class, which `improve` trains on again."""
     fingerprints: str | None = None
     defaults: Defaults
     training: dict[str, int | float | str] = {}

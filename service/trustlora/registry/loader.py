@@ -40,7 +40,7 @@ class Upload:
 
 
 @contextmanager
-def needing_room() -> Iterator[None]:
+def needing_room(what: str = "the model") -> Iterator[None]:
     """Turns a full temporary folder into an error that names the cure."""
     try:
         yield
@@ -48,7 +48,7 @@ def needing_room() -> Iterator[None]:
         if error.errno not in _NO_ROOM:
             raise
         raise Unavailable(
-            "The temporary folder has no room for the model. Free some, or set TMPDIR."
+            f"The temporary folder has no room for {what}. Free some, or set TMPDIR."
         ) from error
 
 

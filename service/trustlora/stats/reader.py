@@ -9,17 +9,20 @@ from itertools import pairwise
 from typing import Any, Literal, get_args
 
 from trustlora.feedback.audit import Audit
+from trustlora.feedback.evidence import broken_since
 from trustlora.feedback.state import FeedbackState
-from trustlora.monitoring.activity import Counts, Span, latency, of_kind, total
+from trustlora.monitoring.activity import SPANS, Counts, Span, latency, of_kind, total
 from trustlora.monitoring.drift_monitor import Drift, ScoreHistogram
 from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.policy import Policy
 from trustlora.tenants.tenant import Tenant
 
-Health = Literal["uncalibrated", "broken", "drift", "repeats", "ok"]
+Health = Literal["uncalibrated", "broken", "drift", "repeats", "rejecting", "ok"]
 """The worst thing that is true of a tenant. The worst comes first."""
 
 _MOST_CHANGES = 100
+# Of the expected coverage. It takes no calibration images and no distinct pictures to see that.
+_WORRYING_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,16 @@ class LabelCount:
     """How many answers with one label were accepted, and how many rejected."""
 
     label: str
+    accepted: int
+    rejected: int
+
+
+@dataclass(frozen=True)
+class VersionCount:
+    """How many of one version's answers to a tenant were accepted, and how many rejected."""
+
+    model: str
+    version: int
     accepted: int
     rejected: int
 
@@ -86,6 +99,7 @@ class Details:
     labels: list[LabelCount]
     changes: list[PolicyChange]
     scores: ScoreHistogram
+    broken_since: datetime | None
 
 
 class StatsReader:
@@ -98,15 +112,25 @@ class StatsReader:
 
     def overview(
         self, span: Span, containing: str, most: int, only: str | None
-    ) -> tuple[list[Summary], int]:
-        """Summaries with the worst health first, and the number of tenants that match in all."""
+    ) -> tuple[list[Summary], int, int]:
+        """Summaries with the worst health first, how many tenants match, and how many are unwell."""
         tenants = self._tenants.all() if only is None else [self._tenants.get(only)]
         matching = [tenant for tenant in tenants if containing.lower() in tenant.name.lower()]
         shown = sorted(matching, key=lambda tenant: get_args(Health).index(_health(tenant)))[:most]
         now = time.time()
         periods = self._activity.read([tenant.name for tenant in shown], span, now)
         summaries = [self._summary(own, periods[own.name], span.starts(now)) for own in shown]
-        return summaries, len(matching)
+        return summaries, len(matching), sum(_health(tenant) != "ok" for tenant in tenants)
+
+    def by_version(self, name: str) -> list[VersionCount]:
+        """A tenant's answers of the last 30 days, by the version that gave them."""
+        overall = total(self._activity.read([name], SPANS["30d"], time.time())[name].values())
+        accepted, rejected = of_kind(overall, "automated"), of_kind(overall, "referred")
+        counts = []
+        for key in accepted.keys() | rejected.keys():
+            model, number = key.split("/")
+            counts.append(VersionCount(model, int(number), accepted.get(key, 0), rejected.get(key, 0)))
+        return sorted(counts, key=lambda own: (own.model, own.version))
 
     def details(self, name: str, span: Span) -> Details:
         tenant, now = self._tenants.get(name), time.time()
@@ -117,6 +141,7 @@ class StatsReader:
             LabelCount(label, accepted.get(label, 0), rejected.get(label, 0))
             for label, _ in (Counter(accepted) + Counter(rejected)).most_common()
         ]
+        onset = broken_since(self._feedback.label_store, tenant) if tenant.is_broken else 0
         return Details(
             self._summary(tenant, periods, starts),
             [_moment(start, periods.get(start, {})) for start in starts],
@@ -124,6 +149,7 @@ class StatsReader:
             labels,
             [change for change in self._changes(name) if change.time.timestamp() >= starts[0]],
             tenant.monitor.window(tenant.plan).histogram(tenant.plan.baseline),
+            datetime.fromtimestamp(onset, UTC) if onset else None,
         )
 
     def _summary(self, tenant: Tenant, periods: Mapping[int, Counts], starts: range) -> Summary:
@@ -155,7 +181,13 @@ def drift_of(tenant: Tenant) -> Drift:
 
 
 def _health(tenant: Tenant) -> Health:
-    return "uncalibrated" if tenant.plan.threshold is None else tenant.standing.warning or "ok"
+    if tenant.plan.threshold is None:
+        return "uncalibrated"
+    recent = tenant.monitor.recent_coverage(tenant.plan)
+    expected, basis = tenant.coverage
+    is_idle = basis != "unknown" and not expected
+    is_short = recent is not None and recent < _WORRYING_SHARE * tenant.plan.expected_coverage
+    return tenant.standing.warning or ("rejecting" if is_idle or is_short else "ok")
 
 
 def _rates(counts: Counts) -> Rates:

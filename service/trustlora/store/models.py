@@ -69,7 +69,7 @@ class ModelRecord:
 class ModelEvent:
     """An entry of a model's history. `hurt` names the tenants that lost by it."""
 
-    action: Literal["start", "upload", "promote", "rollback", "delete"]
+    action: Literal["start", "upload", "improve", "promote", "rollback", "delete"]
     version: int
     cause: str
     key: str | None = None

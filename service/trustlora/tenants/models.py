@@ -55,8 +55,13 @@ class ModelManager:
         self._settings = settings
         self._retried_at = time.monotonic()
 
-    def upload(self, name: str, archive: IO[bytes], writer: WriteContext) -> Uploaded:
-        """Checks a zip and makes it a model's next version. Only a model's first goes live."""
+    def upload(
+        self, name: str, archive: IO[bytes], writer: WriteContext, improved: str | None = None
+    ) -> Uploaded:
+        """Checks a zip and makes it a model's next version. Only a model's first goes live.
+
+        `improved` says how a job made it, for the history.
+        """
         self._check_room(name)
         registry, most_bytes = self._registry, self._settings.max_model_bytes
         with registry.loader.unpacked(archive, most_bytes) as upload, ExitStack() as unless_kept:
@@ -71,6 +76,9 @@ class ModelManager:
                 model = self._catalog.models.get(name) or ModelRecord(name, version.number)
                 if not writer.dry_run:
                     event = ModelEvent("upload", version.number, "It was uploaded.", writer.key)
+                    if improved:
+                        self._catalog.model(name)  # It may have been deleted during the job.
+                        event = replace(event, action="improve", cause=improved)
                     registry.store_version(version, upload.files, model, event)
                     self._catalog.follow(name)
                     unless_kept.pop_all()

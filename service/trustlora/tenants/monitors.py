@@ -22,6 +22,7 @@ from trustlora.tenants.standing import Alarms, DriftAlarm
 # The tenant's own reference, and room for those that `?alpha=` reaches.
 _MOST_WINDOWS = 3
 _FEWEST_ANSWERS = 20
+_FADING = 0.98
 _EMPTY_WINDOW = DriftMonitor()
 
 _log = logging.getLogger(__name__)
@@ -43,6 +44,8 @@ class TrafficMonitor:
         """By reference, the oldest first."""
         self._answers = "", 0, 0
         """The promise that last answered, with how many answers passed it, of how many."""
+        self._recent = 0.0, 0.0
+        """The same two counts, in which each answer weighs less as later ones come."""
         self._lock = threading.Lock()
 
     @cached_property
@@ -92,6 +95,13 @@ class TrafficMonitor:
         promise, before, of = self._answers
         is_same = promise == plan.promise
         self._answers = plan.promise, is_same * before + passed, is_same * of + total
+        weight = is_same * _FADING**total
+        self._recent = weight * self._recent[0] + passed, weight * self._recent[1] + total
+
+    def recent_coverage(self, plan: Plan) -> float | None:
+        """As `observed_coverage`, over about the last 50 answers."""
+        passed, total = self._recent
+        return None if self.observed_coverage(plan) is None else passed / total
 
     def observed_coverage(self, plan: Plan) -> float | None:
         """The share of this plan's answers that passed its threshold, if there were enough."""

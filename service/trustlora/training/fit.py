@@ -13,7 +13,7 @@ from trustlora.calibration.offline import OfflineRunner
 from trustlora.calibration.saving import remove_abandoned, remove_calibration, save_calibration
 from trustlora.calibration.tables import BASE_ALONE, standard_mixes
 from trustlora.datasets.reader import Reader, examples_digest
-from trustlora.datasets.views import ViewFile
+from trustlora.datasets.views import Examples, ViewFile
 from trustlora.decision.scorer import Scorer
 from trustlora.decision.scores import ScoreName
 from trustlora.decision.table import Table
@@ -35,6 +35,7 @@ from trustlora.training.forecast import NAMES_ALONE, describe_splits, describe_t
 from trustlora.training.inputs import Inputs, list_inputs
 from trustlora.training.methods import TrainingResult, method_for
 from trustlora.training.options import FitOptions
+from trustlora.training.sample import SAMPLE_FILE, write_sample
 from trustlora.training.splits import Splits, make_splits
 from trustlora.training.start import Start, start_network
 
@@ -83,7 +84,8 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
         )
         images = None if options.no_images else splits.held_out
         checkpoints.begin_saving(*_destinations(options))
-        model = _save(model, learnt, tables, images, fingerprints)
+        sample = None if options.no_images else splits.training
+        model = _save(model, tables, images, fingerprints, sample, options.seed)
     checkpoints.discard()
     return model
 
@@ -94,7 +96,7 @@ def _from_names(options: FitOptions, inputs: Inputs, start: Start) -> Model:
     head = model.network.head
     scorer = Scorer.unfitted(head.out_features, head.in_features, head.score_names)
     tables = dict.fromkeys(BASE_ALONE, Table.empty(Mix.of(model.digest, {}, {}).id, scorer))
-    return _save(model, TrainingResult(), tables, None, Fingerprints())
+    return _save(model, tables, None, Fingerprints())
 
 
 def _destinations(options: FitOptions) -> list[Path]:
@@ -111,14 +113,19 @@ def _check_destination(options: FitOptions) -> None:
 
 def _save(
     model: Model,
-    learnt: TrainingResult,
     tables: Mapping[str, Table],
     images: HeldOut | None,
     fingerprints: Fingerprints,
+    training: Examples | None = None,
+    seed: int = 0,
 ) -> Model:
     _clear(model.folder)
     save_weights(model)
-    manifest = save_calibration(model.folder, model.manifest, tables, images, fingerprints)
+    manifest = model.manifest
+    if training:
+        write_sample(model.folder / SAMPLE_FILE, training, seed)
+        manifest = manifest.model_copy(update={"training_sample": SAMPLE_FILE})
+    manifest = save_calibration(model.folder, manifest, tables, images, fingerprints)
     write_manifest(model.folder, manifest)
     return replace(model, manifest=manifest, tables={t.mix: t for t in tables.values()})
 

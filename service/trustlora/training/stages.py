@@ -34,10 +34,10 @@ class Trainer:
     """Where each stage keeps its checkpoint."""
     progress: Progress
 
-    def base(self, epochs: float) -> Adapter:
+    def base(self, epochs: float, *, has_head: bool = False) -> Adapter:
         """Turns the network into the base, and returns the task delta that it absorbed."""
         network = self.network
-        if not (self.work / "task.safetensors").exists():
+        if not (has_head or (self.work / "task.safetensors").exists()):
             start_head(network, self.examples, self.seed, self.progress)
         lora = TrainableLora(network.backbone, TASK_RANK, train_a=True, seed=self.seed)
         trained = nn.ModuleDict({"lora": lora, "head": network.head.requires_grad_(True)})

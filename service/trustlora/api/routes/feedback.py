@@ -10,8 +10,11 @@ from starlette.concurrency import run_in_threadpool
 from trustlora.api.bodies import read_object
 from trustlora.api.dependencies import TenantName, TheCaller, TheService
 from trustlora.api.schemas import Failure, set_etag
+from trustlora.api.scopes import tenant_named
 from trustlora.api.stats_schemas import (
     FeedbackReply,
+    GivenLabel,
+    LabelPage,
     RecalibrationReply,
 )
 from trustlora.api.writes import TheWrite, only
@@ -45,8 +48,27 @@ async def give_feedback(
     results = [Failure.of(o) if isinstance(o, TrustLoraError) else o for o in outcomes]
     refused = sum(isinstance(result, Failure) for result in results)
     return FeedbackReply(
-        recorded=len(results) - refused, refused=refused, results=results, audits=audits
+        recorded=len(results) - refused, refused=refused, results=results, audits={} if caller.role == "review" else audits
     )
+
+
+@router.get("/feedback", dependencies=[only("limit", "after")])
+def list_feedback(
+    request: Request,
+    service: TheService,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    after: Annotated[
+        str | None,
+        Query(pattern=r"^[0-9]{1,18}-[0-9a-f]{18}$", description="A `next`, or a label's `cursor`."),
+    ] = None,
+    x_tenant: Annotated[str | None, Header()] = None,
+) -> LabelPage:
+    """The tenant's labels in order of arrival. A corrected one comes again."""
+    name = service.tenants.get(tenant_named(request.scope)).name
+    arrival, _, nonce = (after or "0-").partition("-")
+    rows = service.feedback.label_store.arrived(name, (int(arrival), nonce), limit + 1)
+    items = list(map(GivenLabel.of, rows[:limit]))
+    return LabelPage(items=items, next=items[-1].cursor if len(rows) > limit else None)
 
 
 @router.post("/tenants/{name}/recalibrate", dependencies=[only("since")])
