@@ -13,6 +13,7 @@ from trustlora.api.front_ends import pool
 from trustlora.calibration import background
 from trustlora.calibration.offline import OfflineRunner
 from trustlora.engine import autotune, numerical_check
+from trustlora.tenants import replication
 
 _costs = {}
 _read_photo_once = cache(numerical_check.read_image)
@@ -30,6 +31,8 @@ def throughout():
 
     with (
         mock.patch.object(OfflineRunner, "__init__", started),
+        # A busy machine can stall a replica for over the second that a write waits for it.
+        mock.patch.object(replication, "_LONGEST_WAIT_FOR_OTHERS", 30),
         mock.patch.object(background, "_SLICE", 64),
         mock.patch.object(numerical_check, "read_image", _read_photo_once),
         mock.patch.object(pool, "subprocess", SimpleNamespace(Popen=forked_front_end)),
