@@ -18,6 +18,7 @@ from trustlora.model.manifest import read_manifest, write_manifest
 # A browser adds nothing to what the other tests show of a front end, and it is slow.
 pytestmark = pytest.mark.one_path
 
+
 def upload(page, name, files):
     page.locator("#upload-name").fill(name)
     for part, content in files.items():

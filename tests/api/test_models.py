@@ -18,7 +18,10 @@ def test_every_route_names_the_model_and_version_that_serve(client, good_version
     client.push(good_version)
     client.policy("crossing", model="signs", coverage=0.5)
     client.promote(2)
-    for tenant, model, version, label in (("default", "default", 2, "red"), ("crossing", "signs", 1, "go")):
+    for tenant, model, version, label in (
+        ("default", "default", 2, "red"),
+        ("crossing", "signs", 1, "go"),
+    ):
         for _ in range(4):  # So that each replica answers.
             reply = client.predict(*IMAGES, tenant=tenant)
             assert (reply["model"], reply["version"]) == (model, version)
@@ -32,11 +35,16 @@ def test_every_route_names_the_model_and_version_that_serve(client, good_version
         assert reply.json()["model_version"] == version
     assert_refused(client.post("/v2/models/default/versions/3/infer", json=body), 404, "version")
     series = client.series()
-    assert (series["trustlora_live_version", "default"], series["trustlora_live_version", "signs"]) == (2, 1)
+    assert (
+        series["trustlora_live_version", "default"],
+        series["trustlora_live_version", "signs"],
+    ) == (2, 1)
 
 
 @pytest.mark.one_path
-def test_the_commands_and_both_clients_push_promote_and_roll_back(client, good_version, bad_version):
+def test_the_commands_and_both_clients_push_promote_and_roll_back(
+    client, good_version, bad_version
+):
     url = ("--url", client.base_url)
     assert "Version 2 of default is staged" in run_cli("push", bad_version, *url).out
     refused = run_cli("promote", "default", 2, *url)

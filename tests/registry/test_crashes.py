@@ -12,9 +12,9 @@ from sqlalchemy import event
 from tests.support.pictures import samples
 from tests.support.running import serving, serving_process
 from tests.support.versions import zipped
-from trustlora.store.models import ModelStore
-from trustlora.store.model_files import ModelFileStore
 from trustlora.store.location import locate
+from trustlora.store.model_files import ModelFileStore
+from trustlora.store.models import ModelStore
 from trustlora.store.opening import open_database
 from trustlora.tenants.impact import WriteContext
 

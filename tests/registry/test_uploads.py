@@ -55,7 +55,10 @@ def test_a_bad_upload_is_refused_with_its_cause_and_leaves_nothing(
     config, weights = (f"{backbone['bundled']}/{n}" for n in ("config.json", "model.safetensors"))
     link = zipfile.ZipInfo("link")
     link.external_attr = (stat.S_IFLNK | 0o777) << 16
-    narrow = {n: t[..., :3].contiguous() for n, t in safetensors.torch.load(files["head.safetensors"]).items()}
+    narrow = {
+        n: t[..., :3].contiguous()
+        for n, t in safetensors.torch.load(files["head.safetensors"]).items()
+    }
     local = backbone | {"bundled": None, "name": str(transformer)}
     cases = [
         (b"not a zip", 422, "not a readable zip"),

@@ -17,7 +17,9 @@ PROMOTE, ROLL_BACK = "/v1/models/default/promote", "/v1/models/default/rollback"
 
 
 def answers(reply):
-    return [(result["label"], pytest.approx(result["score"], abs=0.01)) for result in reply["results"]]
+    return [
+        (result["label"], pytest.approx(result["score"], abs=0.01)) for result in reply["results"]
+    ]
 
 
 def alone(folder, state):
@@ -32,7 +34,11 @@ def live(client, name="default"):
 def test_under_load_on_two_replicas_each_answer_is_its_named_versions(
     model_folder, good_version, other_model, postgres, tmp_path
 ):
-    folders = {("default", 1): model_folder, ("default", 2): good_version, ("signs", 1): other_model}
+    folders = {
+        ("default", 1): model_folder,
+        ("default", 2): good_version,
+        ("signs", 1): other_model,
+    }
     expected = {key: alone(own, tmp_path / f"{key}") for key, own in folders.items()}
     assert expected["default", 1] != expected["default", 2]
     url, stop, seen = postgres.new_database(), threading.Event(), []
@@ -51,7 +57,11 @@ def test_under_load_on_two_replicas_each_answer_is_its_named_versions(
 
         def both_answer_with(*version):
             seen.clear()
-            eventually(lambda: {(one, *version), (two, *version)} <= {*seen} or any(map(Future.done, asking)))
+            eventually(
+                lambda: (
+                    {(one, *version), (two, *version)} <= {*seen} or any(map(Future.done, asking))
+                )
+            )
 
         asking = [pool.submit(ask, client, "default") for client in (one, two)]
         try:
@@ -279,7 +289,9 @@ def test_a_damaged_version_fails_its_own_tenants_alone_and_an_upload_mends_it(
         client.policy("crossing", model="signs", coverage=0.5)
         (digest,) = client.service.registry.catalog.version("signs").files["head.safetensors"]
         with client.service.database.transaction() as connection:
-            connection.exec_driver_sql(f"UPDATE model_chunks SET content = x'00' WHERE digest = '{digest}'")
+            connection.exec_driver_sql(
+                f"UPDATE model_chunks SET content = x'00' WHERE digest = '{digest}'"
+            )
     checked = run_cli("check", model_folder, "--state-dir", tmp_path)
     assert (checked.code, "head.safetensors" in checked.out + checked.err) == (1, True)
     with serving(model_folder, tmp_path) as client:

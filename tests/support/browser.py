@@ -47,5 +47,3 @@ def answer(page, button, *words):
         expect(dialog).to_contain_text(word)
     dialog.get_by_role("button", name=button, exact=True).click()
     expect(dialog).to_have_count(0)
-
-
