@@ -1,4 +1,4 @@
-"""Retention: deletes old pictures, labels and history, and unused tables, as far as the settings ask."""
+"""Retention: deletes old pictures, labels and history, and unused tables."""
 
 import logging
 import time

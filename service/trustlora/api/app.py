@@ -49,7 +49,10 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
     )
     app.state.service = service
     app.include_router(predict.router)
-    for routes in (*(tenants, keys, monitoring, feedback, review), *(models, jobs, adapters, status, open_inference)):
+    for routes in (
+        *(tenants, keys, monitoring, feedback, review),
+        *(models, jobs, adapters, status, open_inference),
+    ):
         app.include_router(routes.router, dependencies=[Depends(refuse_unheeded_dry_run)])
     dashboard.mount_on(app)
     replace_default_handlers(app)

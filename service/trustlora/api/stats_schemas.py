@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 from sqlalchemy import Row
 
+from trustlora.store.database import AnyRow
 from trustlora.api.schemas import EditedTenant, Failure, TenantReply
 from trustlora.feedback.audit import Audit
 from trustlora.feedback.labels import Recorded
@@ -80,7 +81,7 @@ class FeedbackReply(BaseModel):
 
 
 class GivenLabel(BaseModel):
-    """What a person decided for one answer. Fields that an earlier release did not keep are null."""
+    """What a person decided for one answer. What an earlier release did not keep is null."""
 
     id: str | None = Field(description="The prediction's.")
     reference: str | None = Field(description="Its request's X-Reference.")
@@ -97,7 +98,7 @@ class GivenLabel(BaseModel):
     cursor: str = Field(description="Keep the last one, and ask again later with it as `after`.")
 
     @classmethod
-    def of(cls, row: Row[Any]) -> "GivenLabel":
+    def of(cls, row: AnyRow) -> "GivenLabel":
         return cls(
             id=row.token,
             reference=row.caller_reference,

@@ -1,6 +1,7 @@
 """`trustlora demo`."""
 
 import logging
+import socket
 import tempfile
 import threading
 import time
@@ -25,14 +26,17 @@ def demo(
     unknown: Unknown = None,
     unknown_class: UnknownClass = None,
     model: Annotated[Path | None, option("model", "Model folder. Default: the starter.")] = None,
-    port: Annotated[int, option("port", "0 picks a free one.")] = 8000,
+    port: Annotated[int | None, option("port", "Default: 8000, or else a free one.")] = None,
     interval: Annotated[
         float, option("interval", "Seconds between rounds of requests.", min=0, max=3600)
     ] = 0.8,
     rounds: Annotated[int | None, option("rounds", "Stop after so many.", min=1)] = None,
     device: DeviceOption = "auto",
 ) -> None:
-    """Serve a few tenants traffic that drifts, to watch on the dashboard. Nothing is kept."""
+    """Teach the starter a new class, then serve traffic that drifts. Nothing is kept.
+
+    With --data, --model or --rounds it shows only the drift. Its labels are scripted.
+    """
     started = time.monotonic()
 
     def tell(text: str) -> None:
@@ -40,13 +44,15 @@ def demo(
 
     import httpx
 
+    from trustlora.cli.demo_loop import Interrupted, Loop
     from trustlora.cli.demo_traffic import Traffic
+    from trustlora.client import ServiceError
 
     with tempfile.TemporaryDirectory(prefix="trustlora-demo-") as state:
         # Whatever the environment says, the demo must not touch a real service's database.
         own = {"state_dir": state, "database_url": None, "host": "127.0.0.1", "admin_key": None}
         plain = {"metrics_key": None, "rate_limit": None, "drain_seconds": 0}
-        chosen = {"port": port, "device": device} | ({"model": model} if model else {})
+        chosen = {"port": _usual_port() if port is None else port, "device": device} | ({"model": model} if model else {})
         settings = build(Settings, {**own, **plain, **chosen})
         pictures = _pictures(settings.model, data, unknown, unknown_class or [])
         say(f"Loading {settings.model} ...")
@@ -59,7 +65,18 @@ def demo(
             # The demo tells of alarms itself.
             logging.getLogger("trustlora").setLevel(logging.ERROR)
             stop = threading.Event()
-            sending = pool.submit(Traffic(client, pictures, tell).send, rounds, interval, stop)
+
+            def perform() -> None:
+                try:
+                    if not (data or model or rounds):
+                        Loop(server.address, tell, stop).run(settings.model)
+                except Interrupted:
+                    return
+                except ServiceError as error:  # The visitor may have changed something.
+                    tell(f"The loop ends here: {error.message}")
+                Traffic(client, pictures, tell).send(rounds, interval, stop)
+
+            sending = pool.submit(perform)
             sending.add_done_callback(lambda _: server.stop())
             try:
                 server.serve_until_stopped()
@@ -68,6 +85,15 @@ def demo(
             # A request that was under way when the service stopped is no failure.
             if (error := sending.exception()) and not isinstance(error, httpx.TransportError):
                 raise error
+
+
+def _usual_port() -> int:
+    """The service's default port, or 0 if that is taken."""
+    try:
+        with socket.create_server(("127.0.0.1", port := Settings.model_fields["port"].default)):
+            return port
+    except OSError:
+        return 0
 
 
 def _pictures(

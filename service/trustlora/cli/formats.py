@@ -16,7 +16,6 @@ _CSV_COLUMNS = (
 )
 
 
-
 def _write_table(rows: list[Row]) -> None:
     def cells(row: Row) -> list[str]:
         if "error" in row:
@@ -37,8 +36,6 @@ def _write_csv(rows: list[Row]) -> None:
     for row in rows:
         flat = row | {"error": row.get("error", {}).get("message")}
         print(csv_line(map(flat.get, _CSV_COLUMNS)))
-
-
 
 
 WRITERS: dict[Format, Callable[[list[Row]], None]] = {

@@ -11,7 +11,25 @@ import httpx
 
 from trustlora.client import messages
 from trustlora.client.messages import Image
-from trustlora.client.replies import Problem, Failure, Candidate, Trust, Answer, Prediction, Recorded, FeedbackReply, Outlook, Impact, Policy, Version, Model, Upload, Switch, KeptPicture, Group, Label, Certificate, Job, ServiceError
+from trustlora.client.replies import (
+    Answer,
+    Candidate,
+    Failure,
+    FeedbackReply,
+    Group,
+    Job,
+    KeptPicture,
+    Label,
+    Model,
+    Policy,
+    Prediction,
+    Problem,
+    Recorded,
+    ServiceError,
+    Switch,
+    Trust,
+    Upload,
+)
 
 __all__ = [
     "Answer",
@@ -44,7 +62,9 @@ class _BaseClient(Generic[_Http]):
         timeout: float = 60,
         retries: int = 5,
     ) -> None:
-        self._http: _Http = self._kind(base_url=url, headers=messages.headers(key, tenant), timeout=timeout)
+        self._http: _Http = self._kind(
+            base_url=url, headers=messages.headers(key, tenant), timeout=timeout
+        )
         self._tenant = tenant
         self._retries = retries
 
@@ -59,7 +79,12 @@ class Client(_BaseClient[httpx.Client]):
     _kind = httpx.Client
 
     def predict(
-        self, *images: Image, alpha: float | None = None, top_k: int = 1, trust: bool = False, reference: str | None = None
+        self,
+        *images: Image,
+        alpha: float | None = None,
+        top_k: int = 1,
+        trust: bool = False,
+        reference: str | None = None,
     ) -> Prediction:
         """Classifies the images in one request. Each is a file's bytes, or its path.
 
@@ -68,12 +93,16 @@ class Client(_BaseClient[httpx.Client]):
         content = messages.prediction(images, alpha, top_k, trust, reference)
         return Prediction(**self._call("POST", "v1/predict", **content))
 
-    def feedback(self, labels: Mapping[str, str | None], *, new_classes: bool = False) -> FeedbackReply:
+    def feedback(
+        self, labels: Mapping[str, str | None], *, new_classes: bool = False
+    ) -> FeedbackReply:
         """Sends the true label for each answer's id, or None for none of the classes.
 
         With `new_classes`, a label that the model lacks names a new class, and is no error.
         """
-        return FeedbackReply(**self._call("POST", "v1/feedback", json=messages.items(labels, new_classes)))
+        return FeedbackReply(
+            **self._call("POST", "v1/feedback", json=messages.items(labels, new_classes))
+        )
 
     def policy(self) -> Policy:
         """The tenant's present policy."""
@@ -83,7 +112,13 @@ class Client(_BaseClient[httpx.Client]):
         self, *, dry_run: bool = False, wait: Literal["certified"] | None = None, **changes: Any
     ) -> Policy:
         """Changes some fields. With `wait`, it does so only once the result is certified."""
-        return Policy(**self._call("PATCH", self._policy_path(), **messages.write(changes, dry_run, wait)))
+        return Policy(
+            **self._call("PATCH", self._policy_path(), **messages.write(changes, dry_run, wait))
+        )
+
+    def create_tenant(self, **policy: Any) -> Policy:
+        """Creates the client's tenant, with the admin key, or replaces its policy."""
+        return Policy(**self._call("PUT", self._policy_path(), json=policy))
 
     def end_alarm(self) -> Policy:
         """Sets aside the evidence behind the tenant's `warning`."""
@@ -96,7 +131,11 @@ class Client(_BaseClient[httpx.Client]):
     def push(self, folder: str | os.PathLike[str], name: str = "default") -> Upload:
         """Uploads a model folder, or a zip of one, as the model's next version."""
         with messages.archive(Path(folder)) as file:
-            return Upload(**self._call("PUT", messages.model_path(name), **messages.upload(file, messages.Body(file))))
+            return Upload(
+                **self._call(
+                    "PUT", messages.model_path(name), **messages.upload(file, messages.Body(file))
+                )
+            )
 
     def compare(self, name: str, version: int, tenant: str | None = None) -> dict[str, Any]:
         """A version beside the one that serves a tenant, on the pictures that both have seen."""
@@ -112,7 +151,11 @@ class Client(_BaseClient[httpx.Client]):
 
     def rollback(self, name: str, *, dry_run: bool = False) -> Switch:
         """Makes the version that was live before live again."""
-        return Switch(**self._call("POST", f"{messages.model_path(name)}/rollback", **messages.switch({}, dry_run)))
+        return Switch(
+            **self._call(
+                "POST", f"{messages.model_path(name)}/rollback", **messages.switch({}, dry_run)
+            )
+        )
 
     def review_queue(self, status: str = "open") -> Iterator[KeptPicture]:
         """The tenant's kept pictures that are `open`, `skipped` or `labelled`, oldest first."""
@@ -211,13 +254,22 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
     _kind = httpx.AsyncClient
 
     async def predict(
-        self, *images: Image, alpha: float | None = None, top_k: int = 1, trust: bool = False, reference: str | None = None
+        self,
+        *images: Image,
+        alpha: float | None = None,
+        top_k: int = 1,
+        trust: bool = False,
+        reference: str | None = None,
     ) -> Prediction:
-        content = await asyncio.to_thread(_prediction, images, alpha, top_k, trust, reference)
+        content = await asyncio.to_thread(messages.prediction, images, alpha, top_k, trust, reference)
         return Prediction(**await self._call("POST", "v1/predict", **content))
 
-    async def feedback(self, labels: Mapping[str, str | None], *, new_classes: bool = False) -> FeedbackReply:
-        return FeedbackReply(**await self._call("POST", "v1/feedback", json=messages.items(labels, new_classes)))
+    async def feedback(
+        self, labels: Mapping[str, str | None], *, new_classes: bool = False
+    ) -> FeedbackReply:
+        return FeedbackReply(
+            **await self._call("POST", "v1/feedback", json=messages.items(labels, new_classes))
+        )
 
     async def policy(self) -> Policy:
         return Policy(**await self._call("GET", await self._policy_path()))
@@ -228,6 +280,9 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
         content = messages.write(changes, dry_run, wait)
         return Policy(**await self._call("PATCH", await self._policy_path(), **content))
 
+    async def create_tenant(self, **policy: Any) -> Policy:
+        return Policy(**await self._call("PUT", await self._policy_path(), json=policy))
+
     async def end_alarm(self) -> Policy:
         return Policy(**await self._call("DELETE", f"{await self._policy_path()}/alarm"))
 
@@ -235,7 +290,7 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
         return [Model(**fields) for fields in (await self._call("GET", "v1/models"))["models"]]
 
     async def push(self, folder: str | os.PathLike[str], name: str = "default") -> Upload:
-        with await asyncio.to_thread(_archive, Path(folder)) as file:
+        with await asyncio.to_thread(messages.archive, Path(folder)) as file:
             content = messages.upload(file, messages.AsyncBody(file))
             return Upload(**await self._call("PUT", messages.model_path(name), **content))
 
@@ -251,7 +306,9 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
 
     async def rollback(self, name: str, *, dry_run: bool = False) -> Switch:
         content = messages.switch({}, dry_run)
-        return Switch(**await self._call("POST", f"{messages.model_path(name)}/rollback", **content))
+        return Switch(
+            **await self._call("POST", f"{messages.model_path(name)}/rollback", **content)
+        )
 
     async def review_queue(self, status: str = "open") -> AsyncIterator[KeptPicture]:
         path, after = f"{await self._policy_path()}/review", None

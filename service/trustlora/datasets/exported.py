@@ -25,7 +25,9 @@ def folder_names(labels: Collection[str]) -> dict[str, str]:
     for number, label in enumerate(sorted(labels)):
         is_taken = label.lower() in map(str.lower, names.values())
         is_plain = _PLAIN.fullmatch(label) and not (is_taken or _WINDOWS_DEVICE.fullmatch(label))
-        names[label] = label if is_plain else f"_{number}_{re.sub('[^A-Za-z0-9]+', '_', label)[:40]}"
+        names[label] = (
+            label if is_plain else f"_{number}_{re.sub('[^A-Za-z0-9]+', '_', label)[:40]}"
+        )
     return names
 
 
@@ -35,7 +37,7 @@ def list_export(folder: Path) -> list[Entry]:
         names = TypeAdapter(dict[str, str]).validate_json((folder / CLASS_NAMES_FILE).read_bytes())
     except ValidationError:
         raise InvalidInput(
-            f"{folder / CLASS_NAMES_FILE} must be a JSON object of folders' names and classes' names."
+            f"{folder / CLASS_NAMES_FILE} must be a JSON object, with a class's name by folder."
         ) from None
     return [
         Entry(path, names.get(own.name, own.name), split=SPLIT_NAMES[split.name])

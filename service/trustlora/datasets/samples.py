@@ -25,6 +25,11 @@ def a_cat(random: Generator) -> Image.Image:
     return _crop(CAT, random, smallest=0.7)
 
 
+def a_coffee(random: Generator) -> Image.Image:
+    """A random square crop of the cup of coffee, which the demo teaches the starter."""
+    return _crop("coffee.png", random, smallest=0.5)
+
+
 def a_stranger(random: Generator) -> Image.Image:
     """A random square crop of a photo that shows none of the starter's classes."""
     return _crop(_STRANGERS[random.integers(len(_STRANGERS))], random, smallest=0.3)

@@ -8,8 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, func, or_, select, tuple_, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    bindparam,
+    delete,
+    func,
+    or_,
+    select,
+    tuple_,
+    update,
+)
 
+from trustlora.store.database import AnyRow
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.feedback.audit import MOST_LABELS
 from trustlora.store.changes import announce
@@ -157,7 +169,7 @@ class LabelStore:
             if audited := [row["tenant"] for row in rows if row["audit"]]:
                 announce(connection, "labels", audited)
 
-    def arrived(self, tenant: str, after: tuple[int, str], most: int) -> Sequence[Row[Any]]:
+    def arrived(self, tenant: str, after: tuple[int, str], most: int) -> Sequence[AnyRow]:
         """A tenant's labels, audited or not, in order of arrival. A corrected one comes again."""
         order = feedback.c.arrival, feedback.c.nonce
         query = select(feedback).filter_by(tenant=tenant).where(tuple_(*order) > after)
@@ -238,7 +250,7 @@ class LabelStore:
         with self._database.reading() as connection:
             return latest_labels(connection, 2**31 - 1, *own, feedback.c.image.in_(images))
 
-    def rescored(self, tenant: str, scale: str, images: Collection[int]) -> Sequence[Row[Any]]:
+    def rescored(self, tenant: str, scale: str, images: Collection[int]) -> Sequence[AnyRow]:
         """The image, score and answer of these audited pictures, as another version saw them."""
         query = select(shadow.c.image, shadow.c.score, shadow.c.answer)
         own = query.filter_by(tenant=tenant, scale=scale, audit=True)

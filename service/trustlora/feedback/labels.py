@@ -111,7 +111,8 @@ class LabelRecorder:
                     outcomes.append(item)
                     continue
                 try:
-                    row = self._row(item, only_for, spellings) | {"key": key}
+                    row = self._row(item, only_for, spellings)
+                    row["key"] = key
                 except TrustLoraError as error:
                     outcomes.append(error)
                     continue
@@ -141,7 +142,7 @@ class LabelRecorder:
     def _row(
         self, item: Item, only_for: str | None, spellings: dict[str, dict[str, str]]
     ) -> dict[str, Any]:
-        """An item as it is stored. `spellings` gathers each tenant's new classes, by folded name."""
+        """An item as it is stored. `spellings` gathers tenants' new classes, by folded name."""
         record = self._signer.open(item.id)
         if only_for not in (None, record.tenant):
             raise ForeignId(f"This id is another tenant's, not {only_for}'s.")

@@ -176,7 +176,9 @@ class InferencePipeline:
         outputs = [array.astype(np.float64) for array in outputs]
         decisions, decoded = plan.decider.decide(*outputs), list(inputs.values())
         logits, features, *_ = outputs
-        return Classified(plan, runtime.labels, decoded, logits, features, thumbnails, decisions, errors)
+        return Classified(
+            plan, runtime.labels, decoded, logits, features, thumbnails, decisions, errors
+        )
 
     async def _observe(
         self, tenant: Tenant, own: Tenant, found: Classified
@@ -254,7 +256,9 @@ def _for_review(
     answers: list[Answer],
 ) -> list[Offer]:
     """A request's rejected and audited answers. Their rows are copied, to let the batch go."""
-    rows = zip(records, answers, found.answered(files), found.thumbnails, found.features, strict=True)
+    rows = zip(
+        records, answers, found.answered(files), found.thumbnails, found.features, strict=True
+    )
     return [
         Offer(tenant, record, answer.id, answer.reason, file, thumbnail.copy(), features.copy())
         for record, answer, file, thumbnail, features in rows

@@ -9,19 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
 from trustlora.background import BackgroundLoop
 from trustlora.calibration.background import Calibrator
-from trustlora.engine.jobs import are_finite
 from trustlora.errors import TrustLoraError
 from trustlora.feedback.prediction_ids import PredictionRecord
 from trustlora.feedback.shadow_store import ShadowAnswer, ShadowStore
-from trustlora.inference.decoder import Decoded, DecoderPool
+from trustlora.inference.decoder import DecoderPool
 from trustlora.inference.rescoring import on_version, rescore
 from trustlora.monitoring.metrics import Metrics
-from trustlora.registry.engines import SERVICE
-from trustlora.registry.versions import VersionPending
 from trustlora.tenants.admission import AdmissionController
 from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.tenant import Tenant
@@ -145,7 +140,9 @@ class ShadowRunner:
             self._calibrator.request(f"shadow {shadow.name}", [plan])
             return []
         rows = []
-        for place, (label, score) in rescore(self._decoder, shadow, [i.file for i in images]).items():
+        for place, (label, score) in rescore(
+            self._decoder, shadow, [i.file for i in images]
+        ).items():
             image = images[place]
             first = image.record
             facts = first.nonce, first.issued_at, first.image, first.audit

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sqlalchemy import Row
 
+from trustlora.store.database import AnyRow
 from trustlora.calibration.background import Calibrator
 from trustlora.datasets.duplicates import fingerprint
 from trustlora.datasets.entries import fold
@@ -52,7 +53,7 @@ class Certificate:
 class _Answered(NamedTuple):
     """A picture, with the class number and score from the present version and from the new one."""
 
-    row: Row[Any]
+    row: AnyRow
     present: tuple[int, float] | None = None
     new: tuple[int, float] | None = None
 
@@ -126,7 +127,7 @@ class Certifier:
                 time.sleep(_LOOK_SECONDS)
         return own
 
-    def _answer(self, rows: Sequence[Row[Any]], present: Tenant, new: Tenant) -> list[_Answered]:
+    def _answer(self, rows: Sequence[AnyRow], present: Tenant, new: Tenant) -> list[_Answered]:
         counted, files = [], {}
         for row in rows:
             content = self._pictures.content(row.tenant, row.nonce)
@@ -197,14 +198,16 @@ class Certifier:
         return tested
 
 
-def _has_seen(tenant: Tenant, row: Row[Any], content: bytes) -> bool:
-    """Whether a version was trained or calibrated on a picture. Earlier releases kept only views'."""
+def _has_seen(tenant: Tenant, row: AnyRow, content: bytes) -> bool:
+    """Whether a version was trained or calibrated on a picture, by its file or by its view."""
     seen, steps = tenant.runtime.fingerprints, tenant.runtime.preprocessing
     own = row.image, row.picture, file_fingerprint(content)
-    return any(map(seen.has_seen, own)) or seen.has_seen(fingerprint(steps.view(decode(content, None))))
+    return any(map(seen.has_seen, own)) or seen.has_seen(
+        fingerprint(steps.view(decode(content, None)))
+    )
 
 
-def _is_right(row: Row[Any], answer: tuple[int, float] | None, tenant: Tenant) -> bool:
+def _is_right(row: AnyRow, answer: tuple[int, float] | None, tenant: Tenant) -> bool:
     if not (answer and row.label):
         return False
     labels = tenant.runtime.labels

@@ -96,7 +96,11 @@ class ImproveJobs:
         job, manifest = run.job, parent.model.manifest
         can_be_full = manifest.training_sample is not None and manifest.head_kind == "linear"
         if job.quick is False and not can_be_full:
-            lack = "keeps no training images" if manifest.head_kind == "linear" else "has a special head"
+            lack = (
+                "keeps no training images"
+                if manifest.head_kind == "linear"
+                else "has a special head"
+            )
             raise Conflict(
                 f"The {parent.version} {lack}, so only a quick improve can be made of it. To train "
                 "it fully, export the pictures and run `trustlora fit`."
@@ -127,7 +131,10 @@ class ImproveJobs:
 
     def _write_pictures(self, run: Run, folder: Path, most: int) -> list[Picture]:
         """Writes the latest training pictures of each class, with one frame of each."""
-        store, names = self._queue.store, (t.name for t in self._users(run.job.model, run.job.tenants))
+        store, names = (
+            self._queue.store,
+            (t.name for t in self._users(run.job.model, run.job.tenants)),
+        )
         rows = labelled_pictures(store, names, ["train"])
         rows = list({(row.picture, row.label): row for row in reversed(rows)}.values())[::-1]
         room = max(most // max(len({row.label for row in rows}), 1), _FEWEST_A_CLASS)
@@ -137,7 +144,9 @@ class ImproveJobs:
             if counts[row.label] < room and (content := store.content(row.tenant, row.nonce)):
                 counts[row.label] += 1
                 (path := folder / row.nonce).write_bytes(content)
-                pictures.append(Picture(path=path, label=row.label, image=row.image, picture=row.picture))
+                pictures.append(
+                    Picture(path=path, label=row.label, image=row.image, picture=row.picture)
+                )
         return pictures
 
     def _mixes(self, parent: ModelRuntime) -> list[dict[str, float]]:
@@ -157,12 +166,17 @@ def _run_worker(order: Order, run: Run) -> list[str]:
     """Runs the training process to its end, and returns its notes."""
     # Half of the cores, since torch's threads spin while they wait, and would starve serving's.
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // 2, 1))}
-    command, notes = [sys.executable, "-P", "-m", "trustlora.jobs.worker"], []
+    command, notes = [sys.executable, "-P", "-m", "trustlora.jobs.worker"], list[str]()
     # In a session of its own, Ctrl+C reaches only the service, which then queues the job again.
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=threads | os.environ, start_new_session=True
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=threads | os.environ,
+        start_new_session=True,
     ) as process:
-        assert process.stdin and process.stdout
+        assert process.stdin
+        assert process.stdout
 
         def kill_once_stopped() -> None:
             while process.poll() is None and not run.stopping.wait(0.1):

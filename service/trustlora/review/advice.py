@@ -108,7 +108,9 @@ class Advisor:
             answers = f"{_rounded(more / policy.audit_rate)} answers"
             return Advice("label", f"{text} At this audit rate, that is {answers}' worth.")
         if fresh >= _FEWEST_NEW_LABELS:
-            return Advice("improve", f"{fresh:,} new labels are ready. Improve the model with them.")
+            return Advice(
+                "improve", f"{fresh:,} new labels are ready. Improve the model with them."
+            )
         if waiting:
             return Advice("label", f"{waiting:,} pictures are waiting for a label.")
         return Advice("wait", "The queue is empty. More pictures come with more traffic.")

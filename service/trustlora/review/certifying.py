@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Row, func, select
 
+from trustlora.store.database import AnyRow
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.audited import AuditedLabels, failure_chance
 from trustlora.store.database import Database, upsert
@@ -54,11 +55,11 @@ class CertifyingStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def pictures(self, tenant: str, since: float) -> list[Row[Any]]:
+    def pictures(self, tenant: str, since: float) -> list[AnyRow]:
         """One audited frame of each certifying picture in the reviewed stretch, oldest first."""
         query = select(kept).filter_by(tenant=tenant, audit=True, role="certify")
         query = query.where(kept.c.issued_at >= since).order_by(kept.c.issued_at)
-        frames: dict[int, list[Row[Any]]] = {}
+        frames: dict[int, list[AnyRow]] = {}
         with self._database.reading() as connection:
             for row in connection.execute(query):
                 frames.setdefault(row.picture, []).append(row)
@@ -82,11 +83,11 @@ class CertifyingStore:
         with self._database.transaction() as connection:
             upsert(connection, tests, [test | {"created_at": time.time()}])
 
-    def latest_test(self, tenant: str, model: str) -> Row[Any] | None:
+    def latest_test(self, tenant: str, model: str) -> AnyRow | None:
         query = select(tests).filter_by(tenant=tenant, model=model)
         with self._database.reading() as connection:
             return connection.execute(query.order_by(tests.c.created_at.desc())).first()
 
 
-def _best(frames: Sequence[Row[Any]]) -> Row[Any]:
+def _best(frames: Sequence[AnyRow]) -> AnyRow:
     return min(frames, key=lambda row: _BEST_FIRST.index(row.status))

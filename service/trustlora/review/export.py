@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from sqlalchemy import Row, select
 
+from trustlora.store.database import AnyRow
 from trustlora.csv_cells import csv_line
 from trustlora.datasets.exported import CLASS_NAMES_FILE, folder_names
 from trustlora.errors import Conflict
@@ -21,7 +22,7 @@ _COLUMNS = "path", "label", "split", "answer", "decision", "audit", "created_at"
 
 def labelled_pictures(
     store: PictureStore, tenants: Iterable[str], roles: Sequence[str]
-) -> list[Row[Any]]:
+) -> list[AnyRow]:
     """The labelled pictures of some roles, newest first."""
     query = select(kept).filter_by(status="labelled").where(kept.c.role.in_(roles))
     with store.database.reading() as connection:

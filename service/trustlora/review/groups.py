@@ -9,6 +9,7 @@ import numpy as np
 from scipy.cluster.vq import kmeans, vq
 from sqlalchemy import Row, false, select
 
+from trustlora.store.database import AnyRow
 from trustlora.review.store import WITH_FILE
 from trustlora.store.database import Database
 from trustlora.store.tables import kept_files as files
@@ -48,7 +49,7 @@ def find_groups(database: Database, tenant: str) -> list[Group]:
     return sorted(groups, key=lambda group: -group.novelty)
 
 
-def _cluster(rows: Sequence[Row[Any]]) -> list[Group]:
+def _cluster(rows: Sequence[AnyRow]) -> list[Group]:
     points = np.stack([np.frombuffer(row.features, np.float16) for row in rows]).astype(np.float32)
     count = min(_GROUPS, max(len(rows) // _FEWEST_A_GROUP, 1))
     # A fixed seed, so that a reload shows the same groups.

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from sqlalchemy import Row, or_, select, tuple_, update
 
+from trustlora.store.database import AnyRow
 from trustlora.errors import Forbidden, InvalidId, NotFound, Unavailable
 from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
 from trustlora.review.keeper import PictureKeeper
@@ -67,7 +68,7 @@ class ReviewQueue:
         with self.store.database.reading() as connection:
             rows = connection.execute(query.limit(limit + 1)).all()
         last = rows[limit - 1] if len(rows) > limit else None
-        return list(map(self._item, rows[:limit])), last and f"{last.issued_at!r}-{last.nonce}"
+        return list(map(self._item, rows[:limit])), f"{last.issued_at!r}-{last.nonce}" if last else None
 
     def claim(self, tenant: str, reviewer: str, count: int) -> list[ReviewItem]:
         """Leases the oldest open pictures that nobody else holds. One's own come first again."""
@@ -128,7 +129,7 @@ class ReviewQueue:
             raise Forbidden(f"This id is another tenant's, and the key acts for {only_for} alone.")
         return record
 
-    def _item(self, row: Row[Any]) -> ReviewItem:
+    def _item(self, row: AnyRow) -> ReviewItem:
         return ReviewItem(
             id=row.token,
             created_at=datetime.fromtimestamp(row.issued_at, UTC),

@@ -94,7 +94,7 @@ def _try_to_assign(database: Database, view_size: int) -> bool:
     roles = draw_roles(pictures, roles, audited, random)
     names = earlier[np.unique(pictures, return_index=True)[1]][pictures]
 
-    new = [(rows[n], str(roles[n]), int(names[n])) for n in np.flatnonzero(is_new)]
+    new = [(rows[n], str(roles[n]), int(names[n])) for n in np.flatnonzero(is_new).tolist()]
     own = kept.c.tenant == bindparam("own_tenant"), kept.c.nonce == bindparam("own_nonce")
     with database.transaction() as connection:
         states = select(kept.c.tenant, kept.c.nonce, kept.c.role, kept.c.status).where(matters)

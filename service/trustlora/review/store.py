@@ -4,8 +4,21 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, case, delete, false, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    bindparam,
+    case,
+    delete,
+    false,
+    func,
+    insert,
+    select,
+    update,
+)
 
+from trustlora.store.database import AnyRow
 from trustlora.feedback.label_store import label_kept_pictures
 from trustlora.settings import Settings
 from trustlora.store.database import Database, upsert
@@ -86,7 +99,9 @@ class PictureStore:
             gone = delete(kept).filter_by(**own)
             connection.execute(gone if image is None else gone.where(~kept.c.audit))
             blank = dict.fromkeys(("token", "answer", "label", "reviewer"))
-            connection.execute(update(kept).filter_by(**own).values(status="erased", size=0, **blank))
+            connection.execute(
+                update(kept).filter_by(**own).values(status="erased", size=0, **blank)
+            )
         return len(rows)
 
     def expire(self, before: float) -> int:
@@ -145,19 +160,21 @@ def _without_repeats(
     return new
 
 
-def _oldest(connection: Connection, tenant: str, *chosen: ColumnElement[bool]) -> Sequence[Row[Any]]:
+def _oldest(
+    connection: Connection, tenant: str, *chosen: ColumnElement[bool]
+) -> Sequence[AnyRow]:
     query = select(kept.c.nonce, kept.c.size, kept.c.status, kept.c.issued_at)
     own = query.filter_by(tenant=tenant).where(*chosen)
     return connection.execute(own.order_by(kept.c.issued_at).limit(_ROWS_AT_ONCE)).all()
 
 
-def _delete(connection: Connection, tenant: str, rows: Sequence[Row[Any]]) -> None:
+def _delete(connection: Connection, tenant: str, rows: Sequence[AnyRow]) -> None:
     _delete_files(connection, tenant, [row for row in rows if row.status != "erased"])
     nonces = [row.nonce for row in rows]
     connection.execute(delete(kept).filter_by(tenant=tenant).where(kept.c.nonce.in_(nonces)))
 
 
-def _delete_files(connection: Connection, tenant: str, rows: Sequence[Row[Any]]) -> None:
+def _delete_files(connection: Connection, tenant: str, rows: Sequence[AnyRow]) -> None:
     if rows:
         own = delete(files).filter_by(tenant=tenant).where(files.c.nonce == bindparam("own"))
         connection.execute(own, [{"own": row.nonce} for row in rows])

@@ -113,7 +113,7 @@ class StatsReader:
     def overview(
         self, span: Span, containing: str, most: int, only: str | None
     ) -> tuple[list[Summary], int, int]:
-        """Summaries with the worst health first, how many tenants match, and how many are unwell."""
+        """Summaries, the worst first, with how many tenants match and how many are unwell."""
         tenants = self._tenants.all() if only is None else [self._tenants.get(only)]
         matching = [tenant for tenant in tenants if containing.lower() in tenant.name.lower()]
         shown = sorted(matching, key=lambda tenant: get_args(Health).index(_health(tenant)))[:most]
@@ -129,7 +129,9 @@ class StatsReader:
         counts = []
         for key in accepted.keys() | rejected.keys():
             model, number = key.split("/")
-            counts.append(VersionCount(model, int(number), accepted.get(key, 0), rejected.get(key, 0)))
+            counts.append(
+                VersionCount(model, int(number), accepted.get(key, 0), rejected.get(key, 0))
+            )
         return sorted(counts, key=lambda own: (own.model, own.version))
 
     def details(self, name: str, span: Span) -> Details:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Table, exc
+from sqlalchemy import Connection, Engine, Row, Table, exc
 from sqlalchemy.dialects import postgresql, sqlite
 
 from trustlora.errors import Unavailable
@@ -19,6 +19,8 @@ _WRITE_LOCK, _TURN_LOCK = 0x7472_7573_0001, 0x7472_7573_0002
 _DEFECTS = (exc.IntegrityError, exc.ProgrammingError, exc.DataError)
 _SECONDS_BETWEEN_COMPLAINTS = 30
 _UNREACHABLE = "The database cannot be reached. Nothing changed. Retry shortly."
+
+AnyRow = Row[*tuple[Any, ...]]
 
 _log = logging.getLogger(__name__)
 

@@ -207,9 +207,11 @@ class Improver:
         head: Refit | None,
         outputs: Outputs | None,
     ) -> ScorerRows:
-        """Reviewed pictures under a mix. If they fitted the `head`, their logits are out of fold."""
+        """Reviewed pictures under a mix. If they fitted `head`, their logits are out of fold."""
         mix = Mix.of(model.digest, model.adapters, chosen)
-        logits, features, *_ = outputs or self._runner().run("Scoring", mix, pictures, len(pictures))
+        logits, features, *_ = outputs or self._runner().run(
+            "Scoring", mix, pictures, len(pictures)
+        )
         if head:
             logits = head.unseen_logits(self._head_inputs(features), _folds(pictures))
         kinds = np.where(pictures.labels == UNKNOWN, Kind.UNKNOWN, Kind.CLEAN)
@@ -217,7 +219,12 @@ class Improver:
         return ScorerRows(logits, features, pictures.labels, kinds, -1 - pictures.groups)
 
     def _table(
-        self, model: Model, chosen: dict[str, float], images: HeldOut, more: ScorerRows, is_own: bool
+        self,
+        model: Model,
+        chosen: dict[str, float],
+        images: HeldOut,
+        more: ScorerRows,
+        is_own: bool,
     ) -> Table:
         mix = Mix.of(model.digest, model.adapters, chosen)
         outputs = self._runner().run("Calibrating", mix, images.views(), len(images))

@@ -1,6 +1,6 @@
 // Calls to the service. Paths are relative, so the page also works behind a proxy's prefix.
 
-const PATIENCE_MS = 30_000;
+const PATIENCE_MS = 10_000;
 
 export class Refusal extends Error {
   /** `impact` comes with a write that was refused for want of a certificate. */
@@ -34,13 +34,13 @@ function authorization() {
   return key ? { Authorization: `Bearer ${key}` } : {};
 }
 
-/** With `asFile`, a successful reply is a Blob. */
-export async function call(method, path, { json, body, revision, asFile = false } = {}) {
+/** With `asFile`, a successful reply is a Blob. Only a GET that is not `isSlow` has a time limit. */
+export async function call(method, path, { json, body, revision, asFile = false, isSlow = asFile } = {}) {
   const headers = authorization();
   if (revision) headers["If-Match"] = `"${revision}"`;
   let response, reply;
   try {
-    const signal = method === "GET" && !asFile ? AbortSignal.timeout(PATIENCE_MS) : null;
+    const signal = method === "GET" && !isSlow ? AbortSignal.timeout(PATIENCE_MS) : null;
     response = await fetch(`v1/${path}`, { method, headers, signal, body: json ? JSON.stringify(json) : body });
     reply = response.status === 204 ? {} : await (asFile && response.ok ? response.blob() : response.json());
   } catch {

@@ -47,11 +47,7 @@ export function ask(question, words, impact, verb, tone) {
   });
 }
 
-/**
- * Resolves to the write's reply, or to null if the person declines it.
- * With `isPreviewed` the caller has shown the impact, so only a refusal asks the question.
- */
-export async function change(method, path, { question, verb, words = null, isPreviewed = false, waits = true, query = {}, ...content }) {
+async function tryThenMake(method, path, { question, verb, words = null, isPreviewed = false, waits = true, query = {}, ...content }) {
   const place = location.hash;
   const send = (more) => call(method, `${path}?${new URLSearchParams({ ...query, ...more })}`, content);
   const agrees = (...parts) => place === location.hash && ask(question, ...parts);
@@ -67,6 +63,20 @@ export async function change(method, path, { question, verb, words = null, isPre
     return (await agrees(error.message, error.impact, `${verb} anyway`, "bad")) ? send({}) : null;
   }
 }
+
+const underWay = new Map();
+
+/** Joins a second click to the first, for as long as the first's work on `subject` goes on. */
+export function once(subject, work) {
+  if (!underWay.has(subject)) underWay.set(subject, work().finally(() => underWay.delete(subject)));
+  return underWay.get(subject);
+}
+
+/**
+ * Resolves to the write's reply, or to null if the person declines it.
+ * With `isPreviewed` the caller has shown the impact, so only a refusal asks the question.
+ */
+export const change = (method, path, options) => once(`${method} ${path} ${options.question}`, () => tryThenMake(method, path, options));
 
 /** Tells how a change is going, unless the person has left its page meanwhile. */
 export async function report(outcome, request, describe, meanwhile = "Working…") {

@@ -1,7 +1,7 @@
 // Plotly reads some tags in its texts, so no label or other text of a user's may be passed to it.
 
 import { el, svg } from "./dom.js";
-import { budget, duration, expectedRejection, hasOwnTable, percent } from "./format.js";
+import { budget, duration, expectedRejection, hasOwnTable, moment, percent } from "./format.js";
 
 const FEWEST_PERIODS = 12;
 const ACTIONS = {
@@ -70,19 +70,24 @@ function describeChange({ action, changed }) {
   return "negate" in changed ? "negation" : "policy";
 }
 
-function alarmBands(periods, shifted) {
+/** A period with no traffic ends no alarm. One that is up runs from its onset to now. */
+function alarmBands(periods, shifted, since) {
   const bands = [];
-  for (const period of periods.filter((each) => each.drift)) {
-    const [start, end] = [shifted(period, 0), shifted(period, 1)];
-    if (bands.at(-1)?.x1 >= start) bands.at(-1).x1 = end;
-    else bands.push({ x0: start, x1: end });
+  let isUp = false;
+  for (const period of periods.filter((each) => each.accepted + each.rejected)) {
+    if (period.drift && !isUp) bands.push({ x0: shifted(period, 0) });
+    if (period.drift) bands.at(-1).x1 = shifted(period, 1);
+    isUp = period.drift;
   }
-  return bands;
+  if (!since) return bands;
+  const onset = Math.max(new Date(since), shifted(periods[0], 0));
+  const start = Math.min(onset, ...bands.filter((band) => band.x1 >= onset).map((band) => band.x0));
+  return [...bands.filter((band) => band.x1 < onset), { x0: new Date(start), x1: shifted(periods.at(-1), 1) }];
 }
 
 export function rejectionChart(element, stats) {
   const { periods, shifted, line, xaxis } = timeline(stats);
-  const bands = alarmBands(periods, shifted);
+  const bands = alarmBands(periods, shifted, stats.drift.since);
   const changes = stats.changes.filter((change) => new Date(change.time) >= xaxis.range[0]);
   const tall = { yref: "paper", y0: 0, y1: 1, layer: "below" };
   const note = (x, y, text, tone) => ({ x, y, text, yref: "paper", xanchor: "left", yanchor: "top", showarrow: false, font: { color: colour(tone) } });
@@ -99,7 +104,7 @@ export function rejectionChart(element, stats) {
       ...changes.map(({ time }) => ({ ...tall, type: "line", x0: new Date(time), x1: new Date(time), line: { color: colour("text", 0.6), width: 1, dash: "dot" } })),
     ],
     annotations: [
-      ...bands.slice(-1).map((band) => note(band.x0, 1, "drift alarm", "bad")),
+      ...bands.slice(-1).map((band) => note(band.x0, 1, `drift alarm${stats.drift.since ? ` since ${moment(stats.drift.since)}` : ""}`, "bad")),
       ...changes.slice(-6).map((change, n) => note(new Date(change.time), 0.92 - 0.08 * (n % 3), describeChange(change), "text")),
     ],
   });

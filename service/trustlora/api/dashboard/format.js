@@ -25,6 +25,14 @@ export const megabytes = (bytes) => `${count(Number((bytes / 1e6).toPrecision(3)
 export const servedBy = (tenant) => `${tenant.model} v${tenant.serving_version ?? "?"}${tenant.version ? " (pinned)" : ""}`;
 
 export const STANDINGS = { certified: "certified", estimated: "estimated, with no bound", none: "no guarantee" };
+export const REASONS = {
+  unknown: "Probably none of the classes",
+  uncertain: "Probably a mix-up",
+  label: "Label is not accepted",
+  drift: "Drift alarm was up",
+  broken: "Promise was broken",
+  uncalibrated: "Policy cannot be kept",
+};
 const WARNINGS = { broken: "Promise broken", drift: "Drift alarm", repeats: "Repeated images" };
 
 export const warningTone = (warning) => (warning === "repeats" ? "warn" : "bad");
@@ -55,11 +63,13 @@ export function expectedRejection(summary) {
   return summary.totals.expected_rejection_ratio ?? 1 - summary.tenant.expected_coverage;
 }
 
-export function healthPill({ health, drift }) {
+export function healthPill({ health, drift, tenant }) {
   if (health === "uncalibrated") return pill("bad", "Rejecting everything");
+  if (health === "rejecting") return pill("bad", "Rejecting too much");
   if (health !== "ok") return warningPill(health);
   if (!hasBaseline({ drift })) return pill("plain", "Nothing to compare with");
-  return drift.images_needed ? pill("plain", "Too few images to judge") : pill("good", "No drift");
+  if (drift.images_needed) return pill("plain", "Too few images to judge");
+  return tenant.calibration === "certified" ? pill("good", "Healthy") : pill("warn", "No certificate");
 }
 
 export function firstSteps(tenant, caller) {

@@ -5,21 +5,23 @@ import { byId, show } from "./dom.js";
 import { plural } from "./format.js";
 import { modelsPage } from "./models.js";
 import { overviewPage } from "./overview.js";
+import { reviewPage } from "./review.js";
 import { tenantPage } from "./tenant.js";
 
 const REFRESH_MS = 2000;
-const WEAK_KEY = "That key cannot read statistics. Use a tenant's full key, or the admin key.";
+const WEAK_KEY = "That key cannot use these pages. Use a reviewer's key, a tenant's full key, or the admin key.";
 /** Each page, with the addresses that show it. The last takes all others. */
 const ROUTES = [
   [/^#\/tenants\/(\w[\w.-]*)$/, tenantPage(refresh)],
-  [/^#\/models(?:\/(\w[\w.-]*))?$/, modelsPage(refresh)],
+  [/^#\/review\/(\w[\w.-]*)$/, reviewPage(refresh)],
+  [/^#\/models(?:\/(\w[\w.-]*)(?:\/(\d+)\/(\w[\w.-]*))?)?$/, modelsPage(refresh)],
   [/^/, overviewPage],
 ];
 let page, data, timer, hasMoved;
 let latest = 0;
 
 function reveal(section) {
-  for (const each of [byId("sign-in"), ...ROUTES.map(([, own]) => own.section)]) each.hidden = each !== section;
+  for (const each of [byId("loading"), byId("sign-in"), ...ROUTES.map(([, own]) => own.section)]) each.hidden = each !== section;
 }
 
 function redraw() {
@@ -29,6 +31,7 @@ function redraw() {
 async function introduce() {
   if (caller.role) return;
   const who = await call("GET", "whoami").catch((error) => (error.status === 403 ? {} : Promise.reject(error)));
+  if (who.role === "review") return void Object.assign(caller, who);
   if (!["admin", "tenant"].includes(who.role)) throw new Refusal(401, WEAK_KEY);
   const model = await call("GET", "model");
   Object.assign(caller, who);
@@ -42,6 +45,8 @@ async function refresh() {
   let loaded, failure;
   try {
     await introduce();
+    const queue = `#/review/${caller.tenant}`;
+    if (caller.role === "review" && location.hash !== queue) return location.replace(queue);
     loaded = await page.load(byId("span").value);
   } catch (error) {
     failure = error;
@@ -69,10 +74,10 @@ async function refresh() {
 
 function navigate() {
   const [pattern, next] = ROUTES.find(([own]) => own.test(location.hash));
-  const name = location.hash.match(pattern)[1];
+  const [, name, ...more] = location.hash.match(pattern);
   [page, data] = [next, undefined];
-  reveal(null);
-  page.open?.(name);
+  reveal(byId("loading"));
+  page.open?.(name, ...more);
   document.title = name ? `${name} · trustlora` : "trustlora";
   refresh();
 }
@@ -105,7 +110,7 @@ byId("sign-in").addEventListener("submit", (event) => {
   refresh();
 });
 byId("sign-out").addEventListener("click", () => {
-  useKey(null);
+  sessionStorage.clear();
   location.reload();
 });
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redraw);

@@ -1,10 +1,11 @@
 // The models, and one model's versions: upload, comparison, promotion and rollback.
 
 import { call, modelPath, tenantPath, upload } from "./api.js";
-import { ask, change, report } from "./changes.js";
+import { ask, change, once, report } from "./changes.js";
 import { comparisonView } from "./comparison.js";
 import { byId, el, pill, rowButton, show, table, tell } from "./dom.js";
 import { count, megabytes, moment, plural } from "./format.js";
+import { isUnderWay, jobView, latestJob, startJob } from "./jobs.js";
 
 const LOADING = "Working… The version is loaded and its tables are made first, and nothing changes until then.";
 const MOST_NAMES = 4;
@@ -16,13 +17,15 @@ function some(names) {
 
 export function modelsPage(refresh) {
   const [outcome, compared, progress] = ["model-outcome", "compared-tenant", "model-progress"].map(byId);
-  let name, chosen, live;
+  let name, chosen, live, wanted;
 
   const act = (request, describe) => report(outcome, request, describe, LOADING).then(refresh);
   const nowLive = (reply) => `Version ${reply.live} of ${reply.name} is live, in place of version ${reply.previous}.`;
 
   /** A dry run names the tenants that it would hurt, and only then is `force` offered. */
-  async function switchTo(action, verb, json) {
+  const switchTo = (action, verb, json) => once("switch", () => tryThenSwitch(action, verb, json));
+
+  async function tryThenSwitch(action, verb, json) {
     const [place, path] = [location.hash, `${modelPath(name)}/${action}`];
     const tried = await call("POST", `${path}?dry_run=true`, { json });
     const hurts = tried.hurt.length > 0;
@@ -74,7 +77,17 @@ export function modelsPage(refresh) {
     const deleting = remove(modelPath(name), `every version of ${name}`);
     act(deleting.then((reply) => reply && void (location.hash = "#/models")), () => null);
   });
-  compared.addEventListener("change", refresh);
+  for (const [id, quick] of [["improve-quick", true], ["improve-full", false]]) {
+    byId(id).addEventListener("click", () => report(outcome, startJob(name, "improve", { quick }), () => null).then(refresh));
+  }
+  byId("certify").addEventListener("click", () => {
+    const starting = startJob(name, "certify", { version: chosen, tenants: [compared.value] });
+    report(byId("shadow-outcome"), starting, () => null).then(refresh);
+  });
+  compared.addEventListener("change", () => {
+    wanted = compared.value;
+    refresh();
+  });
   byId("shadow").addEventListener("click", () => {
     const [tenant, json] = [compared.value, { shadow: chosen }];
     const words = "It sees this tenant's images after they have been answered, and changes no answer.";
@@ -102,31 +115,32 @@ export function modelsPage(refresh) {
 
   async function loadComparison() {
     const query = new URLSearchParams({ version: chosen, tenant: compared.value });
-    return call("GET", `${modelPath(name)}/compare?${query}`).catch((error) => ({ error }));
+    return call("GET", `${modelPath(name)}/compare?${query}`, { isSlow: true }).catch((error) => ({ error }));
   }
 
   return {
     section: byId("models"),
 
-    open(next = "default") {
-      [name, chosen, live, byId("model-name").value] = [next, undefined, undefined, next];
+    open(next = "default", version, tenant) {
+      [name, chosen, live, wanted, byId("model-name").value] = [next, Number(version), undefined, tenant, next];
       for (const id of ["model-outcome", "model-upload-outcome"]) tell(byId(id), "");
     },
 
     async load() {
-      const [{ models }, model] = await Promise.all([call("GET", "models"), call("GET", modelPath(name))]);
-      if (live !== model.live || !model.versions.some((own) => own.version === chosen)) chosen = undefined;
+      const [{ models }, model, job] = await Promise.all([call("GET", "models"), call("GET", modelPath(name)), latestJob(name)]);
+      if ((live && live !== model.live) || !model.versions.some((own) => own.version === chosen)) chosen = undefined;
       live = model.live;
-      if (!chosen) return { models, model };
+      if (!chosen) return { models, model, job };
       const { tenants } = await call("GET", `tenants?${new URLSearchParams({ model: name, limit: 500 })}`);
-      const selected = compared.value;
       show(compared, tenants.map((tenant) => el("option", {}, tenant.name)));
-      if (tenants.some((tenant) => tenant.name === selected)) compared.value = selected;
+      if (tenants.some((tenant) => tenant.name === wanted)) compared.value = wanted;
       const tenant = tenants.find((own) => own.name === compared.value);
-      return { models, model, tenant, comparison: tenant ? await loadComparison() : { error: new Error("No tenant uses this model.") } };
+      return { models, model, job, tenant, comparison: tenant ? await loadComparison() : { error: new Error("No tenant uses this model.") } };
     },
 
-    render({ models, model, tenant, comparison }) {
+    render({ models, model, job, tenant, comparison }) {
+      byId("improving").hidden = isUnderWay(job);
+      show(byId("model-job"), jobView(job, refresh));
       const link = (own) => el("a", { href: `#/models/${own.name}`, "aria-current": own.name === name ? "page" : null, "data-key": own.name }, own.name);
       show(byId("model-links"), models.map(link));
       show(byId("model-title"), `Versions of ${name}`);
@@ -137,6 +151,7 @@ export function modelsPage(refresh) {
       byId("comparison").hidden = !comparison;
       if (!comparison) return;
       show(byId("comparison-title"), `Version ${chosen} beside the one that serves`);
+      byId("certify").hidden = tenant?.keep_images !== "review";
       byId("shadow").hidden = !tenant || tenant.shadow === chosen;
       show(byId("comparison-view"), comparison.error ? el("p", { class: "outcome bad" }, comparison.error.message) : comparisonView(comparison));
     },

@@ -1,9 +1,10 @@
 // Every tenant, one to a row.
 
-import { call, caller } from "./api.js";
+import { call, caller, tenantPath } from "./api.js";
+import { change, report } from "./changes.js";
 import { sparkline } from "./charts.js";
 import { byId, el, show } from "./dom.js";
-import { STANDINGS, count, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule, standing } from "./format.js";
+import { STANDINGS, count, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule, servedBy, standing } from "./format.js";
 
 function row(summary) {
   const { tenant, totals, drift, audit } = summary;
@@ -16,7 +17,7 @@ function row(summary) {
       "th",
       { scope: "row" },
       el("a", { href: `#/tenants/${tenant.name}`, "data-key": tenant.name }, tenant.name),
-      el("small", {}, `α ${tenant.alpha}, ${rule(tenant)}`),
+      el("small", {}, `${servedBy(tenant)}, α ${tenant.alpha}, ${rule(tenant)} (${STANDINGS[tenant.calibration]})`),
     ),
     el("td", {}, healthPill(summary), el("small", {}, summary.health === tenant.warning ? STANDINGS[tenant.calibration] : standing(tenant))),
     el("td", {}, sparkline(summary.rejection_ratios, expected)),
@@ -27,17 +28,31 @@ function row(summary) {
   );
 }
 
+async function create(name, model) {
+  // A PUT would replace the policy of one that exists.
+  const exists = await call("GET", tenantPath(name)).then(() => true, (error) => error.status !== 404 && Promise.reject(error));
+  if (exists) throw new Error(`There is a tenant named ${name} already.`);
+  return change("PUT", tenantPath(name), { json: { model }, question: `Create ${name}, on the model ${model}?`, verb: "Create", waits: false });
+}
+
+byId("create").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const creating = create(byId("create-name").value, byId("create-model").value.trim());
+  report(byId("create-outcome"), creating, (tenant) => (location.hash = `#/tenants/${tenant.name}`) && null);
+});
+
 export const overviewPage = {
   section: byId("overview"),
 
   load: (span) => call("GET", `stats?${new URLSearchParams({ span, name: byId("filter").value.trim() })}`),
 
-  render({ tenants, total, replicas }) {
-    const unwell = tenants.filter((summary) => summary.health !== "ok").length;
-    const alarms = unwell ? `${unwell === tenants.length && total > unwell ? "at least " : ""}${count(unwell)} with an alarm` : "none with an alarm";
-    const cut = total > tenants.length ? ` Showing ${tenants.length}, alarms first.` : "";
+  render({ tenants, total, in_trouble: unwell, replicas }) {
+    const alarms = unwell ? `${count(unwell)} in trouble` : "none in trouble";
+    const scope = byId("filter").value.trim() ? " among all tenants" : "";
+    byId("create").hidden = caller.role !== "admin";
+    const cut = total > tenants.length ? ` Showing ${tenants.length}, trouble first.` : "";
     const spread = replicas > 1 ? ` Answers are summed over ${replicas} replicas. Drift is the answering one's.` : "";
-    show(byId("overview-summary"), total ? `${plural(total, "tenant")}, ${alarms}.${cut}${spread}` : "No tenant has such a name.");
+    show(byId("overview-summary"), `${total ? plural(total, "tenant") : "No tenant has such a name"}, ${alarms}${scope}.${cut}${spread}`);
     byId("overview-empty").hidden = !total || tenants.some(({ totals }) => totals.accepted + totals.rejected);
     show(byId("overview-empty"), firstSteps(tenants[0]?.tenant.name, caller));
     show(byId("tenant-rows"), tenants.map(row));

@@ -1,31 +1,46 @@
 // The policy form. An edit is previewed, and changes nothing until it is applied.
 
-import { call, tenantPath } from "./api.js";
+import { call, ownModel, tenantPath } from "./api.js";
 import { WAITING, change } from "./changes.js";
-import { byId, el, tell } from "./dom.js";
+import { byId, el, show, tell } from "./dom.js";
 import { ownCoverage, percent, rule, standing } from "./format.js";
+import { FIELDS, offerChoices } from "./policy_fields.js";
 
 const PAUSE_MS = 120;
+const CONFLICT = "Not saved: someone else changed this policy while you were editing. The history has their change. Apply again to put yours on top of it.";
 
-/** Takes 0.05, 0,05 and 5%. */
-function parseShare(text) {
-  const number = text.trim().replace(",", ".").replace(/\s*%$/, "");
-  const share = Number((Number(number) / (text.includes("%") ? 100 : 1)).toPrecision(12));
-  if (!(share > 0 && share < 1)) throw new Error("max_risk must be between 0 and 1. Write 0.05 or 5%.");
-  return share;
-}
+const tabledAlphas = (model) =>
+  model.calibrated_mixes.filter((own) => own.semantic >= 0 && own.covariate >= 0 && Object.keys(own).length === 2).map((own) => own.semantic);
 
 export function policyPanel(refresh) {
-  const inputs = { alpha: byId("alpha"), max_risk: byId("max-risk"), on_drift: byId("on-drift"), on_broken: byId("on-broken") };
-  const readers = { alpha: Number, max_risk: parseShare, on_drift: String, on_broken: String };
   const edited = new Set();
-  let name, tenant, timer;
+  let name, tenant, timer, editedRevision, described, isSaving;
   let latest = 0;
 
-  const changes = () => Object.fromEntries([...edited].map((field) => [field, readers[field](inputs[field].value)]));
+  function changes() {
+    const fields = {};
+    for (const field of edited) field.addTo(fields);
+    return fields;
+  }
+
+  /** Fetches the choices that depend on its version, and marks the values of α that certify. */
+  async function describe(present) {
+    const model = await call("GET", `model?${new URLSearchParams(ownModel(present))}`);
+    if (present.name !== name) return;
+    offerChoices(model);
+    render(tenant);
+    const certified = [];
+    for (const alpha of [...new Set([...tabledAlphas(model), present.alpha])].sort()) {
+      const plan = await call("POST", `${tenantPath(present.name)}/preview`, { json: { alpha } }).catch(() => null);
+      if (plan?.calibration === "certified") certified.push(alpha);
+    }
+    if (present.name !== name) return;
+    show(byId("certified-alphas"), certified.map((value) => el("option", { value })));
+    show(byId("alpha-words"), certified.length ? `Certified at α ${certified.join(", ")}` : "No α is certified now");
+  }
 
   function showEdits() {
-    byId("alpha-value").textContent = Number(inputs.alpha.value).toFixed(2);
+    byId("alpha-value").textContent = Number(byId("alpha").value).toFixed(2);
     // Not `disabled`, which would drop the keyboard's focus.
     for (const id of ["apply", "undo"]) byId(id).setAttribute("aria-disabled", !edited.size);
   }
@@ -50,11 +65,13 @@ export function policyPanel(refresh) {
     // A slow poll may bring an older revision than the one that was just applied.
     if (present.name !== name || present.revision < tenant?.revision) return;
     tenant = present;
-    for (const [field, input] of Object.entries(inputs)) {
-      const value = String(tenant[field] ?? "");
-      if (!edited.has(field) && input.value !== value) input.value = value;
+    for (const field of FIELDS) if (!edited.has(field)) field.reset(tenant);
+    byId("max-risk").placeholder = tenant.max_risk === null ? rule(tenant) : "";
+    const state = JSON.stringify([name, tenant.revision, tenant.serving_version, tenant.mix, standing(tenant)]);
+    if (state !== described) {
+      described = state;
+      describe(tenant).catch(() => (described = undefined));
     }
-    inputs.max_risk.placeholder = tenant.max_risk === null ? rule(tenant) : "";
     showEdits();
     if (!edited.size) expect("Expected to accept", tenant);
   }
@@ -76,12 +93,14 @@ export function policyPanel(refresh) {
     }
   }
 
-  for (const [field, input] of Object.entries(inputs)) {
-    input.addEventListener("input", () => {
+  for (const field of FIELDS) {
+    field.input.addEventListener("input", () => {
       clearTimeout(timer);
       latest++;
-      if (input.value === String(tenant[field] ?? "")) edited.delete(field);
-      else edited.add(field);
+      // What the person saw as they began. A later refresh must not vouch for another's edit.
+      if (!edited.size) editedRevision = tenant.revision;
+      if (field.differsFrom(tenant)) edited.add(field);
+      else edited.delete(field);
       if (edited.size) timer = setTimeout(preview, PAUSE_MS);
       render(tenant);
     });
@@ -94,18 +113,24 @@ export function policyPanel(refresh) {
 
   byId("policy").addEventListener("submit", async (event) => {
     event.preventDefault();
-    if (!edited.size) return;
+    if (!edited.size || isSaving) return;
     clearTimeout(timer);
     const turn = ++latest;
+    isSaving = true;
     try {
-      const content = { json: changes(), revision: tenant.revision };
+      const content = { json: changes(), revision: editedRevision };
       tell(byId("preview"), "", WAITING);
-      const applied = await change("PATCH", tenantPath(name), { ...content, question: `Change ${name}'s policy?`, verb: "Apply", isPreviewed: true });
+      const applied = await change("PATCH", tenantPath(name), { ...content, question: `Change ${name}'s policy?`, verb: "Apply", isPreviewed: true, waits: tenant.calibration === "certified" });
       if (!applied) return turn === latest && preview();
       if (turn === latest) discardEdits();
+      editedRevision = applied.revision;
       render(applied);
     } catch (error) {
-      if (turn === latest) tell(byId("preview"), "bad", error.message);
+      const isConflict = error.status === 412;
+      if (isConflict) await refresh().then(() => (editedRevision = tenant.revision));
+      if (turn === latest) tell(byId("preview"), "bad", isConflict ? CONFLICT : error.message);
+    } finally {
+      isSaving = false;
     }
     refresh();
   });
@@ -113,7 +138,8 @@ export function policyPanel(refresh) {
   return {
     render,
     open(next) {
-      [name, tenant] = [next, undefined];
+      [name, tenant, described] = [next, undefined, undefined];
+      show(byId("alpha-words"));
       discardEdits();
     },
   };

@@ -1,26 +1,20 @@
 // One tenant's page.
 
+import { accessPanel } from "./access.js";
 import { adaptersPanel } from "./adapters.js";
 import { call, caller, ownModel, tenantPath } from "./api.js";
 import { latencyChart, rejectionChart, scoreChart } from "./charts.js";
 import { change, report } from "./changes.js";
 import { byId, el, meter, pill, show, tell } from "./dom.js";
-import { STANDINGS, count, duration, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule, servedBy, standing, warningPill, warningTone } from "./format.js";
+import { REASONS, STANDINGS, count, duration, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule, servedBy, standing, warningPill, warningTone } from "./format.js";
 import { historyRow } from "./history.js";
+import { loopPanel } from "./loop.js";
 import { pager } from "./pager.js";
 import { policyPanel } from "./policy.js";
 import { trialPanel } from "./trial.js";
 import { auditWords, driftWords, warningWords } from "./verdicts.js";
 
 const MOST_LABELS = 10;
-const REASONS = {
-  unknown: "Probably none of the classes",
-  uncertain: "Probably a mix-up",
-  label: "Label is not accepted",
-  drift: "Drift alarm was up",
-  broken: "Promise was broken",
-  uncalibrated: "Policy cannot be kept",
-};
 
 function figures(stats) {
   const { totals, drift, audit } = stats;
@@ -57,8 +51,25 @@ function labelsTable({ labels }) {
   return [countsTable(rows), rows.length > 0 && el("small", {}, `Accepted / rejected.${others}`)];
 }
 
+/** Why it accepts nothing or far too little, with the change that began it and the way back. */
+function problem({ problem: refusal, health, historyPage, adapterPage }, adapters) {
+  if (!refusal && health !== "rejecting") return null;
+  const harmed = ({ impact }) => impact?.before?.expected_coverage > 0 && !impact.after.expected_coverage;
+  const entry = historyPage.revisions.find((own) => own.action !== "table" && own.impact?.before);
+  const cause = entry && (harmed(entry) || entry.action === "swap") && entry;
+  const words = refusal ?? "It rejects far more than its calibration expects. Try one of its pictures below, or look at them in the review queue.";
+  if (!cause) return el("div", {}, words);
+  const swapped = cause.action === "swap" && adapterPage.adapters.find((own) => cause.cause.split(" ").includes(own.name));
+  return [
+    el("div", {}, el("p", {}, `This began with a change: ${cause.cause}`), el("small", {}, words)),
+    caller.role === "admin" && swapped && el("button", { type: "button", "data-key": swapped.name, onclick: () => adapters.rollBack(swapped) }, "Undo the swap…"),
+    caller.role === "admin" && cause.action === "promote" && el("a", { class: "button", href: `#/models/${cause.policy.model}` }, "Roll the model back…"),
+  ];
+}
+
 export function tenantPage(refresh) {
   const [policy, adapters, trial] = [policyPanel(refresh), adaptersPanel(refresh), trialPanel()];
+  const [loop, access] = [loopPanel(refresh), accessPanel(refresh)];
   const adapterPages = pager("adapter-pages", 20, ["Previous", "Next"], refresh);
   const historyPages = pager("history-pages", 10, ["Newer", "Older"], refresh);
   let name;
@@ -67,6 +78,11 @@ export function tenantPage(refresh) {
     const asking = { question: `Recalibrate ${name} from its labels?`, words: "This uses the labels up.", verb: "Recalibrate" };
     const describe = (reply) => `Set from ${plural(reply.labels_used, "label")}: expect ${percent(reply.expected_coverage)} accepted (${standing(reply)}).`;
     report(byId("recalibration"), change("POST", `${tenantPath(name)}/recalibrate`, asking), describe).then(refresh);
+  });
+
+  byId("drop-calibration").addEventListener("click", () => {
+    const asking = { question: `Put ${name} back on the model's tables?`, words: "Its own calibration is deleted.", verb: "Go back", waits: false };
+    report(byId("recalibration"), change("DELETE", `${tenantPath(name)}/calibration`, asking), () => "It is on the model's tables.").then(refresh);
   });
 
   byId("end-alarms").addEventListener("click", () => {
@@ -82,16 +98,18 @@ export function tenantPage(refresh) {
     open(tenant) {
       name = tenant;
       for (const id of ["recalibration", "ending"]) tell(byId(id), "");
-      for (const panel of [policy, adapters, trial, adapterPages, historyPages]) panel.open(tenant);
+      for (const panel of [policy, adapters, trial, loop, access, adapterPages, historyPages]) panel.open(tenant);
     },
 
     async load(span) {
-      const [stats, historyPage] = await Promise.all([
+      const [stats, historyPage, summary, keys] = await Promise.all([
         call("GET", `${tenantPath(name)}/stats?span=${span}`),
         call("GET", `${tenantPath(name)}/history?newest_first=true&${historyPages.query()}`),
+        loop.load(),
+        access.load(),
       ]);
       const adapterPage = await call("GET", `adapters?${adapterPages.query()}&${new URLSearchParams(ownModel(stats.tenant))}`);
-      return { ...stats, adapterPage, historyPage };
+      return { ...stats, adapterPage, historyPage, summary, keys };
     },
 
     render(stats) {
@@ -105,8 +123,9 @@ export function tenantPage(refresh) {
         tenant.calibrating && pill("warn", "Calibrating"),
         el("span", { class: "quiet" }, `${servedBy(tenant)}, α ${tenant.alpha}, ${rule(tenant)} (${STANDINGS[tenant.calibration]})`),
       );
-      byId("tenant-problem").hidden = !stats.problem;
-      show(byId("tenant-problem"), stats.problem);
+      const trouble = problem(stats, adapters);
+      byId("tenant-problem").hidden = !trouble;
+      show(byId("tenant-problem"), trouble);
       Object.assign(byId("tenant-warning"), { hidden: !tenant.warning, className: `notice warning ${warningTone(tenant.warning)}` });
       show(byId("warning-words"), tenant.warning && warningWords(stats));
       // Repeats are no stored evidence: the warning goes when other images come.
@@ -121,6 +140,9 @@ export function tenantPage(refresh) {
       rejectionChart(byId("rejection-chart"), stats);
       scoreChart(byId("score-chart"), stats);
       latencyChart(byId("latency-chart"), stats);
+      byId("drop-calibration").hidden = tenant.calibrated_on === "model";
+      loop.render(stats.summary);
+      access.render(stats.keys);
       policy.render(tenant);
       adapters.render(tenant, stats.adapterPage.adapters);
       adapterPages.render(stats.adapterPage);

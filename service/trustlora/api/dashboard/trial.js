@@ -2,9 +2,15 @@
 
 import { call, tenantPath } from "./api.js";
 import { byId, el, pill, show } from "./dom.js";
-import { percent, standing, warningPill } from "./format.js";
+import { REASONS, percent, standing, warningPill } from "./format.js";
 
 const decision = ({ reason }) => (reason ? pill("warn", `Rejected: ${reason}`) : pill("good", "Accepted"));
+
+function sentence({ reason, score, threshold }) {
+  if (threshold === null) return "Everything is rejected, since the policy cannot be kept.";
+  const against = `Its score of ${score.toFixed(2)} is ${score >= threshold ? "at or over" : "under"} the threshold of ${threshold.toFixed(2)}.`;
+  return reason ? `${against} ${REASONS[reason] ?? reason}.` : against;
+}
 
 function explanation(fileName, { image, result, by_alpha: outcomes }) {
   const row = (outcome) => {
@@ -22,6 +28,7 @@ function explanation(fileName, { image, result, by_alpha: outcomes }) {
       "div",
       {},
       el("p", { class: "row" }, el("span", { class: "lead" }, result.label), decision(result), warningPill(result.warning)),
+      el("p", {}, sentence(result)),
       el("p", { class: "quiet" }, `Standing: ${standing(result)}.`),
       el("table", {}, el("thead", {}, el("tr", {}, titles)), el("tbody", {}, outcomes.map(row))),
     ),
@@ -65,7 +72,7 @@ export function trialPanel() {
       explain(undefined);
     },
     render(tenant) {
-      const present = `${tenant.revision} ${tenant.mix} ${tenant.calibrating} ${standing(tenant)}`;
+      const present = `${tenant.revision} ${tenant.serving_version} ${tenant.mix} ${tenant.calibrating} ${standing(tenant)}`;
       if (file && present !== policy) explain(file);
       policy = present;
     },

@@ -1,13 +1,13 @@
 // The warning, drift and the audited error, in plain words.
 
 import { el, meter } from "./dom.js";
-import { budget, count, ownCoverage, percent, plural } from "./format.js";
+import { budget, count, moment, ownCoverage, percent, plural } from "./format.js";
 
 const lead = (tone, text) => el("p", { class: `lead ${tone}` }, text);
 const say = (text) => el("p", {}, text);
 
 /** Why to doubt a tenant's answers, and what a person can do about it. */
-export function warningWords({ tenant, drift }) {
+export function warningWords({ tenant, drift, broken_since: brokenSince }) {
   if (tenant.warning === "repeats") {
     return "Most of the latest images are one picture. It counts once, so drift and errors could go unseen. Check for a stuck camera or a retry loop.";
   }
@@ -16,10 +16,11 @@ export function warningWords({ tenant, drift }) {
     drift: ["The traffic is harder than calibration", "Fix the source, and the alarm clears by itself. If the change is lasting, label audited answers and recalibrate."],
   }[tenant.warning];
   const rejects = (tenant.warning === "broken" && tenant.on_broken === "reject") || (drift.alarm && tenant.on_drift === "reject");
-  return `${evidence}, so no answer is certified${rejects ? " and all are rejected" : ""}. ${cure} Editing the policy does not erase the evidence.`;
+  const since = tenant.warning === "broken" ? brokenSince : drift.since;
+  return `${evidence}${since ? ` since about ${moment(since)}` : ""}, so no answer is certified${rejects ? " and all are rejected" : ""}. ${cure} Editing the policy does not erase the evidence.`;
 }
 
-export function driftWords({ drift, scores }) {
+export function driftWords({ drift, scores, health }) {
   if (!scores.edges.length) {
     return [lead("plain", "Nothing to compare with"), say("The model has seen no images. Label audited answers, and recalibrate.")];
   }
@@ -32,7 +33,7 @@ export function driftWords({ drift, scores }) {
       say(`It takes ${count(drift.images_needed)} more. Repeats of one image do not count, and a restart starts anew.`),
     ];
   }
-  const tone = drift.alarm ? "bad" : "good";
+  const tone = drift.alarm ? "bad" : health === "ok" ? "good" : "plain";
   const evidence = `${percent(drift.low_scores / drift.images, 0)} of the last ${count(drift.images)} images have low scores, where 20% should.`;
   const mmd = drift.trust_mmd === null ? "" : ` TRUST MMD: ${drift.trust_mmd.toFixed(2)}.`;
   const scale = Math.max(2 * drift.low_score_limit, drift.low_scores);

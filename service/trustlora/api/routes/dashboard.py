@@ -15,7 +15,7 @@ _FOLDER = Path(__file__).parents[1] / "dashboard"
 _HEADERS = {
     # Plotly sets styles inline. No script can be inline, so markup that slipped in would not run.
     "Content-Security-Policy": (
-        "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; "
+        "default-src 'self'; img-src 'self' data: blob:; style-src 'self' 'unsafe-inline'; "
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",

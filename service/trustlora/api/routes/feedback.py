@@ -48,7 +48,10 @@ async def give_feedback(
     results = [Failure.of(o) if isinstance(o, TrustLoraError) else o for o in outcomes]
     refused = sum(isinstance(result, Failure) for result in results)
     return FeedbackReply(
-        recorded=len(results) - refused, refused=refused, results=results, audits={} if caller.role == "review" else audits
+        recorded=len(results) - refused,
+        refused=refused,
+        results=results,
+        audits={} if caller.role == "review" else audits,
     )
 
 
@@ -59,7 +62,9 @@ def list_feedback(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[
         str | None,
-        Query(pattern=r"^[0-9]{1,18}-[0-9a-f]{18}$", description="A `next`, or a label's `cursor`."),
+        Query(
+            pattern=r"^[0-9]{1,18}-[0-9a-f]{18}$", description="A `next`, or a label's `cursor`."
+        ),
     ] = None,
     x_tenant: Annotated[str | None, Header()] = None,
 ) -> LabelPage:

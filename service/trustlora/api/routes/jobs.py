@@ -24,7 +24,9 @@ _Tenants = Annotated[list[Annotated[str, Field(pattern=NAME_PATTERN)]], Field(mi
 class Improvement(BaseModel):
     """How to improve a model."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, json_schema_extra={"examples": [{"quick": True}]})
+    model_config = ConfigDict(
+        extra="forbid", strict=True, json_schema_extra={"examples": [{"quick": True}]}
+    )
 
     tenants: _Tenants | None = Field(None, description="Whose pictures train. Default: everyone's.")
     quick: bool | None = Field(
@@ -35,7 +37,9 @@ class Improvement(BaseModel):
 class Certification(BaseModel):
     """The version to test on kept pictures."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, json_schema_extra={"examples": [{"version": 2}]})
+    model_config = ConfigDict(
+        extra="forbid", strict=True, json_schema_extra={"examples": [{"version": 2}]}
+    )
 
     version: VersionNumber
     tenants: _Tenants | None = Field(None, description="Default: all that keep pictures.")

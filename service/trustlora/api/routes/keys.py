@@ -21,7 +21,9 @@ class KeyRequest(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    scope: Scope = Field("tenant", description="`predict` changes nothing, and `review` only labels the queue.")
+    scope: Scope = Field(
+        "tenant", description="`predict` changes nothing, and `review` only labels the queue."
+    )
     name: str | None = Field(
         None, min_length=1, max_length=80, pattern=PLAIN_TEXT, description="Whose it is."
     )
@@ -70,7 +72,9 @@ async def issue_key(
     asked = await read_model(request, KeyRequest)
     key, secret = await run_in_threadpool(service.keys.issue, name, asked.scope, asked.name)
     response.headers["Cache-Control"] = "no-store"
-    return IssuedKey(id=key.id, scope=key.scope, name=key.name, created_at=key.created_at, key=secret)
+    return IssuedKey(
+        id=key.id, scope=key.scope, name=key.name, created_at=key.created_at, key=secret
+    )
 
 
 @router.get("/tenants/{name}/keys")

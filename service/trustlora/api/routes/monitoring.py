@@ -36,10 +36,16 @@ def overview(
     query: Annotated[OverviewQuery, Query()], caller: TheCaller, service: TheService
 ) -> Overview:
     """A summary of each tenant, those with an alarm first."""
-    found, total, in_trouble = service.stats.overview(SPANS[query.span], query.name, query.limit, caller.tenant)
+    found, total, in_trouble = service.stats.overview(
+        SPANS[query.span], query.name, query.limit, caller.tenant
+    )
     tenants = list(map(TenantSummary.of, found))
     return Overview(
-        span=query.span, total=total, in_trouble=in_trouble, replicas=service.replication.count, tenants=tenants
+        span=query.span,
+        total=total,
+        in_trouble=in_trouble,
+        replicas=service.replication.count,
+        tenants=tenants,
     )
 
 

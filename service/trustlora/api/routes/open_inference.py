@@ -141,7 +141,12 @@ async def infer(name: _Tenant, request: Request, service: TheService) -> Respons
         alpha, trust = parameters.alpha, "trust" in wanted
         version = int(request.path_params.get("version", 0)) or None
         prediction = await service.pipeline.predict(
-            name, images, alpha=alpha, version=version, trust=trust, reference=caller_reference(scope)
+            name,
+            images,
+            alpha=alpha,
+            version=version,
+            trust=trust,
+            reference=caller_reference(scope),
         )
     opening = {"model_name": name, "model_version": str(prediction.version)}
     return reply(opening | ({} if asked.id is None else {"id": asked.id}), prediction, wanted)

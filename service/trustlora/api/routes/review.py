@@ -168,7 +168,8 @@ def get_picture(
     caller: TheCaller,
     service: TheService,
     size: Annotated[
-        int | None, Query(ge=16, le=4096, description="For a JPEG of at most so many pixels a side.")
+        int | None,
+        Query(ge=16, le=4096, description="For a JPEG of at most so many pixels a side."),
     ] = None,
 ) -> Response:
     """The file as it was sent."""

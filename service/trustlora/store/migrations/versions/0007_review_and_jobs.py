@@ -41,8 +41,12 @@ def upgrade() -> None:
         sa.Column("leased_until", sa.Double, nullable=False),
     )
     op.create_index("kept_pictures_by_age", "kept_pictures", ["tenant", "issued_at"])
-    op.create_index("kept_pictures_by_status", "kept_pictures", ["tenant", "status", "issued_at", "nonce"])
-    op.create_index("kept_pictures_by_audit", "kept_pictures", ["tenant", "audit", "status", "issued_at"])
+    op.create_index(
+        "kept_pictures_by_status", "kept_pictures", ["tenant", "status", "issued_at", "nonce"]
+    )
+    op.create_index(
+        "kept_pictures_by_audit", "kept_pictures", ["tenant", "audit", "status", "issued_at"]
+    )
     op.create_index("kept_pictures_by_image", "kept_pictures", ["tenant", "image"])
     op.create_table(
         "kept_files",

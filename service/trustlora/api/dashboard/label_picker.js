@@ -1,0 +1,77 @@
+// The choice of a class: a key for each of the first, a search for the rest, and a new one by name.
+
+import { byId, el, show } from "./dom.js";
+import { count } from "./format.js";
+
+// Less n, s, u and x, which do other things.
+const KEYS = "1234567890abcdefghijklmopqrtvwyz";
+const fold = (text) => text.normalize("NFKC").replace(/\s+/g, " ").trim().toLowerCase();
+
+/** `choose` gets a feedback item without its id. */
+export function labelPicker(choose) {
+  const search = byId("class-search");
+  let labels = [];
+  let added = [];
+
+  function pick(name) {
+    search.value = "";
+    search.blur();
+    const isKnown = name === null || labels.includes(name);
+    if (!isKnown && !added.includes(name)) added.push(name);
+    choose(isKnown ? { label: name } : { label: null, new_class: name });
+    draw();
+  }
+
+  const everything = () => [...labels, ...added];
+
+  function matches() {
+    const typed = fold(search.value);
+    const rank = (name) => (fold(name) === typed ? 0 : fold(name).startsWith(typed) ? 1 : 2);
+    return everything().filter((name) => fold(name).includes(typed)).sort((one, other) => (typed ? rank(one) - rank(other) : 0));
+  }
+
+  const isNewName = () => fold(search.value) !== "" && !everything().some((name) => fold(name) === fold(search.value));
+
+  function draw() {
+    const found = matches();
+    const keyOf = (place) => (fold(search.value) ? (place ? null : "↵") : KEYS[place]);
+    // A double click must not label the next picture too.
+    const button = (name, text, key) =>
+      el("button", { type: "button", "data-key": `class ${name}`, onclick: (event) => event.detail > 1 || pick(name) }, key && el("kbd", { "aria-hidden": true }, key), text);
+    show(
+      byId("classes"),
+      found.slice(0, KEYS.length).map((name, place) => button(name, name, keyOf(place))),
+      isNewName() && button(search.value.trim(), `New class “${search.value.trim()}”`, "⇧↵"),
+      found.length > KEYS.length && el("small", {}, `Search for the other ${count(found.length - KEYS.length)}.`),
+    );
+  }
+
+  search.addEventListener("input", draw);
+  search.addEventListener("keydown", (event) => {
+    if (event.key === "Escape") search.blur();
+    if (event.key !== "Enter" || event.isComposing || !fold(search.value)) return;
+    if (event.shiftKey && isNewName()) pick(search.value.trim());
+    else if (matches().length) pick(matches()[0]);
+  });
+
+  return {
+    pick,
+    /** Returns whether the key was one of its own. */
+    press(key) {
+      const name = matches()[KEYS.indexOf(key)];
+      if (key === "/" || key === "n") search.focus();
+      else if (key.length === 1 && name !== undefined) pick(name);
+      else return false;
+      return true;
+    },
+    open() {
+      [labels, added, search.value] = [[], [], ""];
+    },
+    /** Classes keep their places, so that a key never changes its meaning under a reviewer's hands. */
+    render(summary) {
+      labels = summary.labels;
+      added = [...new Set([...added, ...summary.new_classes])].filter((name) => !labels.includes(name));
+      draw();
+    },
+  };
+}
