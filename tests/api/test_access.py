@@ -12,7 +12,9 @@ OPEN = {"GET /healthz", "GET /readyz", "GET /v2/health/live", "GET /v2/health/re
 PREDICTING = re.compile(r"POST /v1/predict|GET /v1/(model|whoami)|\w+ /v2.*")
 ADMINS = re.compile(
     r"GET /metrics|DELETE /v1/tenants/{name}|.*/keys.*|PUT .*/limits|(?!GET)\w+ /v1/adapters.*"
+    r"|\w+ /v1/(models|jobs).*"
 )
+REVIEWING = re.compile(r"GET /v1/whoami|POST /v1/feedback|(GET|POST) .*/review(/.*)?")
 
 
 @pytest.fixture
@@ -65,8 +67,9 @@ def test_a_missing_wrong_or_revoked_key_reaches_only_the_probes(keyed):
         ("predict", PREDICTING.fullmatch),
         ("tenant", lambda route: not ADMINS.fullmatch(route)),
         ("metrics", "GET /metrics".__eq__),
+        ("review", REVIEWING.fullmatch),
     ],
-    ids=["predict", "tenant", "metrics"],
+    ids=["predict", "tenant", "metrics", "review"],
 )
 def test_a_key_reaches_what_its_scope_allows_and_no_more(keyed, scope, may_call):
     key = "scrape" if scope == "metrics" else keyed.issue("shop", scope)["key"]
@@ -77,7 +80,7 @@ def test_a_key_reaches_what_its_scope_allows_and_no_more(keyed, scope, may_call)
             assert_refused(response, 403, "key")
 
 
-@pytest.mark.parametrize("scope", ["tenant", "predict"])
+@pytest.mark.parametrize("scope", ["tenant", "predict", "review"])
 def test_another_tenants_key_reaches_nothing_of_this_one(keyed, scope):
     rival, before = bearer(keyed.issue("rival", scope)["key"]), keyed.get("/v1/tenants/shop").json()
     for route, response in walk(keyed, rival):

@@ -50,7 +50,7 @@ def test_moving_alpha_by_keyboard_is_previewed_then_followed_and_the_chart_rises
     image, _ = stream.picture(unknown=0)
     before = client.predict(image)
     assert before["alpha"] == 0.5
-    for _ in range(4):
+    for _ in range(5):
         page.keyboard.press("Tab")
     expect(page.get_by_role("button", name="Apply")).to_be_focused()
     page.keyboard.press("Enter")
@@ -82,6 +82,9 @@ def test_max_risk_is_previewed_or_refused_with_the_cause_and_an_edit_outlasts_a_
     client.patch("/v1/tenants/default", json={"alpha": 0.25})
     expect(page.get_by_role("slider")).to_have_value("0.25")
     field.press("Enter")
+    expect(preview).to_contain_text("someone else changed this policy")
+    assert client.get("/v1/tenants/default").json()["max_risk"] == 0.1
+    field.press("Enter")
     expect(field).to_have_value("0.2")
     assert client.get("/v1/tenants/default").json()["max_risk"] == 0.2
 
@@ -102,6 +105,9 @@ def test_a_broken_promise_is_said_plainly_and_recalibrated_with_a_click(client, 
     expect(page.locator("#recalibration")).to_contain_text("(certified)")
     expect(page.locator("#tenant-warning")).to_be_hidden()
     expect(page.locator("#audit")).to_contain_text("No verdict yet")
+    page.get_by_role("button", name="Back to the model's tables").click()
+    answer(page, "Go back", "promise broken")
+    expect(page.locator("#tenant-warning")).to_contain_text("since about")
 
 
 def test_adapters_are_negated_uploaded_and_rolled_back(client, visit, uploads):
@@ -148,6 +154,7 @@ def test_a_warning_shows_everywhere_until_a_person_ends_it(client, visit):
     image, _ = stream.picture(unknown=0)
     page.set_input_files("#trial-file", {"name": "a.png", "mimeType": "", "buffer": image})
     expect(trial).to_contain_text("estimated, with no bound; promise broken")
+    expect(trial).to_contain_text("the threshold of")
 
     page.get_by_label("On broken").select_option("reject")
     expect(page.locator("#preview")).to_contain_text("Would accept 0.0%")

@@ -27,7 +27,8 @@ def test_a_rate_limit_binds_one_tenant_and_says_when_to_come_back(model_folder, 
         assert_refused(refused := predict(client), 429, "0.01 images a second", "--rate-limit")
         assert refused.json()["error"]["code"] == "rate_limited"
         assert 100 < int(refused.headers["Retry-After"]) <= 200
-        assert_refused(client.post("/v1/tenants/default/explain", content=IMAGE), 429)
+        tried = [client.post("/v1/tenants/default/explain", content=IMAGE) for _ in range(2)]
+        assert [own.status_code for own in tried] == [200, 429], "trials have a limit of their own"
         assert_refused(client.post("/v2/models/default/infer"), 429)
         assert predict(client, tenant="shop").status_code == 200
         limits = "/v1/tenants/default/limits"

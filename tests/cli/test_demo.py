@@ -35,7 +35,7 @@ def test_it_runs_on_the_starter_with_shipped_photos_until_it_is_interrupted():
     ) as process:
         try:
             assert "/dashboard" in process.stdout.readline()
-            assert "is clean" in process.stdout.readline()
+            assert "which the model lacks" in process.stdout.readline()
             process.send_signal(signal.SIGINT)
             assert process.wait(120) == 0, process.stderr.read()
         finally:

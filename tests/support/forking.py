@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import runpy
 import sys
+import threading
 from contextlib import chdir
 from functools import cache
 from multiprocessing import forkserver
@@ -68,6 +69,33 @@ class ForkedCommand(_Forked):
         self.stdout.close()
 
 
+class ForkedWorker(_Forked):
+    """Takes the place of the `subprocess.Popen` that starts a job's training process."""
+
+    def __init__(self, command, **_):
+        (source, sink), (reading, writing) = os.pipe(), os.pipe()
+        self.stdin, self.stdout = os.fdopen(sink, "wb"), os.fdopen(reading, "rb")
+        self._asking = threading.Lock()
+        with os.fdopen(source) as given, os.fdopen(writing, "w") as out:
+            super().__init__(_worker, command[-1:], (out.fileno(), 2, given.fileno()))
+
+    def poll(self):
+        with self._asking:
+            return self._process.exitcode
+
+    def wait(self, timeout=None):
+        with self._asking:
+            return super().wait(timeout)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stdin.close()
+        self.stdout.close()
+        self.wait()
+
+
 def forked_front_end(command, pass_fds):
     """Takes the place of the `subprocess.Popen` that starts a front end."""
     return _Forked(_front_end, [command[command.index("-m") + 1]], (1, 2, *pass_fds))
@@ -95,4 +123,10 @@ def _command(arguments, _):
 
 def _front_end(arguments, descriptors):
     sys.argv[1:] = map(str, descriptors)
+    runpy.run_module(*arguments, run_name="__main__")
+
+
+def _worker(arguments, descriptors):
+    os.dup2(*descriptors, 0)
+    sys.stdin = os.fdopen(0)
     runpy.run_module(*arguments, run_name="__main__")

@@ -20,6 +20,13 @@ def unknown(random):
     return _picture(random.normal(stripes[:, None, None], 12, (SIZE, SIZE, 3)))
 
 
+def novel(random):
+    """A class that the tests' model has never seen: yellow, in squares."""
+    squares = (np.arange(SIZE)[:, None] // 4 + np.arange(SIZE) // 4) % 2 * 0.7 + 0.3
+    colour = random.normal((220, 220, 40), 20)
+    return _picture(random.normal(squares[..., None] * colour, 12))
+
+
 def tinted(picture, shift):
     return _picture(np.asarray(picture) + np.array(shift))
 

@@ -8,11 +8,12 @@ from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
-from tests.support.forking import forked_front_end
+from tests.support.forking import ForkedWorker, forked_front_end
 from trustlora.api.front_ends import pool
 from trustlora.calibration import background
 from trustlora.calibration.offline import OfflineRunner
 from trustlora.engine import autotune, numerical_check
+from trustlora.jobs import improve
 from trustlora.tenants import replication
 
 _costs = {}
@@ -21,7 +22,7 @@ _read_photo_once = cache(numerical_check.read_image)
 
 @contextlib.contextmanager
 def throughout():
-    """Larger batches, since a tiny network's time goes on the calls, and forked front ends."""
+    """Larger batches, since a tiny network's time goes on the calls, and forked processes."""
     start = OfflineRunner.__init__
 
     def started(runner, network, *more, **named):
@@ -36,6 +37,7 @@ def throughout():
         mock.patch.object(background, "_SLICE", 64),
         mock.patch.object(numerical_check, "read_image", _read_photo_once),
         mock.patch.object(pool, "subprocess", SimpleNamespace(Popen=forked_front_end)),
+        mock.patch.object(improve, "subprocess", SimpleNamespace(Popen=ForkedWorker, PIPE=None)),
     ):
         yield
 
