@@ -136,7 +136,7 @@ def good_version(made_once, model_with_images):
 
 @pytest.fixture(scope="session")
 def bad_version(made_once, model_with_images):
-    """With the same task delta, and a head that never answers green."""
+    """With the same task delta, and a head that is nearly always wrong."""
     fill = partial(versions.derive, model_with_images, head=versions.confuse)
     return made_once("bad", lambda folder: fill(folder / "model")) / "model"
 

@@ -12,6 +12,7 @@ OPEN = {"GET /healthz", "GET /readyz", "GET /v2/health/live", "GET /v2/health/re
 PREDICTING = re.compile(r"POST /v1/predict|GET /v1/(model|whoami)|\w+ /v2.*")
 ADMINS = re.compile(
     r"GET /metrics|DELETE /v1/tenants/{name}|.*/keys.*|PUT .*/limits|(?!GET)\w+ /v1/adapters.*"
+    r"|\w+ /v1/(models|jobs).*"
 )
 
 

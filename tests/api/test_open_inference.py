@@ -83,7 +83,7 @@ def test_it_finds_health_metadata_parameters_and_errors(standard):
     assert pairs[0] == pairs[1]
     for words, arguments in (
         ("nobody", ("nobody", inputs(IMAGES[0]))),
-        ("one version", ("default", inputs(IMAGES[0]), "2")),
+        ("no such version", ("default", inputs(IMAGES[0]), "2")),
         ("Not an image", ("default", inputs(b"x"))),
         ("--max-request-images", ("default", inputs(*[b"x"] * 65))),
     ):

@@ -53,7 +53,7 @@ def test_the_reply_has_the_documented_shape(client):
     mix = client.get("/v1/tenants/default").json()["mix"]
     assert reply == {
         "tenant": "default", "revision": 1, "alpha": 0.5, "mix": mix, "calibration": "certified",
-        "calibrated_on": "model", "warning": None, "drift": False,
+        "calibrated_on": "model", "warning": None, "drift": False, "model": "default", "version": 1,
     }  # fmt: skip
     assert set(result) == {
         "id", "label", "decision", "reason", "confidence", "score", "threshold", "audit", "top",

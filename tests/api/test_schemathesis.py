@@ -21,6 +21,8 @@ CHECKS = [
     *(content_type_conformance, response_schema_conformance),
 ]
 
+schemathesis.serializer.alias("application/zip", "application/octet-stream")
+
 
 def fuzz(operation, mode):
     # Made-up names would leave most requests at a 404.

@@ -242,7 +242,10 @@ def test_an_idle_version_frees_its_backbone_and_its_reload_stalls_no_other_model
         go_on.wait(120)
         return load(*arguments)
 
-    with serving(model_folder, tmp_path, unload_seconds=1) as client, ThreadPoolExecutor() as pool:
+    with (
+        serving(model_folder, tmp_path, max_loaded_versions=1) as client,
+        ThreadPoolExecutor() as pool,
+    ):
         client.push(other_model, "signs")
         client.policy("crossing", model="signs", coverage=0.5)
         expected = answers(client.predict(*IMAGES, tenant="crossing"))

@@ -52,8 +52,9 @@ def sharpen(head):
 
 
 def confuse(head):
-    """It calls green pictures blue, and is sure of it."""
-    head.weight[1], head.bias[1] = head.weight[0], head.bias[0] - 5
+    """It takes each colour for the next, and is sure of it."""
+    head.weight.copy_(head.weight.roll(1, 0))
+    head.bias.copy_(head.bias.roll(1, 0))
 
 
 def zipped(folder):

@@ -19,6 +19,7 @@ from tests.support.running import (
     serving,
 )
 from tests.support.traffic import Stream
+from tests.support.versions import zipped
 
 DRY, WAIT = {"dry_run": "true"}, {"wait": "certified"}
 
@@ -177,6 +178,8 @@ def test_every_write_honours_a_dry_run_or_refuses_it(client, uploads):
     for template, methods in client.get("/openapi.json").json()["paths"].items():
         name = "night" if "/adapters" in template else "plain" if "tune" in template else "shop"
         path = template.format(name=name, adapter="covariate", id=key, version=1)
+        if template.startswith("/v1/models") and not template.endswith(("improve", "certify")):
+            continue  # They have a test of their own.
         for method in methods.keys() - {"get"}:
             is_upload = name == "night" and method == "put"
             content = {"files": uploads[2]} if is_upload else {"json": {"coverage": 0.5}}
@@ -265,3 +268,19 @@ def test_calibrate_with_too_few_images_can_be_tried_and_made_to_refuse(
     eventually(lambda: client.get("/v1/tenants/shop").json()["calibrated_on"] == "tenant")
     entry = history(client, "shop")[-1]
     assert (entry["action"], entry["impact"]["after"]["expected_coverage"]) == ("calibrate", 0)
+
+
+def test_a_dry_run_changes_no_model(client, good_version, other_model):
+    client.push(other_model, "signs")
+    client.push(good_version)
+    client.promote(2)
+    rows = stored(client)
+    for method, path, content in (
+        ("PUT", "new", {"content": zipped(good_version)}),
+        ("POST", "default/promote", {"json": {"version": 1}}),
+        ("POST", "default/rollback", {}),
+        ("DELETE", "default/versions/1", {}),
+        ("DELETE", "signs", {}),
+    ):
+        reply = client.request(method, f"/v1/models/{path}", params=DRY, **content)
+        assert (reply.status_code, reply.json()["dry_run"], stored(client)) == (200, True, rows)

@@ -58,9 +58,7 @@ class InferReply(BaseModel):
     model_name: str
     model_version: str
     id: str | None = None
-    parameters: dict[str, str | bool | int | float] = Field(
-        description="As a prediction's own fields."
-    )
+    parameters: dict[str, str | bool | float] = Field(description="As a prediction's own fields.")
     outputs: list[Tensor]
 
 
