@@ -108,9 +108,19 @@ def measure(name: str, kind: str, data: Path, work: Path) -> list[dict[str, obje
     if not (work / "model/model.json").exists():
         for number, folder in enumerate(task.folders):
             link(work / "styles" / str(number), [p for p in fitted if data / folder in p.parents])
-        lines = (f"{path.relative_to(work)},{path.parent.name}" for path in find_images(work / "styles"))
+        lines = (
+            f"{path.relative_to(work)},{path.parent.name}" for path in find_images(work / "styles")
+        )
         (work / "fitted.csv").write_text("\n".join(["path,label", *lines]))
-        run("fit", work / "fitted.csv", "--out", work / "model", "--max-risk", MAX_RISK, *FEWER_TABLES)
+        run(
+            "fit",
+            work / "fitted.csv",
+            "--out",
+            work / "model",
+            "--max-risk",
+            MAX_RISK,
+            *FEWER_TABLES,
+        )
     with serving(work / "model") as plain, Client(str(plain.base_url), timeout=600) as client:
         client.update_policy(audit_rate=audit_rate)
         # By another tenant, so that these images are no part of this one's traffic.

@@ -161,7 +161,9 @@ def test_no_key_reaches_another_tenants_pictures(model_folder, tmp_path):
             assert own.status_code == (403 if scope == "predict" else 200)
         issued = client.post("/v1/tenants/shop/keys", json={"scope": "review", "name": "Desk 1"})
         items = [{"id": id, "label": "red"} for id in (ours, theirs)]
-        given = client.post("/v1/feedback", json={"items": items}, headers=bearer(issued.json()["key"]))
+        given = client.post(
+            "/v1/feedback", json={"items": items}, headers=bearer(issued.json()["key"])
+        )
         assert (given.json()["recorded"], given.json()["audits"]) == (1, {})
         (label,) = client.get("/v1/feedback", headers={"X-Tenant": "shop"}).json()["items"]
         assert label["key"] == issued.json()["id"]

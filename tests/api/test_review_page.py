@@ -173,7 +173,9 @@ def test_trouble_comes_first_is_counted_under_a_filter_and_names_its_cause(
         page = visit(client)
         expect(page.locator("#tenant-rows tr").first).to_contain_text("Rejecting too much")
         page.locator("#filter").fill("def")
-        expect(page.locator("#overview-summary")).to_contain_text("1 tenant, 1 in trouble among all")
+        expect(page.locator("#overview-summary")).to_contain_text(
+            "1 tenant, 1 in trouble among all"
+        )
         client.upload("semantic", backbones.adapter_files(poor))
         client.settled()
         page.get_by_role("link", name="default").click()

@@ -36,7 +36,9 @@ def trained_on(client, version):
     return set(client.service.registry.runtime("default", version).fingerprints.trained.tolist())
 
 
-def test_a_new_class_is_learned_certified_compared_and_promoted(model_with_images, uploads, tmp_path):
+def test_a_new_class_is_learned_certified_compared_and_promoted(
+    model_with_images, uploads, tmp_path
+):
     with serving(model_with_images, tmp_path) as client:
         client.upload("night", uploads[0])
         dark = Shop(client, "dark", seed=12, weights={"night": 0.3}, max_risk=0.2)
@@ -51,7 +53,11 @@ def test_a_new_class_is_learned_certified_compared_and_promoted(model_with_image
             ("dark", True),
             ("default", True),
         ]
-        assert shop.get("/summary")["advice"] | {"text": ""} == {"action": "promote", "text": "", "version": 2}
+        assert shop.get("/summary")["advice"] | {"text": ""} == {
+            "action": "promote",
+            "text": "",
+            "version": 2,
+        }
         assert not certifying_images(client) & trained_on(client, 2)
         compared = client.get("/v1/models/default/compare?version=2").json()
         assert compared["labelled"] == job["certificates"][1]["pictures"]
@@ -61,11 +67,17 @@ def test_a_new_class_is_learned_certified_compared_and_promoted(model_with_image
 
         assert client.promote(2)["hurt"] == []
         after = shop.send(600)
-        assert [shop.reply[k] for k in ("calibration", "calibrated_on")] == ["certified", "feedback"]
+        assert [shop.reply[k] for k in ("calibration", "calibrated_on")] == [
+            "certified",
+            "feedback",
+        ]
         assert dark.claim() == ("certified", None)
         assert accepted_error(after) < 0.2
         assert np.mean([own["label"] == NEW for own in after if own["truth"] == NEW]) > 0.9
-        old = [[r["label"] == r["truth"] for r in own if r["truth"] in pictures.COLOURS] for own in (before, after)]
+        old = [
+            [r["label"] == r["truth"] for r in own if r["truth"] in pictures.COLOURS]
+            for own in (before, after)
+        ]
         assert np.mean(old[1]) > np.mean(old[0]) - 0.06
         versions = shop.get("/summary")["versions"]
         assert [own["accepted"] + own["rejected"] for own in versions] == [900, 600]
@@ -98,7 +110,11 @@ def test_skipped_erased_and_corrected_pictures_never_flatter_a_certificate(clien
     shop.label_queue()
     shop.send(100)  # A backlog, which costs nothing.
     first = test()
-    assert (first["certified"], first["missing"], first["failure_chance"]) == (True, 0, pytest.approx(0.035))
+    assert (first["certified"], first["missing"], first["failure_chance"]) == (
+        True,
+        0,
+        pytest.approx(0.035),
+    )
     assert test() == first, "the same question is no new test"
 
     def would_be():
@@ -142,7 +158,9 @@ def test_no_picture_trains_and_certifies_through_export_fit_and_push(client, tra
     assert shop.claim() == ("certified", None)
 
 
-def test_a_full_improve_trains_the_network_and_the_async_client_follows_it(model_with_images, tmp_path):
+def test_a_full_improve_trains_the_network_and_the_async_client_follows_it(
+    model_with_images, tmp_path
+):
     async def loop(shop):
         async with AsyncClient(str(client.base_url)) as own:
             groups, queue = await own.review_groups(), [one async for one in own.review_queue()]
@@ -172,7 +190,10 @@ def test_a_model_with_no_images_improves_quickly_and_says_why_not_fully(model_fo
         done = run_cli("improve", "--url", client.base_url)
         assert ("default: Certified" in done.out, "promote default 2" in done.out) == (True, True)
         client.promote(2)
-        assert {own["label"] for own in shop.send(100) if not own["reason"]} == {NEW, *pictures.COLOURS}
+        assert {own["label"] for own in shop.send(100) if not own["reason"]} == {
+            NEW,
+            *pictures.COLOURS,
+        }
 
 
 def test_a_vision_language_model_from_names_alone_learns_too(siglip, tmp_path):
@@ -188,7 +209,10 @@ def test_a_job_is_cancelled_refused_or_fails_with_its_cause(client):
     shop = Shop(client, audit_rate=1)
     shop.send(3)
     shop.label_queue()
-    for body, status, words in (({"tenants": ["nobody"]}, 404, "nobody"), ({"quik": 1}, 422, "quik")):
+    for body, status, words in (
+        ({"tenants": ["nobody"]}, 404, "nobody"),
+        ({"quik": 1}, 422, "quik"),
+    ):
         assert_refused(client.post("/v1/models/default/improve", json=body), status, words)
     assert "may train, and it takes 6" in ended(client, start_job(client))["error"]
     shop.send(200)
@@ -237,6 +261,10 @@ def test_one_replica_runs_a_job_and_another_takes_it_up_if_that_hangs(
         monkeypatch.setattr(runner, "_SILENT_SECONDS", 0)
         job = ended(two, path)
         go_on.set()
-        assert (job["version"], job["certificates"][0]["certified"], len(set(callers))) == (2, True, 2)
+        assert (job["version"], job["certificates"][0]["certified"], len(set(callers))) == (
+            2,
+            True,
+            2,
+        )
         two.promote(2)
         assert one.get("/v1/tenants/default").json()["calibrated_on"] == "feedback"

@@ -95,7 +95,7 @@ def test_replicas_share_one_queue(model_folder, postgres, tmp_path):
         serving(model_folder, tmp_path, database_url=url, max_kept_images=50) as one,
         serving(model_folder, tmp_path, database_url=url) as two,
     ):
-        shop = Shop(one, coverage=0.3)
+        shop = Shop(one, threshold=1, audit_rate=0.3)
         shop.send(90)
         queue = f"{shop.path}/review"
         eventually(lambda: two.get(f"{queue}/summary").json()["open"] == 50)

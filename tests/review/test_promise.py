@@ -71,8 +71,9 @@ def run_exceeds(random, table):
     is_rejected = luck + tables.SEPARATION * (difficulty > 0.4) < 1.5
     is_kept = audited | is_rejected[picture]
     picture, audited = picture[is_kept], audited[is_kept]
-    fate = np.where(difficulty < 0.3, 0.3, 0.01) > random.random((3, count))
-    skipped, erased, passed_over = fate & (random.random((3, count)) < 0.4)
+    # People give up on the pictures that every version gets wrong, far more than on others.
+    chances = np.outer([0.4, 0.03, 0.1], np.where(difficulty < min(ERROR_RATES), 1, 0.02))
+    skipped, erased, passed_over = random.random((3, count)) < chances
     roles, outcomes = np.full(len(picture), "", "U7"), []
     for number, error_rate in enumerate(ERROR_RATES):
         so_far = picture < 500 * (number + 1)
@@ -96,6 +97,8 @@ def test_in_500_runs_of_three_rounds_the_certified_risk_is_rarely_exceeded():
     random = np.random.default_rng(0)
     table = tables.simulate(random, 300, 100)
     runs = [run_exceeds(random, table) for _ in range(500)]
-    print(f"Certified: {np.mean([*map(bool, runs)]):.1%}. Exceeded: {np.mean([*map(any, runs)]):.1%}.")
+    print(
+        f"Certified: {np.mean([*map(bool, runs)]):.1%}. Exceeded: {np.mean([*map(any, runs)]):.1%}."
+    )
     assert np.mean([bool(run) for run in runs]) > 0.3
     assert np.mean([any(run) for run in runs]) <= 0.05

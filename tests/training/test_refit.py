@@ -26,7 +26,9 @@ def test_a_class_with_no_images_outlasts_the_addition_of_another():
     random = np.random.default_rng(2)
     features, labels = clusters(random, [0, 1, 2], 100)
     start = _fit(Linear(np.zeros((3, 12)), np.zeros(3)), features, labels, 0.1).with_classes(4)
-    means = np.stack([unit(features[labels == own]).mean(axis=0) for own in range(3)] + [np.zeros(12)])
+    means = np.stack(
+        [unit(features[labels == own]).mean(axis=0) for own in range(3)] + [np.zeros(12)]
+    )
     seen, their_labels = clusters(random, [0, 3], 40)
     made, made_labels = stand_ins(start, means, seen, their_labels, 0)
     assert set(made_labels) == {1, 2}

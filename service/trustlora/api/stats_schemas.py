@@ -1,18 +1,17 @@
 """The shapes of monitoring's replies."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field
-from sqlalchemy import Row
 
-from trustlora.store.database import AnyRow
 from trustlora.api.schemas import EditedTenant, Failure, TenantReply
 from trustlora.feedback.audit import Audit
 from trustlora.feedback.labels import Recorded
 from trustlora.monitoring.activity import SPANS, SpanName
 from trustlora.monitoring.drift_monitor import Drift, ScoreHistogram
 from trustlora.stats.reader import Details, Health, LabelCount, Moment, PolicyChange, Rates, Summary
+from trustlora.store.database import AnyRow
 
 
 class _Condition(BaseModel):

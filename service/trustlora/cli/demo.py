@@ -52,7 +52,9 @@ def demo(
         # Whatever the environment says, the demo must not touch a real service's database.
         own = {"state_dir": state, "database_url": None, "host": "127.0.0.1", "admin_key": None}
         plain = {"metrics_key": None, "rate_limit": None, "drain_seconds": 0}
-        chosen = {"port": _usual_port() if port is None else port, "device": device} | ({"model": model} if model else {})
+        chosen = {"port": _usual_port() if port is None else port, "device": device} | (
+            {"model": model} if model else {}
+        )
         settings = build(Settings, {**own, **plain, **chosen})
         pictures = _pictures(settings.model, data, unknown, unknown_class or [])
         say(f"Loading {settings.model} ...")

@@ -36,14 +36,16 @@ class Loop:
         with Client(self._address, tenant=TENANT) as client:
             client.push(starter, MODEL)
             client.create_tenant(model=MODEL, **_POLICY)
-            self._say(f"{TENANT} gets pictures of a cat, and of {NEW_CLASS}, which the model lacks.")
+            self._say(
+                f"{TENANT} gets pictures of a cat, and of {NEW_CLASS}, which the model lacks."
+            )
             self._send(client, _BEFORE)
             if groups := client.review_groups():
                 ids = groups[0].ids
                 share = np.mean([self._truths[id] == NEW_CLASS for id in ids])
                 self._say(
                     f"The least familiar of {len(groups)} groups has {len(ids)} rejected pictures, "
-                    f"and {share:.0%} are {NEW_CLASS}. See {self._address}/dashboard#/review/{TENANT}"
+                    f"and {share:.0%} are {NEW_CLASS}: {self._address}/dashboard#/review/{TENANT}"
                 )
                 self._wait(10)
             labels = {own.id: self._truths[own.id] for own in client.review_queue()}

@@ -261,7 +261,9 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
         trust: bool = False,
         reference: str | None = None,
     ) -> Prediction:
-        content = await asyncio.to_thread(messages.prediction, images, alpha, top_k, trust, reference)
+        content = await asyncio.to_thread(
+            messages.prediction, images, alpha, top_k, trust, reference
+        )
         return Prediction(**await self._call("POST", "v1/predict", **content))
 
     async def feedback(

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    Row,
     bindparam,
     delete,
     func,
@@ -21,11 +20,10 @@ from sqlalchemy import (
     update,
 )
 
-from trustlora.store.database import AnyRow
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.feedback.audit import MOST_LABELS
 from trustlora.store.changes import announce
-from trustlora.store.database import Database, upsert
+from trustlora.store.database import AnyRow, Database, upsert
 from trustlora.store.tables import feedback, kept_pictures
 from trustlora.store.tables import shadow_answers as shadow
 from trustlora.tenants.plan import TABLES, Plan

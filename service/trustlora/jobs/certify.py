@@ -3,12 +3,10 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from sqlalchemy import Row
 
-from trustlora.store.database import AnyRow
 from trustlora.calibration.background import Calibrator
 from trustlora.datasets.duplicates import fingerprint
 from trustlora.datasets.entries import fold
@@ -26,6 +24,7 @@ from trustlora.inference.decoder import DecoderPool
 from trustlora.inference.rescoring import on_version, rescore
 from trustlora.review.certifying import CertifyingStore, as_labels
 from trustlora.review.store import PictureStore
+from trustlora.store.database import AnyRow
 from trustlora.tenants.manager import TenantManager
 from trustlora.tenants.plan import Plan, short_digest
 from trustlora.tenants.tenant import Tenant

@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from sqlalchemy import Row, func, select
+from sqlalchemy import func, select
 
-from trustlora.store.database import AnyRow
 from trustlora.decision.arrays import Flags, Floats, Integers
 from trustlora.decision.audited import AuditedLabels, failure_chance
-from trustlora.store.database import Database, upsert
+from trustlora.store.database import AnyRow, Database, upsert
 from trustlora.store.tables import certificate_tests as tests
 from trustlora.store.tables import kept_pictures as kept
 

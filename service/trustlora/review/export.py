@@ -4,17 +4,17 @@ import json
 import zipfile
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import IO, Any
+from typing import IO
 
-from sqlalchemy import Row, select
+from sqlalchemy import select
 
-from trustlora.store.database import AnyRow
 from trustlora.csv_cells import csv_line
 from trustlora.datasets.exported import CLASS_NAMES_FILE, folder_names
 from trustlora.errors import Conflict
 from trustlora.feedback.prediction_ids import PredictionIdSigner
 from trustlora.images.decode import file_type
 from trustlora.review.store import PictureStore
+from trustlora.store.database import AnyRow
 from trustlora.store.tables import kept_pictures as kept
 
 _COLUMNS = "path", "label", "split", "answer", "decision", "audit", "created_at", "reference", "id"

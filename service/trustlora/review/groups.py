@@ -3,15 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.cluster.vq import kmeans, vq
-from sqlalchemy import Row, false, select
+from sqlalchemy import false, select
 
-from trustlora.store.database import AnyRow
 from trustlora.review.store import WITH_FILE
-from trustlora.store.database import Database
+from trustlora.store.database import AnyRow, Database
 from trustlora.store.tables import kept_files as files
 from trustlora.store.tables import kept_pictures as kept
 

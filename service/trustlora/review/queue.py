@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from sqlalchemy import Row, or_, select, tuple_, update
+from sqlalchemy import or_, select, tuple_, update
 
-from trustlora.store.database import AnyRow
 from trustlora.errors import Forbidden, InvalidId, NotFound, Unavailable
 from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
 from trustlora.review.keeper import PictureKeeper
 from trustlora.review.store import PictureStore, Status
+from trustlora.store.database import AnyRow
 from trustlora.store.tables import kept_pictures as kept
 
 LEASE_SECONDS = 300
@@ -68,7 +68,9 @@ class ReviewQueue:
         with self.store.database.reading() as connection:
             rows = connection.execute(query.limit(limit + 1)).all()
         last = rows[limit - 1] if len(rows) > limit else None
-        return list(map(self._item, rows[:limit])), f"{last.issued_at!r}-{last.nonce}" if last else None
+        return list(
+            map(self._item, rows[:limit])
+        ), f"{last.issued_at!r}-{last.nonce}" if last else None
 
     def claim(self, tenant: str, reviewer: str, count: int) -> list[ReviewItem]:
         """Leases the oldest open pictures that nobody else holds. One's own come first again."""

@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    Row,
     bindparam,
     case,
     delete,
@@ -18,10 +17,9 @@ from sqlalchemy import (
     update,
 )
 
-from trustlora.store.database import AnyRow
 from trustlora.feedback.label_store import label_kept_pictures
 from trustlora.settings import Settings
-from trustlora.store.database import Database, upsert
+from trustlora.store.database import AnyRow, Database, upsert
 from trustlora.store.tables import feedback, kept_totals, training_thumbnails
 from trustlora.store.tables import kept_files as files
 from trustlora.store.tables import kept_pictures as kept
@@ -160,9 +158,7 @@ def _without_repeats(
     return new
 
 
-def _oldest(
-    connection: Connection, tenant: str, *chosen: ColumnElement[bool]
-) -> Sequence[AnyRow]:
+def _oldest(connection: Connection, tenant: str, *chosen: ColumnElement[bool]) -> Sequence[AnyRow]:
     query = select(kept.c.nonce, kept.c.size, kept.c.status, kept.c.issued_at)
     own = query.filter_by(tenant=tenant).where(*chosen)
     return connection.execute(own.order_by(kept.c.issued_at).limit(_ROWS_AT_ONCE)).all()
