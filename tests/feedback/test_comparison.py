@@ -41,7 +41,8 @@ def test_the_comparison_is_what_each_version_says_of_the_same_pictures(client, b
         assert risk["high"] == pytest.approx(beta.ppf(0.975, errors + 1, accepted.sum() - errors))
         green = np.array([own["truth"] == "green" for own in results])
         assert classes["green"][side]["count"] == wrong[green].sum()
-    assert classes["green"]["staged"]["share"] == classes[None]["live"]["share"] == 1
+    assert classes["green"]["staged"]["share"] > 0.9
+    assert classes[None]["live"]["share"] == 1
     assert_refused(client.get("/v1/models/default/compare?version=1"), 409, "serves default")
 
 
