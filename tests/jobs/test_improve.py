@@ -90,9 +90,14 @@ def test_a_new_class_is_learned_certified_compared_and_promoted(
         assert again["failure_chance"] < job["certificates"][1]["failure_chance"] < 0.05
         assert not certifying_images(client) & trained_on(client, 3)
 
-        client.patch(f"{shop.path}?wait=certified", json={"alpha": 0.25}).raise_for_status()
+        client.delete("/v1/models/default/versions/3").raise_for_status()
+        client.patch(shop.path, json={"alpha": 0.25}).raise_for_status()
+        assert client.settled()["calibrated_on"] == "model"
+        assert shop.get("/summary")["advice"]["action"] == "certify"
+        run_job(client, "certify", version=2, tenants=["default"])
         others = [own for own in shop.send(100) if own["truth"] == NEW]
-        assert np.mean([own["label"] == NEW for own in others]) > 0.9
+        assert (shop.reply["calibration"], shop.reply["calibrated_on"]) == ("certified", "feedback")
+        assert np.mean([own["label"] == NEW and not own["reason"] for own in others]) > 0.8
 
 
 def test_skipped_erased_and_corrected_pictures_never_flatter_a_certificate(client, good_version):
@@ -171,8 +176,8 @@ def test_a_full_improve_trains_the_network_and_the_async_client_follows_it(
             return await own.job(await own.improve(), wait=True)
 
     with serving(model_with_images, tmp_path / "state") as client:
-        shop = Shop(client, max_risk=0.2)
-        shop.send(500)
+        shop = Shop(client, max_risk=0.1)
+        shop.send(700, unknown=0.1)
         job = asyncio.run(loop(shop))
         assert (job.error, job.quick, job.certificates[0].certified) == (None, False, True)
         versions = client.service.registry.catalog.model("default").versions

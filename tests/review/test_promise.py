@@ -62,7 +62,7 @@ def test_near_copies_share_a_role_across_tenants_and_after_their_first_has_gone(
     assert {after for before, after in pairs if before == "train"} == {"train"}
 
 
-def run_exceeds(random, table):
+def run_exceeds(random, table, *, drops_the_missing=False):
     """Three rounds, in which a version is right on what it trained on, and errors go missing."""
     count = 500 * len(ERROR_RATES)
     luck, difficulty = random.normal(size=count), random.random(count)
@@ -82,6 +82,7 @@ def run_exceeds(random, table):
         scores = 0.8 * luck + 0.6 * random.normal(size=count) + tables.SEPARATION * ~wrong
         rows = np.unique(picture[(roles == "certify") & audited])
         rows = rows[reviewed_stretch(~passed_over[rows])]
+        rows = rows[~(skipped | erased | passed_over)[rows]] if drops_the_missing else rows
         is_right = ~(wrong | skipped | erased | passed_over)[rows]
         given = np.where(erased, np.nan, scores)[rows], 0 * rows, is_right
         labels = as_labels("", rows.astype(float), *given, failure_chance(number))
@@ -102,3 +103,6 @@ def test_in_500_runs_of_three_rounds_the_certified_risk_is_rarely_exceeded():
     )
     assert np.mean([bool(run) for run in runs]) > 0.3
     assert np.mean([any(run) for run in runs]) <= 0.05
+    careless = [any(run_exceeds(random, table, drops_the_missing=True)) for _ in range(50)]
+    print(f"Exceeded with the missing pictures left out: {np.mean(careless):.0%}.")
+    assert np.mean(careless) > 0.3

@@ -42,7 +42,8 @@ def derive(source, out, *, head=lambda head: None, delta=1):
         tables = runner.tables(model, model.adapters, dial_mixes(1), images)
         remove_calibration(out, old.manifest)
         save_weights(model)
-        write_manifest(out, save_calibration(out, old.manifest, tables, images, fingerprints))
+        manifest = old.manifest.model_copy(update={"training_sample": None})
+        write_manifest(out, save_calibration(out, manifest, tables, images, fingerprints))
     return out
 
 

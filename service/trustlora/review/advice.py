@@ -20,7 +20,7 @@ from trustlora.tenants.tenant import Tenant
 _MARGIN = 1.5
 _FEWEST_NEW_LABELS = 30
 
-Action = Literal["keep", "audit", "label", "wait", "improve", "promote"]
+Action = Literal["keep", "audit", "label", "wait", "improve", "certify", "promote"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Advice:
     action: Action
     text: str
     version: int | None = None
-    """The one to promote."""
+    """The one to certify or to promote."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,9 @@ class Advisor:
         elif test and test.is_certified and test.version in staged:
             text = f"Version {test.version} is certified on this tenant's own pictures. "
             advice = Advice("promote", text + "Compare it, and promote it.", test.version)
+        elif test and test.is_certified and _has_lost_it(tenant, test.version):
+            text = "Its certificate was for another mix or score. Test it on its kept pictures again."
+            advice = Advice("certify", text, tenant.serving_version)
         else:
             advice = self._to_improve(tenant, counts[True, "labelled"], both("open"), fresh)
         totals = self._store.totals(name)
@@ -127,6 +130,12 @@ class Advisor:
             likely = certify.images_to_certify(usual, risk, chance) if len(usual) else None
             needed = max(needed, _MARGIN * max(likely or 0, certify.fewest_accepted(risk, chance)))
         return math.ceil(needed / CERTIFYING_SHARE)
+
+
+def _has_lost_it(tenant: Tenant, tested: int) -> bool:
+    """Whether a tenant has labels that certified its version, and that its plan cannot use."""
+    is_current = tested >= (tenant.serving_version or 0)
+    return is_current and tenant.basis[1] is not None and tenant.plan.decider.audited is None
 
 
 def _rounded(count: float) -> str:

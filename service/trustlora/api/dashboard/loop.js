@@ -51,7 +51,8 @@ export function loopPanel(refresh) {
       advice.action === "keep" && button("Keep pictures…", keep, "keep"),
       (open > 0 || advice.action !== "keep") && link(`Review ${count(open)} waiting`, `#/review/${name}`, "label"),
       isAdmin && labelled > 0 && button("Improve", () => act(startJob(model, "improve", { quick: true })), "improve"),
-      isAdmin && advice.version !== null && link(`Compare version ${advice.version}`, `#/models/${model}/${advice.version}/${name}`, "promote"),
+      isAdmin && advice.action === "certify" && button("Test it again", () => act(startJob(model, "certify", { version: advice.version, tenants: [name] })), "certify"),
+      isAdmin && advice.action === "promote" && link(`Compare version ${advice.version}`, `#/models/${model}/${advice.version}/${name}`, "promote"),
       labelled > 0 && button("Export", save),
       size > 0 && button("Erase…", erase),
     ];
