@@ -56,7 +56,7 @@ def assert_same_replies(client, release):
 
 
 def test_its_model_and_database_give_the_same_replies(release):
-    with serving(release / "model", release) as client:
+    with serving(release / "model", release, keep_images_days=1e6) as client:
         assert_same_replies(client, release)
 
 

@@ -29,7 +29,8 @@ def visit(browser):
         page.set_default_timeout(60_000)
         page.on("pageerror", problems.append)
         page.on("console", lambda note: "Content Security" in note.text and problems.append(note))
-        page.on("request", lambda sent: sent.url.startswith(origin) or problems.append(sent.url))
+        own = origin, f"blob:{origin}"
+        page.on("request", lambda sent: sent.url.startswith(own) or problems.append(sent.url))
         page.goto(f"{origin}/{place}")
         pages.append(page)
         return page

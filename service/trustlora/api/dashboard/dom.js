@@ -55,3 +55,14 @@ export function table(titles, rows, style = "") {
 /** A button in a list that is drawn again and again. `subject` tells it from its like in other rows. */
 export const rowButton = (text, subject, more) =>
   el("button", { type: "button", "data-key": `${text} ${subject}`, "aria-label": `${text} ${subject}`, ...more }, text);
+
+const DOUBLE_CLICK_MS = 300;
+let lastClick = {};
+
+/** A click handler that passes over a double click's second half, which would decide the next picture too. */
+export const singly = (act) => (event) => {
+  const [before, { timeStamp, clientX, clientY }] = [lastClick, event];
+  lastClick = { timeStamp, clientX, clientY };
+  const isSecond = event.detail > 0 && timeStamp - before.timeStamp < DOUBLE_CLICK_MS && Math.hypot(clientX - before.clientX, clientY - before.clientY) < 10;
+  if (!isSecond) act();
+};

@@ -1,6 +1,6 @@
 // The choice of a class: a key for each of the first, a search for the rest, and a new one by name.
 
-import { byId, el, show } from "./dom.js";
+import { byId, el, show, singly } from "./dom.js";
 import { count } from "./format.js";
 
 // Less n, s, u and x, which do other things.
@@ -35,9 +35,8 @@ export function labelPicker(choose) {
   function draw() {
     const found = matches();
     const keyOf = (place) => (fold(search.value) ? (place ? null : "↵") : KEYS[place]);
-    // A double click must not label the next picture too.
     const button = (name, text, key) =>
-      el("button", { type: "button", "data-key": `class ${name}`, onclick: (event) => event.detail > 1 || pick(name) }, key && el("kbd", { "aria-hidden": true }, key), text);
+      el("button", { type: "button", "data-key": `class ${name}`, onclick: singly(() => pick(name)) }, key && el("kbd", { "aria-hidden": true }, key), text);
     show(
       byId("classes"),
       found.slice(0, KEYS.length).map((name, place) => button(name, name, keyOf(place))),

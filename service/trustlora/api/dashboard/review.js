@@ -1,7 +1,7 @@
 // The review page: one tenant's queue, a picture at a time or in groups.
 
 import { call, caller, tenantPath } from "./api.js";
-import { byId, el, pill, show, tell } from "./dom.js";
+import { byId, el, pill, show, singly, tell } from "./dom.js";
 import { REASONS, count, plural } from "./format.js";
 import { labelPicker } from "./label_picker.js";
 import { outbox } from "./outbox.js";
@@ -71,7 +71,7 @@ export function reviewPage(refresh) {
   function facts({ audit, answer, reason, reference }) {
     const own = reference && el("span", { class: "quiet" }, reference);
     if (audit) return [pill("plain", "Audit"), el("span", {}, "The model's answer is hidden, so that it cannot sway yours."), own];
-    const agree = el("button", { type: "button", id: "agree", onclick: (event) => event.detail > 1 || picker.pick(answer) }, el("kbd", { "aria-hidden": true }, "↵"), `It is ${answer}`);
+    const agree = el("button", { type: "button", id: "agree", onclick: singly(() => picker.pick(answer)) }, el("kbd", { "aria-hidden": true }, "↵"), `It is ${answer}`);
     return [agree, el("span", { class: "quiet" }, `${REASONS[reason] ?? reason}.`), own];
   }
 
@@ -134,7 +134,7 @@ export function reviewPage(refresh) {
 
   const actions = { x: () => picker.pick(null), s: skip, u: undo };
   for (const [id, key] of [["review-none", "x"], ["review-skip", "s"], ["review-undo", "u"]]) {
-    byId(id).addEventListener("click", (event) => event.detail > 1 || actions[key]());
+    byId(id).addEventListener("click", singly(actions[key]));
   }
   byId("review-skipped").addEventListener("click", reopenSkipped);
   byId("show-single").addEventListener("click", () => setMode(false));
