@@ -73,6 +73,7 @@ def test_a_new_class_is_learned_certified_compared_and_promoted(
         ]
         assert dark.claim() == ("certified", None)
         assert accepted_error(after) < 0.2
+        assert after[0]["threshold"] > -100, "it can still reject what is like nothing it has seen"
         assert np.mean([own["label"] == NEW for own in after if own["truth"] == NEW]) > 0.9
         old = [
             [r["label"] == r["truth"] for r in own if r["truth"] in pictures.COLOURS]

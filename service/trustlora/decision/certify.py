@@ -36,12 +36,13 @@ def certify_risk(guide: Sample, sample: Sample, max_risk: float) -> float | None
 
 
 def certify_shifted_risk(
-    usual: Sample, sample: Sample, max_risk: float, chance: float
+    usual: Sample, sample: Sample, max_risk: float, chance: float, *, tight: bool = False
 ) -> float | None:
     """As `certify_risk`, where `sample` is of other traffic and nothing says where to start.
 
     Several sequences start at fixed places among the `usual` scores and divide `chance`. One that
-    reaches the next start hands its part on (Wiens' fallback procedure).
+    reaches the next start hands its part on (Wiens' fallback procedure). Every threshold that passes
+    is proved, so with `tight` it takes the strictest of those that accept the most.
     """
     thresholds = np.append(usual.cuts(_SEQUENCE_LENGTH), LOWEST_SCORE)
     coverage, _ = usual.coverage_and_risk(thresholds)
@@ -49,11 +50,14 @@ def certify_shifted_risk(
     accepted, errors = sample.tally(thresholds)
     p_values = binom.cdf(errors, accepted, max_risk)
     stakes = np.bincount(starts, minlength=len(thresholds)) * chance / STARTS
-    proved, level = None, 0.0
-    for threshold, p_value, stake in zip(thresholds, p_values, stakes, strict=True):
+    proved, level, most = None, 0.0, 0
+    for threshold, count, p_value, stake in zip(
+        thresholds, accepted, p_values, stakes, strict=True
+    ):
         level += stake
         if level and p_value <= level:
-            proved = float(threshold)
+            if count > most or not tight:
+                proved, most = float(threshold), count
         else:
             level = 0.0
     return proved

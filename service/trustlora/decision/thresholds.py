@@ -58,7 +58,9 @@ def find_threshold(
         if table.is_empty:
             guide, rest = audited.guide_and_rest(rule)
             sample = audited.at_worst(rest, rule)
-        proved = certify.certify_shifted_risk(guide, sample, rule.value, chance)
+        proved = certify.certify_shifted_risk(
+            guide, sample, rule.value, chance, tight=audited.is_tight
+        )
     else:
         proved = certify.certify_risk(table.guide(rule), sample, rule.value)
     if proved is not None and is_evidence:

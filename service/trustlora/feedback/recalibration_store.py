@@ -16,7 +16,7 @@ from trustlora.store.tables import feedback, recalibrations
 from trustlora.store.tables import recalibration_tries as tries
 
 _ARRAYS = {"scores": np.float64, "predicted": np.int32, "wrong": np.bool_}
-_FACTS = ("scale", "failure_chance", "since", "mostly_since", "unscored")
+_FACTS = ("scale", "failure_chance", "since", "mostly_since", "unscored", "is_tight")
 
 
 ByBase = dict[str, AuditedLabels | InvalidModel]

@@ -81,7 +81,9 @@ class Advisor:
             text = f"Version {test.version} is certified on this tenant's own pictures. "
             advice = Advice("promote", text + "Compare it, and promote it.", test.version)
         elif test and test.is_certified and _has_lost_it(tenant, test.version):
-            text = "Its certificate was for another mix or score. Test it on its kept pictures again."
+            text = (
+                "Its certificate was for another mix or score. Test it on its kept pictures again."
+            )
             advice = Advice("certify", text, tenant.serving_version)
         else:
             advice = self._to_improve(tenant, counts[True, "labelled"], both("open"), fresh)

@@ -44,7 +44,7 @@ def as_labels(
     has_score = ~np.isnan(scores)
     columns = scores[has_score], predicted[has_score], ~is_right[has_score]
     span = float(times[0]), float(np.quantile(times, 0.1))
-    return AuditedLabels(scale, *columns, chance, *span, int((~has_score).sum()))
+    return AuditedLabels(scale, *columns, chance, *span, int((~has_score).sum()), is_tight=True)
 
 
 class CertifyingStore:
