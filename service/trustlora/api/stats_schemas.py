@@ -55,6 +55,7 @@ class TenantStats(_Condition):
     changes: list[PolicyChange]
     scores: ScoreHistogram
     score_threshold: float | None
+    label_thresholds: dict[str, float] = Field(description="For the labels in `label_risks`.")
     broken_since: datetime | None = Field(description="While `broken`: about when errors rose.")
     problem: str | None = Field(description="Why everything is rejected as `uncalibrated`.")
 
@@ -66,6 +67,7 @@ class TenantStats(_Condition):
             span=span,
             step_seconds=SPANS[span].step,
             score_threshold=plan.threshold,
+            label_thresholds=plan.label_thresholds,
             problem=plan.why_nothing_is_accepted if plan.threshold is None else None,
         )
 

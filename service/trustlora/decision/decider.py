@@ -60,18 +60,15 @@ class Decider:
         self.audited = audited
         any_label = replace(rule, accept_labels=None)
         usual = table.everything(any_label)
-        sample = unlimited = audited.sample(any_label) if audited else usual
-        if rule.accept_labels is not None:
-            sample = audited.sample(rule) if audited else table.everything(rule)
-        self._confidence = Confidence.fit(
-            unlimited if audited and audited.can_fit_confidence else usual
-        )
+        sample = audited.sample(any_label) if audited else usual
+        self._confidence = Confidence.fit(sample if audited and audited.can_fit_confidence else usual)
         self.threshold = Threshold(None, "none")
         if not rejects_all:
-            self.threshold = find_threshold(table, rule, sample, self._confidence, audited)
-        cut = math.inf if self.threshold.score is None else self.threshold.score
-        coverage, _ = sample.coverage_and_risk(np.array([cut]))
-        self.expected_coverage = min(float(coverage[0]), 1.0)
+            self.threshold = find_threshold(table, rule, self._confidence, audited)
+        accepted = self.accepts(sample.scores, (audited or table).predicted)
+        self.expected_coverage = min(
+            float(sample.weights @ accepted / max(sample.weights.sum(), 1e-300)), 1.0
+        )
         mix_ups = float(usual.weights @ (usual.wrong & (table.kinds != Kind.UNKNOWN)))
         odds = max(rule.traffic.unknown, _LEAST_SHARE) / max(mix_ups, _LEAST_SHARE)
         self._unknown_prior = math.log(odds)
@@ -80,12 +77,17 @@ class Decider:
         """Decides on the network's outputs: logits (n, classes), features (n, width), and so on."""
         scores, evidence = self.table.scorer(self.rule.score, *outputs)
         labels = outputs[0].argmax(axis=1)
-        reasons = list(map(self._reason, scores, evidence, self.rule.allows(labels)))
+        passes = scores >= self.threshold.for_classes(labels)
+        reasons = list(map(self._reason, passes, evidence, self.rule.allows(labels)))
         return Decisions(labels, scores, self._confidence.of(scores), reasons)
 
-    def _reason(self, score: float, unknown_evidence: float, is_allowed: bool) -> Reason | None:
+    def accepts(self, scores: Floats, predicted: Integers) -> Flags:
+        """Whether it would accept answers with these scores and classes."""
+        return (scores >= self.threshold.for_classes(predicted)) & self.rule.allows(predicted)
+
+    def _reason(self, passes: bool, unknown_evidence: float, is_allowed: bool) -> Reason | None:
         if self.threshold.score is None:
             return "uncalibrated"
-        if score >= self.threshold.score:
+        if passes:
             return None if is_allowed else "label"
         return "unknown" if unknown_evidence + self._unknown_prior > 0 else "uncertain"

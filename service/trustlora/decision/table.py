@@ -58,6 +58,10 @@ class Table:
         return not len(self.kinds)
 
     @property
+    def classes(self) -> int:
+        return len(self.scorer.means)
+
+    @property
     def wrong(self) -> Flags:
         return self.predicted != self.labels
 

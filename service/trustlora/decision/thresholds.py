@@ -1,17 +1,19 @@
 """A rule's threshold on one table, and how far that threshold can be trusted."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from trustlora.decision import certify
+from trustlora.decision.arrays import Floats, Integers
 from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.confidence import Confidence
 from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
-from trustlora.decision.scorer import LOWEST_SCORE
+from trustlora.decision.scorer import HIGHEST_SCORE, LOWEST_SCORE
 from trustlora.decision.table import Table
 
 Calibration = Literal["certified", "estimated", "none"]
@@ -24,46 +26,77 @@ class Threshold:
     score: float | None
     """None where the rule cannot be kept, so that everything is rejected."""
     standing: Calibration
+    by_class: Mapping[int, float] = field(default_factory=dict)
+    """The thresholds of the classes with a budget of their own, which `score` is not for."""
+
+    def for_classes(self, predicted: Integers) -> Floats:
+        """The lowest score to accept, for an answer of each of these classes."""
+        cuts = np.full(len(predicted), np.inf if self.score is None else self.score)
+        for label, score in self.by_class.items():
+            cuts[predicted == label] = score
+        return cuts
 
 
 def find_threshold(
-    table: Table,
-    rule: Rule,
-    everything: Sample,
-    confidence: Confidence,
-    audited: AuditedLabels | None,
+    table: Table, rule: Rule, confidence: Confidence, audited: AuditedLabels | None
 ) -> Threshold:
     """The threshold that keeps `rule`, certified where the evidence allows.
 
-    `everything` is the `audited` labels where there are some, and otherwise the table.
+    The evidence is the `audited` labels where there are some, and otherwise the table.
     """
     if rule.name == "threshold":
         return Threshold(confidence.score_at(rule.value), "none")
     if table.is_empty and not audited:
         return Threshold(None, "none")
-    sample = audited.at_worst(everything, rule) if audited else table.certifying(rule)
-    chance = audited.failure_chance if audited else certify.FAILURE_CHANCE
-    is_evidence = audited is not None or why_no_evidence(table, rule) is None
-
     if rule.name == "coverage":
-        score = certify.certify_coverage(sample, rule.value, chance)
-        is_everything = rule.value == 1 and rule.accept_labels is None
-        if is_everything or (is_evidence and score > LOWEST_SCORE):
-            return Threshold(score, "certified")
-        guess = estimate_coverage(everything, rule.value)
-        return Threshold(guess, "none" if guess is None else "estimated")
+        return _for_coverage(table, rule, audited)
+    if not rule.label_risks:
+        return _for_risk(table, rule, audited, _chance(table, rule, audited))
 
+    (named, rest), chance = rule.parts(table.classes), _chance(table, rule, audited)
+    own = {label: _for_risk(table, part, audited, chance) for label, part in named.items()}
+    by_class = {label: found.score for label, found in own.items() if found.score is not None}
+    if len(by_class) < len(own):
+        return Threshold(None, "none")
+    others = _for_risk(table, rest, audited, chance) if rest else Threshold(None, "none")
+    is_estimate = any(found.standing == "estimated" for found in (others, *own.values()))
+    # Other classes that are too rare to prove anything go to people, which keeps every budget.
+    score = HIGHEST_SCORE if others.score is None else others.score
+    return Threshold(score, "estimated" if is_estimate else "certified", by_class)
+
+
+def _chance(table: Table, rule: Rule, audited: AuditedLabels | None) -> float:
+    """The significance level of each of a rule's tests, which share the chance of a failure."""
+    whole = audited.failure_chance if audited else certify.FAILURE_CHANCE
+    if not rule.label_risks:
+        return whole
+    named, rest = rule.parts(table.classes)
+    return whole / (len(named) + (rest is not None))
+
+
+def _for_coverage(table: Table, rule: Rule, audited: AuditedLabels | None) -> Threshold:
+    everything = audited.sample(rule) if audited else table.everything(rule)
+    sample = audited.at_worst(everything, rule) if audited else table.certifying(rule)
+    score = certify.certify_coverage(sample, rule.value, _chance(table, rule, audited))
+    is_evidence = audited is not None or why_no_evidence(table, rule) is None
+    if (rule.value == 1 and rule.accept_labels is None) or (is_evidence and score > LOWEST_SCORE):
+        return Threshold(score, "certified")
+    guess = estimate_coverage(everything, rule.value)
+    return Threshold(guess, "none" if guess is None else "estimated")
+
+
+def _for_risk(table: Table, rule: Rule, audited: AuditedLabels | None, chance: float) -> Threshold:
+    everything = audited.sample(rule) if audited else table.everything(rule)
     if audited:
-        guide = table.everything(rule)
+        guide, rest = table.everything(rule), everything
         if table.is_empty:
             guide, rest = audited.guide_and_rest(rule)
-            sample = audited.at_worst(rest, rule)
         proved = certify.certify_shifted_risk(
-            guide, sample, rule.value, chance, tight=audited.is_tight
+            guide, audited.at_worst(rest, rule), rule.value, chance, tight=audited.is_tight
         )
     else:
-        proved = certify.certify_risk(table.guide(rule), sample, rule.value)
-    if proved is not None and is_evidence:
+        proved = certify.certify_risk(table.guide(rule), table.certifying(rule), rule.value, chance)
+    if proved is not None and (audited or why_no_evidence(table, rule) is None):
         return Threshold(proved, "certified")
     if rule.allow_estimate:
         guess = proved if proved is not None else estimate_risk(everything, rule.value)

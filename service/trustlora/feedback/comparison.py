@@ -98,17 +98,12 @@ class _Answers:
     """One version's column of some pairs, each field shaped (pictures,)."""
 
     def __init__(self, tenant: Tenant, pairs: Sequence[Pair], column: int) -> None:
-        plan, allowed = tenant.plan, tenant.plan.policy.accept_labels
-        cut = np.inf if plan.threshold is None else plan.threshold
+        numbers = {label: number for number, label in enumerate(tenant.plan.labels)}
+        answers = np.array([numbers.get(pair.answers[column], -1) for pair in pairs], int)
+        scores = np.array([pair.scores[column] for pair in pairs])
         self.tenant = tenant
         self.wrong = np.array([pair.answers[column] != pair.label for pair in pairs], bool)
-        self.accepted = np.array(
-            [
-                p.scores[column] >= cut and (not allowed or p.answers[column] in allowed)
-                for p in pairs
-            ],
-            bool,
-        )
+        self.accepted = tenant.plan.decider.accepts(scores, answers)
 
     def side(self, labelled: Flags) -> Side:
         return Side(

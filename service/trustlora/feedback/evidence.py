@@ -12,6 +12,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from trustlora.decision.rule import Rule
 from trustlora.feedback import betting
 from trustlora.feedback.audit import Audit, summarise
 from trustlora.feedback.label_store import SHADOW, Kind, Labels, LabelStore, Run
@@ -27,21 +28,32 @@ def is_broken(
     this plan. `kinds` are those of which the tenant has labels."""
     if _shows_broken(store.promised(tenant, plan.reference, since)):
         return True
-    if plan.threshold is not None and (budget := plan.policy.max_risk) is not None:
-        if (SHADOW, plan.scale) in kinds:
-            wrong = store.shadowed(tenant, plan, since)
-            if len(wrong) and betting.is_broken(betting.log_wealth(wrong, budget)):
-                return True
-        runs = [store.passing(tenant, plan, since)]
-        if plan.reference == TABLES and any(r != SHADOW and s != plan.scale for r, s in kinds):
-            runs.append(store.confident(tenant, plan, budget, since))
-        for labels, earlier in runs:
-            if _shows_broken(Run(labels.with_budgets(np.full(len(labels), budget)), earlier)):
-                return True
+    if plan.threshold is not None and plan.policy.max_risk is not None:
+        whole = plan.decider.rule
+        rules = [whole, *whole.parts(len(plan.labels))[0].values()]
+        if any(_disproves(store, tenant, plan, rule, kinds, since) for rule in rules):
+            return True
     # Errors under a borrowed table may be its mix's fault, which says nothing of any other mix.
     others = {reference for reference, _ in kinds if reference} - {plan.reference}
     others -= {r for r in others if is_borrowed(r)} - {borrowed_reference(plan.mix)}
     return any(_still_stands(store, tenant, plan, reference, since) for reference in others)
+
+
+def _disproves(
+    store: LabelStore, tenant: str, plan: Plan, rule: Rule, kinds: Collection[Kind], since: float
+) -> bool:
+    """Whether the labels, judged again, break a plan's `max_risk` or one label's."""
+    if (SHADOW, plan.scale) in kinds:
+        wrong = store.shadowed(tenant, plan, rule, since)
+        if len(wrong) and betting.is_broken(betting.log_wealth(wrong, rule.value)):
+            return True
+    runs = [store.passing(tenant, plan, rule, since)]
+    if plan.reference == TABLES and any(r != SHADOW and s != plan.scale for r, s in kinds):
+        runs.append(store.confident(tenant, plan, rule, since))
+    return any(
+        _shows_broken(Run(labels.with_budgets(np.full(len(labels), rule.value)), earlier))
+        for labels, earlier in runs
+    )
 
 
 def _still_stands(store: LabelStore, tenant: str, plan: Plan, reference: str, since: float) -> bool:
@@ -72,8 +84,7 @@ def audit(store: LabelStore | None, tenant: Tenant) -> Audit:
     plan, labels = tenant.plan, Labels.of([])
     if store:
         on_scale, others = store.recent(tenant.name, plan, tenant.monitor.alarms.ended_at)
-        cut = np.inf if plan.threshold is None else plan.threshold
-        passes = (on_scale.score >= cut) & plan.decider.rule.allows(on_scale.predicted)
+        passes = plan.decider.accepts(on_scale.score, on_scale.predicted)
         # Another mix's answers say what this one's would be like only under the same budget.
         is_alike = np.isin(np.nan_to_num(others.max_risk), [plan.policy.max_risk or 0])
         others = others.take(is_alike | tenant.is_broken)

@@ -12,6 +12,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     bindparam,
+    case,
     delete,
     func,
     or_,
@@ -21,6 +22,7 @@ from sqlalchemy import (
 )
 
 from trustlora.decision.arrays import Flags, Floats, Integers
+from trustlora.decision.rule import Rule
 from trustlora.feedback.audit import MOST_LABELS
 from trustlora.store.changes import announce
 from trustlora.store.database import AnyRow, Database, upsert
@@ -199,22 +201,24 @@ class LabelStore:
         chosen = feedback.c.reference == reference, _PASSED, feedback.c.max_risk.is_not(None)
         return self._run(*_counting(tenant, since), *chosen)
 
-    def passing(self, tenant: str, plan: Plan, since: float) -> Run:
-        """The answers on a plan's scale that it would accept."""
-        chosen = [feedback.c.scale == plan.scale, feedback.c.score >= plan.threshold]
-        if allowed := plan.decider.rule.accept_labels:
+    def passing(self, tenant: str, plan: Plan, rule: Rule, since: float) -> Run:
+        """The answers on a plan's scale that it would accept, of the classes that `rule` is for."""
+        cut = _threshold(plan, plan.decider.threshold.by_class, feedback.c.predicted)
+        chosen = [feedback.c.scale == plan.scale, feedback.c.score >= cut]
+        if allowed := rule.accept_labels:
             chosen.append(feedback.c.predicted.in_(allowed))
         if labels := plan.decider.audited:
             chosen.append(feedback.c.issued_at >= labels.since if labels.since else _under(plan))
         run = self._run(*_counting(tenant, since), *chosen)
         return Run(run.labels.distinct(), run.earlier)
 
-    def shadowed(self, tenant: str, plan: Plan, since: float) -> Flags:
+    def shadowed(self, tenant: str, plan: Plan, rule: Rule, since: float) -> Flags:
         """Which were wrong, of the answers that a plan would have accepted while in the shadow."""
         own = shadow.c.tenant == feedback.c.tenant, shadow.c.nonce == feedback.c.nonce
-        chosen = [shadow.c.scale == plan.scale, shadow.c.score >= plan.threshold]
-        if allowed := plan.policy.accept_labels:
-            chosen.append(shadow.c.answer.in_(allowed))
+        cut = _threshold(plan, plan.label_thresholds, shadow.c.answer)
+        chosen = [shadow.c.scale == plan.scale, shadow.c.score >= cut]
+        if allowed := rule.accept_labels:
+            chosen.append(shadow.c.answer.in_([plan.labels[n] for n in allowed]))
         if labels := plan.decider.audited:
             chosen.append(feedback.c.issued_at >= labels.since)
         query = select(feedback.c.image, feedback.c.label, shadow.c.answer).where(
@@ -224,12 +228,12 @@ class LabelStore:
             rows = connection.execute(query.order_by(feedback.c.issued_at, feedback.c.nonce))
             return np.array([*{row.image: row.label != row.answer for row in rows}.values()], bool)
 
-    def confident(self, tenant: str, plan: Plan, max_risk: float, since: float) -> Run:
+    def confident(self, tenant: str, plan: Plan, rule: Rule, since: float) -> Run:
         """The answers of any mix whose own confidence put each within a budget."""
-        chosen = [feedback.c.reference == TABLES, feedback.c.confidence >= 1 - max_risk]
-        if allowed := plan.decider.rule.accept_labels:
+        chosen = [feedback.c.reference == TABLES, feedback.c.confidence >= 1 - rule.value]
+        if allowed := rule.accept_labels:
             by_number = feedback.c.answer.is_(None) & feedback.c.predicted.in_(allowed)
-            chosen.append(by_number | feedback.c.answer.in_(plan.policy.accept_labels or ()))
+            chosen.append(by_number | feedback.c.answer.in_([plan.labels[n] for n in allowed]))
         run = self._run(*_counting(tenant, since), *chosen)
         return Run(run.labels.distinct(), run.earlier)
 
@@ -280,6 +284,12 @@ class LabelStore:
             if len(labels) == MOST_LABELS:
                 count = connection.scalar(select(func.count()).where(*chosen)) or count
         return Run(labels, count - MOST_LABELS)
+
+
+def _threshold(
+    plan: Plan, by_label: Mapping[Any, float], label: ColumnElement[Any]
+) -> ColumnElement[float] | float | None:
+    return case(by_label, value=label, else_=plan.threshold) if by_label else plan.threshold
 
 
 def _counting(tenant: str, since: float) -> tuple[_Condition, ...]:

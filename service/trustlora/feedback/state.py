@@ -72,7 +72,7 @@ class FeedbackState:
         own = {plan.reference, borrowed_reference(plan.mix)} & known.references
         promise = plan.promise if plan.scale in known.scales else plan.threshold is None
         reference = None if is_borrowed(plan.reference) else plan.reference
-        rule = plan.policy.max_risk, plan.decider.rule.accept_labels
+        rule = plan.policy.max_risk, plan.decider.rule.accept_labels, plan.decider.rule.label_risks
         key = reference, frozenset(own), promise, *rule, since
         if (verdict := known.verdicts.get(key)) is None:
             if len(known.verdicts) >= _MOST_VERDICTS:

@@ -97,7 +97,7 @@ class Classified:
 
     def verdicts(self, top_k: int, *, withheld_for: Reason | None = None) -> list[Verdict]:
         """A verdict for each of the n images. An alarm may be a reason to reject them all."""
-        decided, threshold = self.decisions, self.plan.threshold
+        decided, usual, by_label = self.decisions, self.plan.threshold, self.plan.label_thresholds
         likeliest = np.argsort(-self.logits, axis=1, kind="stable")[:, :top_k]
         chances = np.take_along_axis(softmax(self.logits, axis=1), likeliest, 1)
         columns = decided.confidences, decided.scores, likeliest, chances
@@ -108,6 +108,7 @@ class Classified:
             reason = own_reason or withheld_for
             top = list(map(Candidate, (self.labels[number] for number in classes), probabilities))
             decision: Literal["accept", "reject"] = "reject" if reason else "accept"
+            threshold = by_label.get(top[0].label, usual)
             verdicts.append(
                 Verdict(top[0].label, decision, reason, confidence, score, threshold, top)
             )

@@ -223,7 +223,8 @@ def _since_the_shift(answers: list[_Answered], present: Tenant) -> list[_Answere
     times = np.array([own.row.issued_at for own in scored])
     scores = np.array([own.present[1] for own in scored if own.present])
     is_labelled = np.array([own.row.status == "labelled" for own in scored])
-    threshold = np.inf if present.plan.threshold is None else present.plan.threshold
+    answered = np.array([own.present[0] for own in scored if own.present])
+    threshold = present.plan.decider.threshold.for_classes(answered)
     wrong = np.array([not _is_right(own.row, own.present, present) for own in scored])
     start = last_shift(present, times, scores, is_labelled & (scores >= threshold), wrong)
     return answers[[0, *places[1:], len(answers)][start] :]

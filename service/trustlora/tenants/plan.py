@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal
@@ -74,6 +74,8 @@ class Plan:
     """What the policy names that the model lacks."""
     adapters: Mapping[str, Adapter | None]
     """The version of each adapter that the policy uses, or None where there is none."""
+    labels: Sequence[str]
+    """The model's class names."""
 
     @cached_property
     def scale(self) -> str:
@@ -85,13 +87,19 @@ class Plan:
         """Identifies the accepted answers and their budget. An audit is of one promise."""
         digits = get_score(self.decider.rule.score).digits
         threshold = self.threshold and round(self.threshold, digits)
-        labels = self.decider.rule.accept_labels
-        return short_digest(self.scale, threshold, labels, self.policy.max_risk)
+        rule, by_class = self.decider.rule, self.decider.threshold.by_class
+        own = [(n, risk, round(by_class.get(n, 0), digits)) for n, risk in rule.label_risks]
+        return short_digest(self.scale, threshold, rule.accept_labels, self.policy.max_risk, *own)
 
     @property
     def threshold(self) -> float | None:
         """The lowest accepted score, or None while everything is rejected."""
         return self.decider.threshold.score
+
+    @property
+    def label_thresholds(self) -> dict[str, float]:
+        """The thresholds of the labels with a budget of their own, which `threshold` is not for."""
+        return {self.labels[n]: score for n, score in self.decider.threshold.by_class.items()}
 
     @property
     def expected_coverage(self) -> float:
@@ -188,7 +196,8 @@ class Planner:
             standing = "estimated"
         in_use = policy.adapters_named.union(n for n, c in policy.coefficients.items() if c)
         used = {name: adapters.get(name) for name in in_use}
-        return Plan(policy, chosen, mix, source, decider, standing, reference, policy_error, used)
+        facts = standing, reference, policy_error, used, labels
+        return Plan(policy, chosen, mix, source, decider, *facts)
 
     def check(self, plan: Plan) -> None:
         """Raises if a plan's policy cannot be kept, so that whoever asks for it hears why."""

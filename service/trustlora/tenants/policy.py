@@ -25,7 +25,10 @@ PLAIN_TEXT = r"^[^\x00-\x1f\x7f-\x9f]*$"
 """For a name that people choose: any text with no control character."""
 RULES: tuple[RuleName, ...] = get_args(RuleName)
 
-KEPT_BY_PUT = ("on_broken", "keep_images", "model", "version", "shadow", "shadow_share")
+KEPT_BY_PUT = (
+    *("label_risks", "on_broken", "keep_images"),
+    *("model", "version", "shadow", "shadow_share"),
+)
 """Fields that programs written for earlier releases do not know, and so must not reset."""
 
 _Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
@@ -51,6 +54,12 @@ class Policy(BaseModel):
     )
     max_risk: _Number | None = Field(
         None, ge=1e-6, lt=1, description="The largest share of accepted answers that may be wrong."
+    )
+    label_risks: dict[str, Annotated[_Number, Field(ge=1e-6, lt=1)]] | None = Field(
+        None,
+        max_length=20,
+        description="A stricter max_risk for the answers that name a label. "
+        "A PUT that omits it keeps it.",
     )
     coverage: _Number | None = Field(None, gt=0, le=1, description="The share to accept.")
     threshold: _Number | None = Field(
@@ -100,16 +109,36 @@ class Policy(BaseModel):
             )
         return self
 
+    @model_validator(mode="after")
+    def _label_risks_can_act(self) -> Self:
+        for label, risk in (self.label_risks or {}).items():
+            if self.max_risk is None:
+                raise ValueError("label_risks needs max_risk. For another rule, set it to null")
+            if risk > self.max_risk:
+                raise ValueError(
+                    f"label_risks gives {label[:80]!r} {risk:g}, but a label's budget cannot be "
+                    f"over max_risk, {self.max_risk:g}"
+                )
+            if self.accept_labels and label not in self.accept_labels:
+                raise ValueError(f"label_risks names {label[:80]!r}, which accept_labels leaves out")
+        return self
+
     def rule(self, labels: Sequence[str]) -> Rule:
         """The rule for a model with these labels, among which the policy has no `label_error`."""
         name = next(name for name in RULES if getattr(self, name) is not None)
         accepted = tuple(map(labels.index, self.accept_labels)) if self.accept_labels else None
         mixture = self.traffic.mixture(labels)
-        return Rule(name, getattr(self, name), self.score, mixture, self.allow_estimate, accepted)
+        risks = tuple(sorted((labels.index(n), r) for n, r in (self.label_risks or {}).items()))
+        target = name, getattr(self, name)
+        return Rule(*target, self.score, mixture, self.allow_estimate, accepted, risks)
 
     def label_error(self, labels: Sequence[str]) -> str | None:
         shares = self.traffic.classes or {}
-        named = {"accept_labels": self.accept_labels or [], "traffic.classes": list(shares)}
+        named = {
+            "accept_labels": self.accept_labels or [],
+            "label_risks": list(self.label_risks or {}),
+            "traffic.classes": list(shares),
+        }
         for field, names in named.items():
             if strangers := set(names).difference(labels):
                 return (
@@ -122,7 +151,7 @@ class Policy(BaseModel):
 
     def without_labels(self) -> Self:
         traffic = self.traffic.model_copy(update={"classes": None})
-        return self.model_copy(update={"accept_labels": None, "traffic": traffic})
+        return self.model_copy(update={"accept_labels": None, "label_risks": None, "traffic": traffic})
 
     @property
     def coefficients(self) -> dict[str, float]:

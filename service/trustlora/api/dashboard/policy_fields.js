@@ -56,6 +56,7 @@ const KINDS = {
   "traffic.unknown": typed(share),
   "traffic.classes": typed(classShares, lines),
   accept_labels: labelList,
+  label_risks: typed(classShares, lines),
   model: typed((text) => text.trim()),
   version: typed(version),
   shadow: typed(version),

@@ -78,7 +78,9 @@ def reply(
             tensors.append(tensor | {"parameters": {"binary_data_size": len(binary[-1])}})
         else:
             tensors.append(tensor | {"data": values})
-    threshold = next((r.threshold for r in results if isinstance(r, Answer)), None)
+    # Labels with budgets of their own have other thresholds, and then no one speaks for all.
+    thresholds = {r.threshold for r in results if isinstance(r, Answer)}
+    threshold = thresholds.pop() if len(thresholds) == 1 else None
     facts = vars(prediction) | {"threshold": threshold, "results": None}
     parameters = {name: value for name, value in facts.items() if value is not None}
     text = to_json(opening | {"parameters": parameters, "outputs": tensors})
