@@ -11,6 +11,7 @@ from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.tables import Outputs, make_table, run_in_batches
 from trustlora.decision.table import Table
 from trustlora.decision.trust import TRUST, TrustReference
+from trustlora.engine.cpu import keep_freed_memory, kernels_for
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import Adapter
@@ -32,6 +33,7 @@ class OfflineRunner:
         progress: Progress,
         cached: OutputCache = lambda _, compute: compute(),
     ) -> None:
+        keep_freed_memory()
         self._cached = cached
         self._backend = ReferenceRunner(network)
         self._preprocessing = network.preprocessing
@@ -45,7 +47,8 @@ class OfflineRunner:
     def run(self, description: str, mix: Mix, views: Iterable[Pixels], count: int) -> Outputs:
         """The network's outputs under `mix`, for `count` views."""
         tracked = self._progress.track(views, count, description=description)
-        return self._in_batches(partial(self._backend.run, mix), tracked, self._size)
+        with kernels_for(self._backend.network.device):
+            return self._in_batches(partial(self._backend.run, mix), tracked, self._size)
 
     def trust(self, description: str, mix: Mix, views: Iterable[Pixels], count: int) -> Outputs:
         """The views' TRUST scores, and the steps that each took."""

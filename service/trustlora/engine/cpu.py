@@ -84,6 +84,13 @@ def kernels_for(device: torch.device) -> AbstractContextManager[object]:
     return CpuKernels() if device.type == "cpu" else nullcontext()
 
 
+def quick_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer by the device's quickest kernel."""
+    quicker = _QUICKER.get(functional.linear) if input.is_cpu else None
+    result = quicker(input, weight, bias) if quicker else None
+    return functional.linear(input, weight, bias) if result is None else result
+
+
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     """A linear layer by oneDNN, or None where torch's own is as good.
 
@@ -93,6 +100,9 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if is_mkl_quicker or weight.numel() < _LARGE_WEIGHT or not input.is_contiguous():
         return None
     if weight.dtype == torch.bfloat16 and not has_bfloat16():
+        return None
+    needs_gradient = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
+    if needs_gradient or input.dtype != weight.dtype:
         return None
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 

@@ -12,6 +12,8 @@ from rich.progress import Progress
 from torch import Tensor, nn
 
 from trustlora.datasets.views import Examples
+from trustlora.decision.arrays import Integers
+from trustlora.engine.cpu import has_bfloat16, kernels_for
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels
 from trustlora.model.network import Network
@@ -29,6 +31,8 @@ class Batch:
 
     views: list[Pixels]
     labels: Tensor
+    indices: Integers
+    """The views' places in their file."""
     position: int
     """How many examples came before it."""
     random: np.random.Generator
@@ -53,8 +57,16 @@ class Stage:
 
 def piece_size(network: Network) -> int:
     """The micro-batch size. A CPU runs faster on pieces whose activations fit its cache."""
-    is_large = network.preprocessing.input_size > 80
-    return 8 if network.device.type == "cpu" and is_large else BATCH_SIZE
+    return 8 if _is_slow(network) else BATCH_SIZE
+
+
+def _training_dtype(network: Network) -> torch.dtype:
+    """The precision of the products. Weights, and all that sets a threshold, stay in float32."""
+    return torch.bfloat16 if _is_slow(network) and has_bfloat16() else torch.float32
+
+
+def _is_slow(network: Network) -> bool:
+    return network.device.type == "cpu" and network.preprocessing.input_size > 80
 
 
 def rows_at(position: int, length: int, count: int, seed: int) -> np.ndarray:
@@ -109,19 +121,21 @@ def _batch(stage: Stage, examples: Examples, step: int, device: torch.device) ->
     random, position = np.random.default_rng([stage.seed, 1, step]), step * stage.batch_size
     chosen = examples.take(rows_at(position, stage.batch_size, len(examples), stage.seed))
     views = [shift_and_flip(view, random) for view in chosen]
-    return Batch(views, torch.from_numpy(chosen.labels).to(device), position, random)
+    labels = torch.from_numpy(chosen.labels).to(device)
+    return Batch(views, labels, chosen.indices, position, random)
 
 
 def backward_in_pieces(network: Network, lora: TrainableLora, loss: Loss, batch: Batch) -> float:
     """Accumulates a batch's gradients over micro-batches, and returns its loss."""
-    size, total = piece_size(network), 0.0
-    with lora.attached(network.backbone):
+    size, total, dtype = piece_size(network), 0.0, _training_dtype(network)
+    with lora.attached(network.backbone, dtype):
         for start in range(0, len(batch.views), size):
             rows = slice(start, start + size)
-            piece = Batch(
-                batch.views[rows], batch.labels[rows], batch.position + start, batch.random
-            )
-            part = loss(piece) * size / len(batch.views)
+            columns = batch.views[rows], batch.labels[rows], batch.indices[rows]
+            piece = Batch(*columns, batch.position + start, batch.random)
+            halved = torch.autocast("cpu", enabled=dtype == torch.bfloat16, cache_enabled=False)
+            with kernels_for(network.device), halved:
+                part = loss(piece) * size / len(batch.views)
             part.backward()
             total += part.item()
     return total

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trustlora.engine.cpu import quick_linear
 from trustlora.lora.adapter import Adapter, Factors
 from trustlora.model.backbone import Backbone
 
@@ -36,10 +37,11 @@ class TrainableLora(nn.Module):
             self.b.append(nn.Parameter(torch.zeros(outputs, layer_rank)))
 
     @contextmanager
-    def attached(self, backbone: Backbone) -> Iterator[None]:
+    def attached(self, backbone: Backbone, dtype: torch.dtype = torch.float32) -> Iterator[None]:
         """Runs the backbone with these factors, and with gradients for them.
 
-        It lasts for one optimiser step, since layers are merged as it is entered.
+        It lasts for one optimiser step, since layers are merged as it is entered. Another `dtype`
+        is for forward passes under autocast.
         """
         with ExitStack() as undo:
             for name, a, b in zip(self._names, self.a, self.b, strict=True):
@@ -47,7 +49,7 @@ class TrainableLora(nn.Module):
                 if isinstance(layer, nn.Conv2d) and a.requires_grad:
                     undo.enter_context(layer.register_forward_hook(partial(add_branch, a, b)))
                     continue
-                merged = _merged(layer, a, b)
+                merged = _merged(layer, a, b).to(dtype)
                 if isinstance(layer, nn.Conv2d):
                     kernels = (_as_kernel(merged.view_as(layer.weight)), _as_kernel(a))
                     vars(layer)["forward"] = partial(_merged_conv, layer, *kernels, b)
@@ -89,17 +91,18 @@ class _MergedLinear(torch.autograd.Function):
     def forward(
         ctx: Any, merged: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, x: Tensor
     ) -> Tensor:
-        rows = x.flatten(0, -2)
-        ctx.save_for_backward(merged, b, a @ rows.T, rows if a.requires_grad else None)
-        return functional.linear(x, merged, bias)
+        x, bias = x.to(merged.dtype), None if bias is None else bias.to(merged.dtype)
+        rows, thin = x.flatten(0, -2), a.to(merged.dtype)
+        ctx.save_for_backward(merged, b, rows @ thin.T, rows if a.requires_grad else None)
+        return quick_linear(x, merged, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         merged, b, projected, rows = ctx.saved_tensors
         gradient = gradients[0].flatten(0, -2)
-        for_a = None if rows is None else (b.T @ gradient.T) @ rows
-        for_x = gradients[0] @ merged if ctx.needs_input_grad[-1] else None
-        return None, None, for_a, (projected @ gradient).T, for_x
+        for_a = None if rows is None else (gradient @ b.to(merged.dtype)).T @ rows
+        for_x = quick_linear(gradients[0], merged.T) if ctx.needs_input_grad[-1] else None
+        return None, None, for_a, (projected.T @ gradient).T, for_x
 
 
 def _as_kernel(weight: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from trustlora.datasets.views import Examples
 from trustlora.decision.arrays import Floats
+from trustlora.engine.cpu import kernels_for
 from trustlora.model.network import Network
 from trustlora.training.loop import BATCH_SIZE, Batch
 
@@ -35,7 +36,8 @@ def features_of(network: Network, examples: Examples, title: str, progress: Prog
     """The examples' features, `(n, width)`."""
     batches = progress.track(examples.batches(BATCH_SIZE), description=title)
     pixels = map(network.preprocessing.batch, batches)
-    return np.concatenate([network(batch)[1].cpu().numpy() for batch in pixels])
+    with kernels_for(network.device):
+        return np.concatenate([network(batch)[1].cpu().numpy() for batch in pixels])
 
 
 @torch.no_grad()
