@@ -34,9 +34,13 @@ class Role(IntEnum):
 
 
 # Known images are what limits a certificate, so two in three go there.
-_KNOWN_TURNS = (Role.FITS, Role.CERTIFIES, Role.CERTIFIES)
-_UNKNOWN_TURNS = (Role.FITS, Role.CERTIFIES)
-CERTIFYING_SHARE = _KNOWN_TURNS.count(Role.CERTIFIES) / len(_KNOWN_TURNS)
+_ONE_KNOWN_FITS_IN, _ONE_UNKNOWN_FITS_IN = 3, 2
+CERTIFYING_SHARE = 1 - 1 / _ONE_KNOWN_FITS_IN
+# A small set cannot teach the score much. It spares only what finds each class's mean.
+_SMALL_SET, _FITTING_A_CLASS = 600, 6
+
+EDITION = 2
+"""Of the way from images to tables. Stored images keep theirs, and so their tables' thresholds."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,9 @@ class HeldOut:
     real_unknowns: bool
     unseen: bool
     seed: int
+    edition: int = 1
+    is_small: bool = False
+    """Whether it had few enough images to be dealt, and tested, as a small set."""
 
     @classmethod
     def arrange(
@@ -66,14 +73,15 @@ class HeldOut:
             )
         random = np.random.default_rng([seed, 2])
         known, unknown = (part.take(random.permutation(len(part))) for part in (known, unknown))
-        known_roles, unknown_roles = _roles(known, unknown, random)
+        is_small = len(np.unique(known.groups)) < _SMALL_SET
+        known_roles, unknown_roles = _roles(known, unknown, random, is_small=is_small)
         if not len(unknown):
             count = max(round(_SYNTHETIC_PER_KNOWN * len(known)), _FEWEST_SYNTHETIC)
             unknown = synthesise_outliers(known.take(known_roles == Role.FITS), count, seed + 1)
             # Each kind of synthetic image comes in turn, and must land on both sides.
             unknown = unknown.take(random.permutation(count))
-            unknown_roles, real = np.resize(_UNKNOWN_TURNS, count), False
-        return cls(known, unknown, known_roles, unknown_roles, real, unseen, seed)
+            unknown_roles, real = _in_turns(count, _ONE_UNKNOWN_FITS_IN), False
+        return cls(known, unknown, known_roles, unknown_roles, real, unseen, seed, EDITION, is_small)
 
     def first(self, share: float) -> Self:
         """The first `share` of the images, each with the same role and corrupted copy."""
@@ -130,6 +138,7 @@ class HeldOut:
     def digest(self) -> str:
         """A hash of the images and their roles. It reads every image."""
         facts = f"{self.roles.tolist()} {self.real_unknowns} {self.unseen} {self.seed}"
+        facts += f" {self.edition} {self.is_small}" * (self.edition > 1)
         content = examples_digest(self.known, self.unknown) + facts
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
@@ -140,8 +149,12 @@ class HeldOut:
         yield from self.unknown
 
 
+def _in_turns(count: int, one_fits_in: int) -> Integers:
+    return np.where(np.arange(count) % one_fits_in, Role.CERTIFIES, Role.FITS)
+
+
 def _roles(
-    known: Examples, unknown: Examples, random: np.random.Generator
+    known: Examples, unknown: Examples, random: np.random.Generator, *, is_small: bool
 ) -> tuple[Integers, Integers]:
     """The known and the unknown images' roles.
 
@@ -156,8 +169,11 @@ def _roles(
     sides = np.empty(len(leaders), np.int64)
     own = leaders[leaders < len(known)]
     own = own[np.argsort(both.labels[own], kind="stable")]  # So that the scorer sees each class.
-    sides[groups[own]] = np.resize(_KNOWN_TURNS, len(own))
-    sides[groups[leaders[len(own) :]]] = np.resize(_UNKNOWN_TURNS, len(leaders) - len(own))
+    plenty = len(own) // (_FITTING_A_CLASS * len(np.unique(known.labels))) if is_small else 0
+    turn = int(np.clip(plenty, _ONE_KNOWN_FITS_IN, 2 * _ONE_KNOWN_FITS_IN))
+    sides[groups[own]] = _in_turns(len(own), turn)
+    others = groups[leaders[len(own) :]]
+    sides[others] = _in_turns(len(others), turn * _ONE_UNKNOWN_FITS_IN // _ONE_KNOWN_FITS_IN)
     roles = np.where(sides[groups] == Role.FITS, Role.FITS, Role.SPARE)
     roles[leaders] = sides[groups[leaders]]
     if not (roles[: len(known)] == Role.FITS).any():

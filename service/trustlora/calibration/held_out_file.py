@@ -17,7 +17,7 @@ from trustlora.model.folder import ModelInfo, reading
 INDEX_FILE = "index.safetensors"
 VIEWS_FILE = "views.npy"
 
-_FACTS = ("real_unknowns", "unseen", "seed")
+_FACTS = ("real_unknowns", "unseen", "seed", "edition", "is_small")
 
 
 def stored_views(held_out: HeldOut) -> Iterator[Pixels]:

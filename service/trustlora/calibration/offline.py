@@ -8,7 +8,7 @@ from typing import Any
 from rich.progress import Progress
 
 from trustlora.calibration.held_out import HeldOut
-from trustlora.calibration.tables import Outputs, make_table, run_in_batches
+from trustlora.calibration.tables import Outputs, ScorerRows, make_table, run_in_batches
 from trustlora.decision.table import Table
 from trustlora.decision.trust import TRUST, TrustReference
 from trustlora.engine.cpu import keep_freed_memory, kernels_for
@@ -67,22 +67,24 @@ class OfflineRunner:
         later_share: float = 1,
         *,
         keeps_images: bool = True,
+        defers_trust: bool = False,
+        more: ScorerRows | None = None,
     ) -> dict[str, Table]:
         """A table for each of `mixes`, by name.
 
         The first mix, which most tenants stay on, gets all the images, and the others `later_share`
         of them. The first also gets a TRUST reference. So do the others, where no images are kept
-        to make one from.
+        to make one from. `more` images of the first mix also fit its scorer.
         """
         # On a vision-language model it would take longer than all the rest, so it waits for a use.
-        wants_trust = not model.network.head.reads_patches
+        wants_trust = not (defers_trust or model.network.head.reads_patches)
         tables: dict[str, Table] = {}
         for name, chosen in mixes.items():
             images = held_out.first(later_share) if tables else held_out
             mix = Mix.of(model.digest, adapters, chosen)
             run = partial(self.run, f"Calibrating {name}", mix, images.views(), len(images))
             outputs = self._cached(f"{mix.id}-{len(images)}", run)
-            tables[name] = make_table(model, mix, chosen, images, outputs)
+            tables[name] = make_table(model, mix, chosen, images, outputs, None if tables else more)
             if (len(tables) == 1 and wants_trust) or not keeps_images:
                 few = held_out.for_trust()
                 run = partial(self.trust, f"TRUST at {name}", mix, few.views(), len(few))

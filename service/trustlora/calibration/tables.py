@@ -9,7 +9,9 @@ import numpy as np
 from trustlora.calibration.held_out import HeldOut, Role
 from trustlora.datasets.duplicates import fingerprint
 from trustlora.decision.arrays import Floats, Integers
-from trustlora.decision.scorer import compute_score, fit_scorer
+from trustlora.decision.scorer import Scorer, compute_score, fit_scorer
+from trustlora.decision.left_out import evenly_by_score, without_own_class
+from trustlora.decision.traffic import Kind
 from trustlora.decision.table import Table
 from trustlora.engine.jobs import are_finite
 from trustlora.errors import InvalidInput
@@ -101,9 +103,14 @@ def make_table(
         real_unknowns=held_out.real_unknowns,
         head_scores=model.head.score_names,
         other_means=first.scorer.means if first else None,
+        minds_mix_ups=held_out.edition > 1,
     )
+    if held_out.edition > 1 and not (held_out.real_unknowns or model.head.score_names):
+        outputs, replaced = _with_left_out_classes(scorer, held_out, outputs), held_out.kinds == Kind.UNKNOWN
+    else:
+        replaced = np.zeros(len(fits), bool)
     batch = scorer.batch(*outputs)
-    batch.signals[fits] = out_of_fold[: fits.sum()]
+    batch.signals[fits & ~replaced] = out_of_fold[: fits.sum()][~replaced[fits]]
     return Table(
         mix=mix.id,
         coefficients=chosen,
@@ -117,4 +124,18 @@ def make_table(
         labels=held_out.labels,
         predicted=batch.logits.argmax(axis=1),
         scores={name: compute_score(name, batch).astype(np.float32) for name in scorer.names},
+        is_small=held_out.is_small,
+    )
+
+
+def _with_left_out_classes(scorer: Scorer, held_out: HeldOut, outputs: Outputs) -> Outputs:
+    """The outputs, with known images that lack their class in the made-up unknowns' rows."""
+    count, (logits, features) = len(held_out.known), outputs
+    lacking = without_own_class(logits[:count], held_out.known.labels)
+    rows = evenly_by_score(scorer("fused", lacking, features[:count])[0], len(held_out.unknown))
+    # Their roles go by position, and must not follow their scores.
+    rows = np.random.default_rng(held_out.seed).permutation(rows)
+    return (
+        np.concatenate([logits[: 2 * count], lacking[rows]]),
+        np.concatenate([features[: 2 * count], features[rows]]),
     )

@@ -5,6 +5,7 @@ import shlex
 from trustlora.app import Service
 from trustlora.cli.output import printable
 from trustlora.datasets.samples import CAT, shipped_photo
+from trustlora.decision.advice import what_would_help
 from trustlora.errors import some
 from trustlora.model.folder import Model
 from trustlora.settings import DEFAULT_MODEL, DEFAULT_TENANT
@@ -85,4 +86,7 @@ def describe_tenant(tenant: Tenant) -> str:
 
 def describe_defaults(model: Model) -> str:
     planner = Planner(model)
-    return f"Default policy: {describe_outcome(planner.plan(planner.defaults, model.adapters))}"
+    plan = planner.plan(planner.defaults, model.adapters)
+    advice = what_would_help(plan.decider.table, plan.decider.rule, plan.labels)
+    lines = [f"Default policy: {describe_outcome(plan)}"]
+    return "\n".join(lines if plan.threshold is None else lines + advice)

@@ -10,6 +10,7 @@ from trustlora.cli.options import (
     AlphaStep,
     DeviceOption,
     NoImages,
+    Recipe,
     Seed,
     Unknown,
     UnknownClass,
@@ -47,6 +48,10 @@ def fit(
         Literal["auto", "keep", "new"], option("head", "auto keeps a trained classifier's own.")
     ] = "auto",
     no_adapters: Annotated[bool, option("no-adapters", "Add rejection, with no α dial.")] = False,
+    quick: Annotated[
+        bool, option("quick", "Only a head on frozen features, in about a minute. No α dial.")
+    ] = False,
+    recipe: Recipe = None,
     bundle: Annotated[bool, option("bundle", "Copy the backbone in, to serve offline.")] = False,
     no_images: NoImages = False,
     image_size: Annotated[

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 from pydantic import BaseModel, ValidationError
@@ -30,6 +30,10 @@ UnknownClass = Annotated[
 ]
 NoImages = Annotated[
     bool, option("no-images", "Keep no images in the folder. New mixes then get no exact table.")
+]
+Recipe = Annotated[
+    Literal["default", "paper"] | None,
+    option("recipe", "For the covariate adapter. paper is AugMix with a consistency loss."),
 ]
 AlphaStep = Annotated[float, option("alpha-step", "Spacing of calibration tables.")]
 Seed = Annotated[int, option("seed", "For every random choice.", min=0, max=2**31 - 1)]

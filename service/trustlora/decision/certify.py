@@ -3,7 +3,8 @@
 Risk uses Learn-then-Test (Angelopoulos et al., arXiv 2110.01052) with one fixed sequence:
 thresholds are tested from a start towards more lenient ones, each with
 p = BinomCDF(errors; accepted, max_risk), until one fails. The thresholds and the start come from
-a `guide` sample that shares no image with the `sample` that certifies.
+a `guide` sample that shares no image with the `sample` that certifies. Where images are too few to
+spare a good guide, `certify_by_rank` needs none.
 """
 
 import math
@@ -18,21 +19,58 @@ FAILURE_CHANCE = 0.05
 _SEQUENCE_LENGTH = 400
 _START_SHARES = np.array([0.15, 0.4, 0.6, 0.8])
 STARTS = len(_START_SHARES)
+_RANK_STARTS = {0.3: 0.6, 0.6: 0.4}
+"""The share of the answers at which a sequence starts, and its share of the chance."""
 
 
-def certify_risk(guide: Sample, sample: Sample, max_risk: float) -> float | None:
+def certify_risk(guide: Sample, sample: Sample, max_risk: float, chance: float = FAILURE_CHANCE) -> float | None:
     """The most lenient threshold proved to keep the risk within `max_risk`, if there is one."""
     thresholds = np.append(guide.cuts(_SEQUENCE_LENGTH), LOWEST_SCORE)
     coverage, risk = guide.coverage_and_risk(thresholds)
     # The strictest thresholds accept too few images to pass, so start where the evidence should
     # be strongest, among those that can pass at all.
     evidence = (max_risk - risk) * np.sqrt(coverage)
-    can_pass = coverage * len(sample) >= fewest_accepted(max_risk)
+    can_pass = coverage * len(sample) >= fewest_accepted(max_risk, chance)
     start = int(np.argmax(np.where(can_pass, evidence, -np.inf)))
     accepted, errors = sample.tally(thresholds[start:])
-    passed = binom.cdf(errors, accepted, max_risk) <= FAILURE_CHANCE
+    passed = binom.cdf(errors, accepted, max_risk) <= chance
     run = int(np.logical_and.accumulate(passed).sum())
     return float(thresholds[start + run - 1]) if run else None
+
+
+def certify_by_rank(sample: Sample, max_risk: float, chance: float = FAILURE_CHANCE) -> float | None:
+    """As `certify_risk`, with sequences that start at fixed ranks among the sample's own scores.
+
+    Given the score just below them, the best k answers are an independent sample of all that lies
+    above it, so their errors are still binomial. From there every threshold is tested in turn, and
+    a sequence that reaches the next start hands its part of `chance` on.
+    """
+    order = np.argsort(-sample.scores, kind="stable")[: np.count_nonzero(sample.scores > -np.inf)]
+    scores, counts = sample.scores[order], np.arange(1, len(order) + 1)
+    p_values = binom.cdf(np.cumsum(sample.wrong[order]), counts, max_risk)
+    stakes, staked = np.zeros(len(order) + 1), 0.0
+    for share, part in _RANK_STARTS.items():
+        staked += part * chance
+        start = _next_step(math.ceil(share * len(order)), max_risk, staked)
+        stakes[min(start, len(order)) - 1] += part * chance
+    below = np.append(scores[1:], -np.inf)
+    proved, level = None, 0.0
+    for score, lower, p_value, stake in zip(scores, below, p_values, stakes, strict=False):
+        level += stake
+        if not level or p_value > level:
+            level = 0.0
+        elif score > lower:  # No threshold can divide equal scores.
+            proved = float((score + lower) / 2 if lower > -np.inf else score)
+    return proved
+
+
+def _next_step(count: int, max_risk: float, chance: float) -> int:
+    """The first count from `count` on that allows one more error than the count before it does.
+
+    A test is far more likely to pass there than just before.
+    """
+    counts = np.arange(max(count - 1, 0), count + fewest_accepted(max_risk, chance) + 1)
+    return int(counts[1 + np.argmax(np.diff(binom.ppf(chance, counts, max_risk)) > 0)])
 
 
 def certify_shifted_risk(
@@ -81,12 +119,13 @@ def risk_floor(accepted: int) -> float:
     return 1 - FAILURE_CHANCE ** (1 / accepted) if accepted else 1.0
 
 
-def smallest_certifiable_risk(guide: Sample, sample: Sample, above: float) -> float | None:
-    candidates = np.unique(np.geomspace(0.001, 0.99, 200).round(3))
-    for max_risk in candidates[candidates > above]:
-        if certify_risk(guide, sample, max_risk) is not None:
-            return float(max_risk)
-    return None
+def likely_threshold(evidence: Sample, size: int, max_risk: float) -> float | None:
+    """What `size` images would certify, if they were exactly like the evidence."""
+    cuts = evidence.cuts()
+    coverage, risk = evidence.coverage_and_risk(cuts)
+    accepted = np.round(size * coverage)
+    passing = cuts[binom.cdf(np.round(accepted * risk), accepted, max_risk) <= FAILURE_CHANCE]
+    return float(passing[-1]) if len(passing) else None
 
 
 def images_to_certify(

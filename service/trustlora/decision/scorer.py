@@ -98,6 +98,7 @@ def fit_scorer(
     real_unknowns: bool,
     head_scores: tuple[ScoreName, ...] = (),
     other_means: Floats | None = None,
+    minds_mix_ups: bool = True,
 ) -> tuple[Scorer, Floats]:
     """Fits a scorer, and returns it with these rows' out-of-fold signals, `(n, SIGNAL_COUNT)`.
 
@@ -124,7 +125,7 @@ def fit_scorer(
     # A fit on few failures learns only their kind, and then misses an unknown class of another.
     failures = np.count_nonzero(~right & (known | real_unknowns))
     trust = failures / (failures + _FAILURES_FOR_HALF_TRUST)
-    usual = usual_range(measured[known])
+    usual = usual_range(measured[known], minds_mix_ups * float(np.mean(~right[known])))
     slope, intercept = fit_logistic(weaker_signal(measured, usual)[:, None], right, weights)
     weaker = np.array([(1 - trust) * max(slope, _LEAST_SLOPE)])
     fused = trust * fit_logistic(measured, right, weights)

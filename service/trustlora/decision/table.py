@@ -45,6 +45,8 @@ class Table:
     unseen: bool = True
     """False if the network may have been trained on these images."""
     trust: TrustReference | None = None
+    is_small: bool = False
+    """Whether so few of its images fit that they cannot guide a test."""
 
     @classmethod
     def empty(cls, mix: str, scorer: Scorer) -> "Table":

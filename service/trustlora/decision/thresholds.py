@@ -1,7 +1,8 @@
 """A rule's threshold on one table, and how far that threshold can be trusted."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -51,21 +52,21 @@ def find_threshold(
     if rule.name == "coverage":
         return _for_coverage(table, rule, audited)
     if not rule.label_risks:
-        return _for_risk(table, rule, audited, _chance(table, rule, audited))
+        return threshold_for_risk(table, rule, audited, significance(table, rule, audited))
 
-    (named, rest), chance = rule.parts(table.classes), _chance(table, rule, audited)
-    own = {label: _for_risk(table, part, audited, chance) for label, part in named.items()}
+    (named, rest), chance = rule.parts(table.classes), significance(table, rule, audited)
+    own = {label: threshold_for_risk(table, part, audited, chance) for label, part in named.items()}
     by_class = {label: found.score for label, found in own.items() if found.score is not None}
     if len(by_class) < len(own):
         return Threshold(None, "none")
-    others = _for_risk(table, rest, audited, chance) if rest else Threshold(None, "none")
+    others = threshold_for_risk(table, rest, audited, chance) if rest else Threshold(None, "none")
     is_estimate = any(found.standing == "estimated" for found in (others, *own.values()))
     # Other classes that are too rare to prove anything go to people, which keeps every budget.
     score = HIGHEST_SCORE if others.score is None else others.score
     return Threshold(score, "estimated" if is_estimate else "certified", by_class)
 
 
-def _chance(table: Table, rule: Rule, audited: AuditedLabels | None) -> float:
+def significance(table: Table, rule: Rule, audited: AuditedLabels | None) -> float:
     """The significance level of each of a rule's tests, which share the chance of a failure."""
     whole = audited.failure_chance if audited else certify.FAILURE_CHANCE
     if not rule.label_risks:
@@ -77,7 +78,7 @@ def _chance(table: Table, rule: Rule, audited: AuditedLabels | None) -> float:
 def _for_coverage(table: Table, rule: Rule, audited: AuditedLabels | None) -> Threshold:
     everything = audited.sample(rule) if audited else table.everything(rule)
     sample = audited.at_worst(everything, rule) if audited else table.certifying(rule)
-    score = certify.certify_coverage(sample, rule.value, _chance(table, rule, audited))
+    score = certify.certify_coverage(sample, rule.value, significance(table, rule, audited))
     is_evidence = audited is not None or why_no_evidence(table, rule) is None
     if (rule.value == 1 and rule.accept_labels is None) or (is_evidence and score > LOWEST_SCORE):
         return Threshold(score, "certified")
@@ -85,7 +86,7 @@ def _for_coverage(table: Table, rule: Rule, audited: AuditedLabels | None) -> Th
     return Threshold(guess, "none" if guess is None else "estimated")
 
 
-def _for_risk(table: Table, rule: Rule, audited: AuditedLabels | None, chance: float) -> Threshold:
+def threshold_for_risk(table: Table, rule: Rule, audited: AuditedLabels | None, chance: float) -> Threshold:
     everything = audited.sample(rule) if audited else table.everything(rule)
     if audited:
         guide, rest = table.everything(rule), everything
@@ -95,7 +96,7 @@ def _for_risk(table: Table, rule: Rule, audited: AuditedLabels | None, chance: f
             guide, audited.at_worst(rest, rule), rule.value, chance, tight=audited.is_tight
         )
     else:
-        proved = certify.certify_risk(table.guide(rule), table.certifying(rule), rule.value, chance)
+        proved = _certifier(table, rule)(rule.value, chance)
     if proved is not None and (audited or why_no_evidence(table, rule) is None):
         return Threshold(proved, "certified")
     if rule.allow_estimate:
@@ -103,6 +104,19 @@ def _for_risk(table: Table, rule: Rule, audited: AuditedLabels | None, chance: f
         if guess is not None:
             return Threshold(guess, "estimated")
     return Threshold(None, "none")
+
+
+def _certifier(table: Table, rule: Rule) -> Callable[[float, float], float | None]:
+    """The table's test: from a `max_risk` and a significance level to a proved threshold."""
+    if table.is_small:
+        return partial(certify.certify_by_rank, table.certifying(rule))
+    return partial(certify.certify_risk, table.guide(rule), table.certifying(rule))
+
+
+def smallest_certifiable_risk(table: Table, rule: Rule, chance: float) -> float | None:
+    """The least `max_risk` above the rule's that the table certifies."""
+    test, risks = _certifier(table, rule), np.unique(np.geomspace(0.001, 0.99, 200).round(3))
+    return next((float(r) for r in risks[risks > rule.value] if test(r, chance) is not None), None)
 
 
 def why_no_evidence(table: Table, rule: Rule) -> str | None:
@@ -119,54 +133,6 @@ def why_no_evidence(table: Table, rule: Rule) -> str | None:
             "--unknown or --unknown-class, or set traffic.unknown to 0"
         )
     return None
-
-
-def explain_refusal(table: Table, rule: Rule, audited: AuditedLabels | None = None) -> str:
-    """Why a rule has no threshold, and what would get one."""
-    if table.is_empty and not audited:
-        return (
-            "The model has seen no images, so there is nothing to set a threshold by. Give some to "
-            "`trustlora calibrate`, or recalibrate the tenant from audited labels. Until then, set "
-            "a plain `threshold`, or set allow_estimate to true and have every answer rejected."
-        )
-    everything = audited.sample(rule) if audited else table.everything(rule)
-    if rule.name == "coverage":
-        most = everything.coverage_and_risk(np.array([LOWEST_SCORE]))[0][0]
-        return (
-            f"coverage {rule.value:g} cannot be reached: only {most:.1%} of the answers have one "
-            "of accept_labels. Lower it, or add labels."
-        )
-    opening = f"max_risk {rule.value:g} cannot be certified for this mix and traffic."
-    can_estimate = estimate_risk(everything, rule.value) is not None
-    other_way = ", or set allow_estimate to true for a threshold with no bound" * can_estimate
-    if audited:
-        return f"{opening} {_labels_needed(audited, rule)} Raise max_risk{other_way}."
-    if cause := why_no_evidence(table, rule):
-        return f"{opening} {cause}{other_way}."
-    sample = table.certifying(rule)
-    best = certify.smallest_certifiable_risk(table.guide(rule), sample, above=rule.value)
-    sentences = [opening, f"Its {len(sample):,} calibration images certify"]
-    sentences.append(f"{best:g} at best." if best else "no risk at all.")
-    if rule.traffic.classes:
-        sentences.append("The class that is scarcest for its share in traffic.classes limits them.")
-    if needed := certify.images_to_certify(everything, rule.value):
-        # The draw has already failed at its present size, whatever the estimate says.
-        needed = max(needed, math.ceil(1.5 * len(sample)))
-        sentences.append(f"It would take about {float(f'{needed:.2g}'):,.0f} images.")
-    else:
-        sentences.append("More images would not help: no threshold reaches that risk.")
-    return " ".join([*sentences, f"Raise max_risk{other_way}."])
-
-
-def _labels_needed(audited: AuditedLabels, rule: Rule) -> str:
-    cause = f"The tenant's {len(audited):,} audited labels do not prove it"
-    sample = audited.at_worst(audited.sample(rule), rule)
-    # Room for the stricter test that the next try gets.
-    chance = audited.failure_chance / certify.STARTS / 5
-    if needed := certify.images_to_certify(sample, rule.value, chance):
-        more = max(needed - len(audited), len(audited) // 2)
-        return f"{cause}: it would take about {float(f'{more:.2g}'):,.0f} more."
-    return f"{cause}, and more would not help: no threshold reaches that risk."
 
 
 def estimate_coverage(sample: Sample, coverage: float) -> float | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.stats import binom
 
-from trustlora.decision.certify import FAILURE_CHANCE
+from trustlora.decision.certify import likely_threshold
 from trustlora.decision.confidence import Confidence
 from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
@@ -57,17 +57,8 @@ def _point(alpha: float, table: Table, rule: Rule, *, must_certify: bool) -> Poi
     elif not must_certify:
         cut = estimate_risk(guide, rule.value)
     elif why_no_evidence(table, rule) is None:
-        cut = _likely_certificate(guide, len(table.certifying(rule)), rule.value)
+        cut = likely_threshold(guide, len(table.certifying(rule)), rule.value)
     if cut is None:
         return Point(alpha, 0.0, None)
     coverage, risk = (round(float(v[0]), 4) for v in guide.coverage_and_risk(np.array([cut])))
     return Point(alpha, coverage, risk if coverage else None)
-
-
-def _likely_certificate(guide: Sample, size: int, max_risk: float) -> float | None:
-    """What `size` images like the guide's would certify. A thinner table certifies less."""
-    cuts = guide.cuts()
-    coverage, risk = guide.coverage_and_risk(cuts)
-    accepted = np.round(size * coverage)
-    passing = cuts[binom.cdf(np.round(accepted * risk), accepted, max_risk) <= FAILURE_CHANCE]
-    return float(passing[-1]) if len(passing) else None

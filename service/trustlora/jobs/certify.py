@@ -11,7 +11,7 @@ from trustlora.calibration.background import Calibrator
 from trustlora.datasets.duplicates import fingerprint
 from trustlora.datasets.entries import fold
 from trustlora.decision.audited import FEWEST_LABELS, AuditedLabels
-from trustlora.decision.thresholds import explain_refusal
+from trustlora.decision.advice import explain_refusal
 from trustlora.errors import Conflict, NotFound, TrustLoraError, Unavailable
 from trustlora.feedback.evidence import broken_since
 from trustlora.feedback.prediction_ids import PredictionIdSigner
@@ -179,7 +179,7 @@ class Certifier:
             is_certified=certified,
         )
         if not certified:
-            why = explain_refusal(tested.decider.table, tested.decider.rule, labels)
+            why = explain_refusal(tested.decider.table, tested.decider.rule, tested.labels, labels)
             gaps = f" {missing:,} pictures count as wrong, since they were skipped or erased."
             return replace(outcome, summary=why + gaps * bool(missing), failure_chance=chance)
         self._recalibrator.install(name, new.runtime.model.digest, labels, key)

@@ -16,7 +16,8 @@ from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
 from trustlora.decision.scores import get_score
 from trustlora.decision.table import Table
-from trustlora.decision.thresholds import Calibration, explain_refusal
+from trustlora.decision.thresholds import Calibration
+from trustlora.decision.advice import explain_refusal
 from trustlora.errors import InvalidPolicy, Uncertifiable, some
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
@@ -129,7 +130,7 @@ class Plan:
     @cached_property
     def why_nothing_is_accepted(self) -> str:
         decider = self.decider
-        return self.policy_error or explain_refusal(decider.table, decider.rule, decider.audited)
+        return self.policy_error or explain_refusal(decider.table, decider.rule, self.labels, decider.audited)
 
     @property
     def why_not_certified(self) -> str:

@@ -25,11 +25,13 @@ from trustlora.training.checkpoints import Checkpoints
 from trustlora.training.covariate import covariate_loss
 from trustlora.training.destination import check_free_for_adapter
 from trustlora.training.loop import Loss
+from trustlora.training.options import Recipe
 from trustlora.training.semantic import semantic_loss
 from trustlora.training.splits import MOST_SYNTHETIC
 from trustlora.training.stages import (
     ADAPTER_LEARNING_RATE,
     ADAPTER_RANK,
+    DAMAGE_RANK,
     TASK_LEARNING_RATE,
     TASK_RANK,
     Trainer,
@@ -46,6 +48,7 @@ class AdaptOptions(BaseModel):
     data: Path
     out: Path
     objective: Literal["task", "covariate", "semantic"]
+    recipe: Recipe | None
     outliers: Path | None
     unknown_class: list[str]
     epochs: float = Field(gt=0)
@@ -58,6 +61,8 @@ class AdaptOptions(BaseModel):
     def _no_option_is_idle(self) -> Self:
         if self.outliers and self.objective != "semantic":
             raise ValueError("--outliers goes with --objective semantic alone")
+        if self.recipe and self.objective != "covariate":
+            raise ValueError("--recipe goes with --objective covariate alone")
         return self
 
 
@@ -78,17 +83,21 @@ def adapt(options: AdaptOptions, progress: Progress, say: Callable[[str], None])
         # From the images too, so that adapters for different sources get different projections.
         seed = (options.seed + int(images[:7], 16)) % 2**31
         is_task = options.objective == "task"
-        rank = options.rank or (TASK_RANK if is_task else ADAPTER_RANK)
+        is_damage = options.objective == "covariate" and options.recipe != "paper"
+        rank = options.rank or (TASK_RANK if is_task else DAMAGE_RANK if is_damage else ADAPTER_RANK)
         recipe = options.model_dump(include={"objective", "epochs", "seed"})
+        recipe |= {"recipe": "default" if is_damage else None}
         if checkpoints.claim(recipe | {"rank": rank, "images": images, "model": model.digest}):
             say(f"Resuming from {checkpoints.folder}.")
         say(f"Training a {options.objective} adapter of rank {rank} on {len(known):,} images.")
-        loss = _loss(model.network, options, known, outliers, seed, say)
-        rate = TASK_LEARNING_RATE if is_task else ADAPTER_LEARNING_RATE
         trainer = Trainer(model.network, known, seed, checkpoints.folder, progress)
-        adapter = trainer.adapter(
-            options.objective, 0, loss, options.epochs, rank, rate, train_a=is_task
-        )
+        if options.objective == "covariate":
+            adapter = trainer.covariate(0, options.epochs, options.recipe or "default", rank)
+        else:
+            loss = _loss(model.network, options, known, outliers, seed, say)
+            rate = TASK_LEARNING_RATE if is_task else ADAPTER_LEARNING_RATE
+            sizes = options.epochs, rank, rate
+            adapter = trainer.adapter(options.objective, 0, loss, *sizes, train_a=is_task)
         used = known + outliers if options.objective == "semantic" else known
         adapter = replace(adapter, trained_on=frozenset(map(fingerprint, used)))
     checkpoints.begin_saving(options.out)
@@ -104,8 +113,8 @@ def _loss(
     seed: int,
     say: Callable[[str], None],
 ) -> Loss:
-    if options.objective != "semantic":
-        return partial(task_loss if options.objective == "task" else covariate_loss, network)
+    if options.objective == "task":
+        return partial(task_loss, network)
     if not len(outliers):
         say("With no --outliers, it learns to reject synthetic ones.")
         outliers = synthesise_outliers(known, min(len(known), MOST_SYNTHETIC), seed)

@@ -1,9 +1,11 @@
-"""The `covariate` adapter: keep the answer when the image is damaged (arXiv 2504.14545).
+"""The `covariate` adapter: keep the answer when the image is damaged.
 
-loss = CE(clean) + 12·JS(p_clean, p_aug1, p_aug2), on two AugMix views of each image.
+By default, loss = CE(damaged) + 4·(1 − cos(features, the base's features of the clean image)).
+That of arXiv 2504.14545 is CE(clean) + 12·JS(p_clean, p_aug1, p_aug2), on two AugMix views of each image.
 """
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -13,11 +15,21 @@ from torch.nn import functional
 from torchvision.transforms import AugMix
 
 from trustlora.model.network import Network
+from trustlora.training.damage import damage
 from trustlora.training.loop import Batch
 
+_PULL_WEIGHT = 4
 _CONSISTENCY_WEIGHT = 12
 # Without brightness, contrast, colour and sharpness, which overlap the evaluation's corruptions.
 _AUGMIX = AugMix(all_ops=False)
+
+
+def damage_loss(network: Network, clean: Mapping[int, Tensor], batch: Batch) -> Tensor:
+    """`clean` has the base's features of each view, by its place in the file."""
+    logits, features, *_ = network(network.preprocessing.batch(damage(batch.views, batch.random)))
+    targets = torch.stack([clean[index] for index in batch.indices]).to(features.device)
+    distance = 1 - functional.cosine_similarity(features.float(), targets).mean()
+    return functional.cross_entropy(logits, batch.labels) + _PULL_WEIGHT * distance
 
 
 def jensen_shannon(logits: Tensor) -> Tensor:

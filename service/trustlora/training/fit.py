@@ -17,6 +17,7 @@ from trustlora.datasets.views import Examples, ViewFile
 from trustlora.decision.scorer import Scorer
 from trustlora.decision.scores import ScoreName
 from trustlora.decision.table import Table
+from trustlora.engine.cpu import keep_freed_memory
 from trustlora.errors import InvalidModel
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import Mix
@@ -32,6 +33,7 @@ from trustlora.model.manifest import (
 from trustlora.training.checkpoints import Checkpoints
 from trustlora.training.destination import check_free
 from trustlora.training.forecast import NAMES_ALONE, describe_splits, describe_time
+from trustlora.training.gains import describe_gains
 from trustlora.training.inputs import Inputs, list_inputs
 from trustlora.training.methods import TrainingResult, method_for
 from trustlora.training.options import FitOptions
@@ -45,6 +47,7 @@ _Record = dict[str, int | float | str]
 def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> Model | None:
     """Trains, calibrates and saves a model. Returns it, or None for a dry run."""
     _check_destination(options)
+    keep_freed_memory()
     inputs = list_inputs(options, say)
     start = start_network(options, inputs, say)
     method = method_for(options, start)
@@ -61,7 +64,7 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
         work = method.plan(splits)
         mixes = BASE_ALONE if options.no_adapters else standard_mixes(options.alpha_step)
         say(describe_splits(start, splits, options))
-        whole_tables = 1 + (len(mixes) - 1) * options.table_share
+        whole_tables = 1 + (len(mixes) - options.no_adapters) * options.table_share
         say(describe_time(network, work, whole_tables * len(splits.held_out)))
         if options.dry_run:
             return None
@@ -70,14 +73,21 @@ def fit(options: FitOptions, progress: Progress, say: Callable[[str], None]) -> 
 
         learnt = method.train(splits, checkpoints.folder, progress, say)
         model = _model(options, inputs, start, learnt, method.score, _record(options, splits))
-        tables = OfflineRunner(network, progress, checkpoints.outputs).tables(
+        runner = OfflineRunner(network, progress, checkpoints.outputs)
+        tables = runner.tables(
             model,
             model.adapters,
             mixes,
             splits.held_out,
             options.table_share,
             keeps_images=not options.no_images,
+            defers_trust=options.quick,
+            more=learnt.scorer_rows,
         )
+        if model.adapters:
+            fewer = splits.held_out.first(options.table_share)
+            (base,) = runner.tables(model, {}, BASE_ALONE, fewer, defers_trust=True).values()
+            say(describe_gains(base, tables["alpha-0.00"], tables["alpha-1.00"]))
         fingerprints = Fingerprints(
             trained=reader.fingerprints(splits.tainted),
             calibrated=reader.fingerprints(splits.held_out.known + splits.held_out.unknown),
@@ -187,13 +197,14 @@ def _recipe(options: FitOptions, start: Start, splits: Splits) -> dict[str, obje
 
 
 def _record(options: FitOptions, splits: Splits) -> _Record:
-    # The default method goes unnamed, so that a run which an earlier release began still resumes.
     own: _Record = {} if options.method == "trustlora" else {"method": options.method}
     if options.method == "sagd":
         own["epsilon"] = options.epsilon
+    if not options.no_adapters:
+        own["recipe"] = options.recipe
     return own | {
         "seed": options.seed,
-        "epochs": options.epochs,
+        "epochs": 0 if options.quick else options.epochs,
         "adapter_epochs": 0 if options.no_adapters else options.adapter_epochs,
         "training_images": len(splits.training),
         "outlier_images": len(splits.outliers),

@@ -10,7 +10,9 @@ import torch
 
 from trustlora.calibration.summary import describe_held_out
 from trustlora.model.network import Network
-from trustlora.training.loop import piece_size
+from trustlora.training.loop import Batch, backward_in_pieces, piece_size
+from trustlora.engine.cpu import kernels_for
+from functools import partial
 from trustlora.training.lora import TrainableLora
 from trustlora.training.options import FitOptions
 from trustlora.training.splits import Splits
@@ -88,13 +90,17 @@ def _seconds_per_image(network: Network, *, train: bool) -> float:
     size, count = network.preprocessing.input_size, piece_size(network)
     pixels = np.zeros((count, size, size, 3), np.uint8)
     if not train:
-        with torch.no_grad():
+        with torch.no_grad(), kernels_for(network.device):
             return seconds_of(lambda: network(pixels)[0].cpu()) / count
     lora = TrainableLora(network.backbone, ADAPTER_RANK, train_a=False, seed=0).to(network.device)
-    with lora.attached(network.backbone):
-        # Copying a gradient back waits for the device.
-        both = seconds_of(lambda: torch.autograd.grad(network(pixels)[0].sum(), lora.b[0])[0].cpu())
+    labels, places = torch.zeros(count, dtype=torch.int64, device=network.device), np.arange(count)
+    batch = Batch(list(pixels), labels, places, 0, np.random.default_rng(0))
+    both = seconds_of(lambda: backward_in_pieces(network, lora, partial(_any_loss, network), batch))
     return both / count
+
+
+def _any_loss(network: Network, batch: Batch) -> torch.Tensor:
+    return network(np.stack(batch.views))[0].sum()
 
 
 def seconds_of(work: Callable[[], object]) -> float:

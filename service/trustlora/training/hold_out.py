@@ -10,6 +10,7 @@ from trustlora.decision.certify import fewest_accepted
 
 _USUAL_SHARE = 0.375
 _LARGEST_SHARE = 0.6
+_SCARCE = 300
 # With this many errors within the budget, a certificate gives up only a few points of coverage.
 _AMPLE_ERRORS = 100
 # A large set can spare a tenth, which lets tenants ask for less risk later.
@@ -29,7 +30,9 @@ def calibration_size(images: int, max_risk: float) -> int:
     It is more than the usual share only where that brings `max_risk` within reach.
     """
     flawless = fewest_accepted(max_risk) / CERTIFYING_SHARE
-    size = min(ample_size(images, max_risk), _USUAL_SHARE * images)
+    # With few images, the certificate's margin costs more than the accuracy that they would buy.
+    usual = max(_USUAL_SHARE * images, min(images / 2, _SCARCE))
+    size = min(ample_size(images, max_risk), usual)
     if flawless <= _LARGEST_SHARE * images:
         # Three times the bare minimum leaves room for a few errors and for rejections.
         size = max(size, min(3 * flawless, _LARGEST_SHARE * images))

@@ -154,7 +154,7 @@ class Improver:
         file = reviewed.file
         known = replace(own.known, file=file, indices=np.array(list(map(file.append, own.known))))
         fresh = HeldOut.arrange(known, none, _SEED, real=False, unseen=own.unseen)
-        return replace(fresh, known=known, known_roles=own.known_roles)
+        return replace(fresh, known=known, known_roles=own.known_roles, is_small=own.is_small)
 
     def _fit_head(
         self, sample: Examples, reviewed: Examples, labels: list[str], chosen: dict[str, float]
@@ -197,7 +197,9 @@ class Improver:
         if not self._parent.adapters:
             return task_delta, {}
         outliers = synthesise_outliers(training, len(training), _SEED)
-        return task_delta, {**self._parent.adapters, **trainer.adapters(outliers, _ADAPTER_EPOCHS)}
+        is_papers = self._parent.manifest.training.get("recipe") == "paper"
+        adapters = trainer.adapters(outliers, _ADAPTER_EPOCHS, "paper" if is_papers else "default")
+        return task_delta, {**self._parent.adapters, **adapters}
 
     def _scorer_rows(
         self,

@@ -21,11 +21,12 @@ from trustlora.training.sagd.neighbours import BANK_SIZE, FEWEST_A_CLASS, with_n
 from trustlora.training.sagd.objective import PASSES_AN_IMAGE, Recipe, train_sagd
 from trustlora.training.semantic import OUTLIERS_PER_KNOWN
 from trustlora.training.splits import Say, Splits
-from trustlora.training.stages import Trainer
+from trustlora.training.stages import COVARIATE_VIEWS, Trainer
+from trustlora.training import quick
+from trustlora.calibration.tables import ScorerRows
 from trustlora.training.start import Start
 from trustlora.training.task import PROBE_IMAGES
 
-_AUGMIX_VIEWS = 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class TrainingResult:
     task_delta: Adapter | None = None
     adapters: dict[str, Adapter] = field(default_factory=dict)
     record: dict[str, int] = field(default_factory=dict)
+    scorer_rows: ScorerRows | None = None
 
 
 class Method(Protocol):
@@ -51,6 +53,8 @@ class Method(Protocol):
 def method_for(options: FitOptions, start: Start) -> Method:
     if options.uses_prompt:
         return PromptTuning(options, start)
+    if options.quick and not start.reference.is_classifier:
+        return FrozenFeatures(options, start)
     return Sagd(options, start) if options.method == "sagd" else TrustLora(options, start)
 
 
@@ -68,7 +72,8 @@ class TrustLora:
         if not self.start.reference.is_classifier:
             forward, trained = min(images, PROBE_IMAGES), max(options.epochs * images, BATCH_SIZE)
         if not options.no_adapters:
-            views = _AUGMIX_VIEWS + 1 + OUTLIERS_PER_KNOWN
+            forward += images * (options.recipe == "default")
+            views = COVARIATE_VIEWS + 1 + OUTLIERS_PER_KNOWN
             trained += max(options.adapter_epochs * images, BATCH_SIZE) * views
         return Workload(forward, trained)
 
@@ -78,7 +83,24 @@ class TrustLora:
         task_delta = None if self.start.reference.is_classifier else trainer.base(options.epochs)
         if options.no_adapters:
             return TrainingResult(task_delta)
-        return TrainingResult(task_delta, trainer.adapters(splits.outliers, options.adapter_epochs))
+        adapters = trainer.adapters(splits.outliers, options.adapter_epochs, options.recipe)
+        return TrainingResult(task_delta, adapters)
+
+
+@dataclass
+class FrozenFeatures:
+    """`--quick`: a head alone."""
+
+    options: FitOptions
+    start: Start
+    score: ScoreName = "fused"
+
+    def plan(self, splits: Splits) -> Workload:
+        return Workload(2 * min(len(splits.training), quick.MOST_IMAGES), 0)
+
+    def train(self, splits: Splits, work: Path, progress: Progress, say: Say) -> TrainingResult:
+        rows = quick.fit_head(self.start.network, splits.training, self.options.seed, progress)
+        return TrainingResult(scorer_rows=rows)
 
 
 @dataclass

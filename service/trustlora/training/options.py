@@ -10,6 +10,8 @@ from trustlora.model.manifest import Defaults
 from trustlora.settings import Device
 
 MethodName = Literal["trustlora", "gacoop", "locoop", "coop", "zero-shot", "sagd"]
+Recipe = Literal["default", "paper"]
+"""How the covariate adapter is trained."""
 
 _TUNED_PROMPTS = ("gacoop", "locoop", "coop")
 _PROMPTS = (*_TUNED_PROMPTS, "zero-shot")
@@ -17,6 +19,7 @@ _ONLY_FOR = {
     "outliers": ("trustlora",),
     "adapters_out": ("trustlora",),
     "adapter_epochs": ("trustlora",),
+    "recipe": ("trustlora",),
     "held_out": ("trustlora", "sagd"),
     "epochs": ("trustlora", "sagd", *_TUNED_PROMPTS),
     "shots": _TUNED_PROMPTS,
@@ -40,6 +43,8 @@ class FitOptions(BaseModel):
     backbone: str
     head: Literal["auto", "keep", "new"]
     no_adapters: bool
+    quick: bool
+    recipe: Recipe
     bundle: bool
     no_images: bool
     image_size: int | None = Field(ge=16, le=1024)
@@ -72,6 +77,11 @@ class FitOptions(BaseModel):
             if given[name] is not None and method not in methods:
                 flag = f"--{name.replace('_', '-')}"
                 raise ValueError(f"{flag} is for --method {' or '.join(methods)}, not {method}")
+        if given["quick"]:
+            _check_quick(given)
+            given = given | {"no_adapters": True}
+        if given["no_adapters"] and given["recipe"]:
+            raise ValueError("--recipe is for an adapter, so it cannot go with --no-adapters")
         if method != "trustlora":
             if given["head"] == "keep":
                 raise ValueError(f"--method {method} makes a new head, so it cannot keep one")
@@ -80,6 +90,7 @@ class FitOptions(BaseModel):
         usual = {
             "backbone": "google/siglip-base-patch16-224" if is_prompt else "facebook/dinov2-small",
             "epochs": 50 if is_prompt else 5 if method == "sagd" else 2,
+            "recipe": "default",
             "shots": 16,
             "epsilon": 8,
         }
@@ -107,3 +118,13 @@ class FitOptions(BaseModel):
                 "--calibration, give labelled images as DATA"
             )
         return self
+
+
+def _check_quick(given: dict[str, Any]) -> None:
+    if given["method"] != "trustlora":
+        raise ValueError(f"--quick is for --method trustlora, not {given['method']}")
+    for name in ("epochs", "adapter_epochs", "adapters_out", "recipe", "outliers"):
+        if given[name] is not None:
+            cure = ". Pass those images as --unknown" * (name == "outliers")
+            flag = f"--{name.replace('_', '-')}"
+            raise ValueError(f"--quick trains only a head, so it cannot go with {flag}{cure}")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
 from rich.progress import Progress
 from torch import nn
 
@@ -11,16 +12,20 @@ from trustlora.datasets.views import Examples
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC
 from trustlora.model.network import Network
-from trustlora.training.covariate import covariate_loss
+from trustlora.training.covariate import covariate_loss, damage_loss
+from trustlora.training.options import Recipe
 from trustlora.training.loop import Loss, Stage, backward_in_pieces, train
 from trustlora.training.lora import TrainableLora
 from trustlora.training.semantic import semantic_loss
-from trustlora.training.task import start_head, task_loss
+from trustlora.training.task import features_of, start_head, task_loss
 
 TASK_RANK = 8
 TASK_LEARNING_RATE = 6e-4
 ADAPTER_RANK = 4
 ADAPTER_LEARNING_RATE = 7e-4
+COVARIATE_VIEWS = 3
+DAMAGE_RANK = 8
+_DAMAGE_LEARNING_RATE = 1.5e-3
 
 
 @dataclass(frozen=True)
@@ -48,14 +53,28 @@ class Trainer:
         network.absorb(delta)
         return delta
 
-    def adapters(self, outliers: Examples, epochs: float) -> dict[str, Adapter]:
+    def adapters(
+        self, outliers: Examples, epochs: float, recipe: Recipe = "default"
+    ) -> dict[str, Adapter]:
         """Trains the covariate and the semantic adapter, and returns them by name."""
-        covariate = partial(covariate_loss, self.network)
         semantic = partial(semantic_loss, self.network, outliers, self.seed + 3)
         return {
-            COVARIATE: self.adapter(COVARIATE, 1, covariate, epochs),
+            COVARIATE: self.covariate(1, epochs, recipe),
             SEMANTIC: self.adapter(SEMANTIC, 2, semantic, epochs),
         }
+
+    def covariate(
+        self, number: int, epochs: float, recipe: Recipe, rank: int | None = None
+    ) -> Adapter:
+        """Trains a covariate adapter. In an epoch, either recipe sees three views of each image."""
+        if recipe == "paper":
+            loss = partial(covariate_loss, self.network)
+            return self.adapter(COVARIATE, number, loss, epochs, rank or ADAPTER_RANK)
+        features = features_of(self.network, self.examples, "Reading clean features", self.progress)
+        clean = dict(zip(self.examples.indices, torch.from_numpy(features), strict=True))
+        loss = partial(damage_loss, self.network, clean)
+        sizes = COVARIATE_VIEWS * epochs, rank or DAMAGE_RANK, _DAMAGE_LEARNING_RATE
+        return self.adapter(COVARIATE, number, loss, *sizes, train_a=True)
 
     def adapter(
         self,

@@ -16,16 +16,24 @@ from trustlora.decision.signals import DISTANCE_COLUMN, MSP_COLUMN
 
 # 0 would be their mean. A hard minimum did worse on held-out classes that both signals see faintly.
 _SHARPNESS = 0.5
+_MANY_MIX_UPS, _DISTANCE_ALLOWANCE, _MSP_GAIN = 0.08, 1.4, 0.5
 
 
 def _pair(signals: Floats) -> Floats:
     return np.column_stack([signals[:, MSP_COLUMN], -signals[:, DISTANCE_COLUMN]])
 
 
-def usual_range(signals: Floats) -> Floats:
-    """`(2, 2)`: the two signals' means, then their standard deviations."""
-    pair = _pair(signals)
-    return np.stack([pair.mean(axis=0), pair.std(axis=0) + 1e-6])
+def usual_range(signals: Floats, mix_ups: float = 0) -> Floats:
+    """`(2, 2)`: the two signals' means, then their standard deviations.
+
+    The distance says little about mix-ups of known classes. The larger their share, `mix_ups`,
+    the further the range is moved so that MSP is the weaker signal.
+    """
+    pair, lean = _pair(signals), min(mix_ups / _MANY_MIX_UPS, 1)
+    means, spreads = pair.mean(axis=0), pair.std(axis=0) + 1e-6
+    means[1] -= lean * _DISTANCE_ALLOWANCE * spreads[1]
+    spreads[0] /= 1 + lean * _MSP_GAIN
+    return np.stack([means, spreads])
 
 
 def weaker_signal(signals: Floats, usual: Floats) -> Floats:
