@@ -11,6 +11,8 @@ from typing import Self
 import numpy as np
 
 from trustlora.datasets.corruptions import corrupt_at_random
+from itertools import chain
+from trustlora.datasets.duplicates import near_copies, thumbnail
 from trustlora.datasets.reader import examples_digest
 from trustlora.datasets.synthetic import synthesise_outliers
 from trustlora.datasets.views import Examples
@@ -75,6 +77,8 @@ class HeldOut:
         known, unknown = (part.take(random.permutation(len(part))) for part in (known, unknown))
         is_small = len(np.unique(known.groups)) < _SMALL_SET
         known_roles, unknown_roles = _roles(known, unknown, random, is_small=is_small)
+        if Role.FITS not in known_roles:
+            raise InvalidInput("The calibration images have too few groups. Add images of new ones.")
         if not len(unknown):
             count = max(round(_SYNTHETIC_PER_KNOWN * len(known)), _FEWEST_SYNTHETIC)
             unknown = synthesise_outliers(known.take(known_roles == Role.FITS), count, seed + 1)
@@ -82,6 +86,38 @@ class HeldOut:
             unknown = unknown.take(random.permutation(count))
             unknown_roles, real = _in_turns(count, _ONE_UNKNOWN_FITS_IN), False
         return cls(known, unknown, known_roles, unknown_roles, real, unseen, seed, EDITION, is_small)
+
+    def apart(self, examples: Examples) -> Examples:
+        """The examples whose groups hold no copy or near-copy of any of these images."""
+        if not len(examples):
+            return examples
+        views = chain(examples, self.known, self.unknown)
+        pairs = np.sort(near_copies(np.stack(list(map(thumbnail, views)))), axis=1)
+        copies = pairs[(pairs[:, 0] < len(examples)) & (pairs[:, 1] >= len(examples)), 0]
+        return examples.apart_from(examples.take(copies))
+
+    def joined(self, known: Examples, unknown: Examples, seed: int) -> Self:
+        """These images and more, which must be `apart` from them, in the new ones' file.
+
+        Each keeps its role, or one that has been looked at could come to certify.
+        """
+        file, random = known.file, np.random.default_rng([seed, 2])
+        known, unknown = (part.take(random.permutation(len(part))) for part in (known, unknown))
+        is_small = len(np.unique(self.known.groups)) + len(np.unique(known.groups)) < _SMALL_SET
+        known_roles, unknown_roles = _roles(known, unknown, random, is_small=is_small)
+        first_free = len(file) - min(self.groups.min(), 0)
+
+        def copied(part: Examples) -> Examples:
+            indices = np.array(list(map(file.append, part)), np.int64)
+            return Examples(file, indices, part.labels, first_free + part.groups)
+
+        is_real = self.real_unknowns or len(unknown) > 0
+        if self.real_unknowns == is_real:  # Otherwise real ones take the made-up ones' place.
+            unknown = copied(self.unknown) + unknown
+            unknown_roles = np.append(self.unknown_roles, unknown_roles)
+        known, known_roles = copied(self.known) + known, np.append(self.known_roles, known_roles)
+        facts = is_real, self.unseen, self.seed, EDITION, is_small
+        return type(self)(known, unknown, known_roles, unknown_roles, *facts)
 
     def first(self, share: float) -> Self:
         """The first `share` of the images, each with the same role and corrupted copy."""
@@ -169,13 +205,12 @@ def _roles(
     sides = np.empty(len(leaders), np.int64)
     own = leaders[leaders < len(known)]
     own = own[np.argsort(both.labels[own], kind="stable")]  # So that the scorer sees each class.
-    plenty = len(own) // (_FITTING_A_CLASS * len(np.unique(known.labels))) if is_small else 0
+    classes = max(len(np.unique(known.labels)), 1)
+    plenty = len(own) // (_FITTING_A_CLASS * classes) if is_small else 0
     turn = int(np.clip(plenty, _ONE_KNOWN_FITS_IN, 2 * _ONE_KNOWN_FITS_IN))
     sides[groups[own]] = _in_turns(len(own), turn)
     others = groups[leaders[len(own) :]]
     sides[others] = _in_turns(len(others), turn * _ONE_UNKNOWN_FITS_IN // _ONE_KNOWN_FITS_IN)
     roles = np.where(sides[groups] == Role.FITS, Role.FITS, Role.SPARE)
     roles[leaders] = sides[groups[leaders]]
-    if not (roles[: len(known)] == Role.FITS).any():
-        raise InvalidInput("The calibration images have too few groups. Add images of new ones.")
     return roles[: len(known)], roles[len(known) :]

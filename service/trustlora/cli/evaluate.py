@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from trustlora.cli.options import (
     DeviceOption,
     ModelFolder,
+    DatabaseUrl,
+    StateDir,
+    StoredTenant,
     Seed,
     Unknown,
     UnknownClass,
@@ -19,11 +23,14 @@ from trustlora.cli.options import (
 from trustlora.cli.output import print_table, printable, progress_bars, say
 from trustlora.decision.scores import ScoreName
 from trustlora.errors import InvalidInput
+from trustlora.settings import COMMAND_SETTINGS
 
 if TYPE_CHECKING:
     from trustlora.evaluation.summary import Evaluation
     from trustlora.model.folder import Model
     from trustlora.tenants.plan import Plan
+    from trustlora.tenants.tenant import Tenant
+    from trustlora.app import Service
 
 
 class Perturbation(StrEnum):
@@ -52,6 +59,9 @@ def evaluate(
     score: Annotated[
         ScoreName | None, option("score", "What ranks answers. Default: the model's.")
     ] = None,
+    tenant: StoredTenant = None,
+    state_dir: StateDir = None,
+    database_url: DatabaseUrl = None,
     copies: Annotated[
         int, option("copies", "Corrupted copies of each image. 24 is every kind.", min=0, max=24)
     ] = 3,
@@ -83,6 +93,7 @@ def evaluate(
 
     from trustlora.calibration.new_images import list_new_images, read_new_images
     from trustlora.calibration.offline import OfflineRunner
+    from trustlora.cli.stored_tenant import stored_tenant
     from trustlora.datasets.reader import Reader
     from trustlora.datasets.views import ViewFile
     from trustlora.evaluation.rankings import compare_rankings
@@ -102,7 +113,16 @@ def evaluate(
     listed = list_new_images(manifest, data, unknown, unknown_class or [], "test", say)
     loaded = load_model(model, pick_device(device))
     changes = {"max_risk": max_risk, "accept_labels": accept_label or None, "score": score}
-    plans = _plans(loaded, changes | {"traffic": traffic and parse_shares(traffic)}, alpha)
+    changes |= {"traffic": traffic and parse_shares(traffic)}
+    seen = read_fingerprints(loaded)
+    used = np.concatenate([seen.trained, seen.calibrated])
+    if tenant is None:
+        plans = _plans(loaded, changes, alpha)
+    else:
+        settings = COMMAND_SETTINGS.model_copy(update={"model": model, "device": device})
+        with stored_tenant(settings, tenant, state_dir, database_url) as (service, own_tenant):
+            plans = _tenants_plans(service, own_tenant, changes, alpha)
+            used = np.append(used, np.array(_seen_by(plans[0]), np.int64))
     method, results = MetricOptions(mixture, resamples, seed), []
     mix, decider = plans[0].mix, plans[0].decider
     scorer, score = decider.table.scorer, decider.rule.score
@@ -113,8 +133,6 @@ def evaluate(
     with closing(ViewFile.temporary(manifest.preprocessing.view_size)) as views:
         with progress_bars() as progress:
             reader = Reader(manifest.preprocessing, views, progress, say)
-            seen = read_fingerprints(loaded)
-            used = np.concatenate([seen.trained, seen.calibrated])
             images = read_new_images(listed, reader, used, "trained or calibrated", say)
             trial = Trial.arrange(*images, copies, seed)
             runner = OfflineRunner(loaded.network, progress)
@@ -174,6 +192,33 @@ def _plans(model: "Model", changes: dict[str, Any], alphas: list[float] | None) 
             raise InvalidInput(plan.policy_error)
         plans.setdefault(plan.mix.id, plan)
     return list(plans.values())
+
+
+def _tenants_plans(
+    service: "Service", tenant: "Tenant", changes: dict[str, Any], alphas: list[float] | None
+) -> list["Plan"]:
+    given, plans = {name: value for name, value in changes.items() if value is not None}, []
+    for alpha in alphas or [tenant.plan.policy.alpha]:
+        wanted = given | {"alpha": alpha} | ({"allow_estimate": True} if given else {})
+        changed = service.tenants.with_changes(tenant, wanted, checked=False)
+        if changed.plan.policy_error:
+            raise InvalidInput(changed.plan.policy_error)
+        if changed.plan.policy.max_risk is None:
+            raise InvalidInput(f"{tenant.name} has no max_risk to measure. Pass --max-risk.")
+        plans.append(replace(changed.plan, calibration=changed.standing.calibration))
+    return plans
+
+
+def _seen_by(plan: "Plan") -> list[int]:
+    """The fingerprints of what a plan's adapters trained on, and of its calibration images."""
+    from trustlora.datasets.duplicates import fingerprint
+    from trustlora.lora.adapter import trained_on
+
+    seen = list(trained_on(adapter for adapter, _ in plan.mix.parts))
+    if plan.source.images:
+        with plan.source.images.open() as held_out:
+            seen += map(fingerprint, held_out.known + held_out.unknown)
+    return seen
 
 
 def _print(evaluation: "Evaluation") -> None:

@@ -39,6 +39,11 @@ AlphaStep = Annotated[float, option("alpha-step", "Spacing of calibration tables
 Seed = Annotated[int, option("seed", "For every random choice.", min=0, max=2**31 - 1)]
 DeviceOption = Annotated[Device, option("device", "auto is CUDA if there is one.")]
 StateDir = Annotated[Path | None, option("state-dir", "The service's. Default: .trustlora.")]
+StoredTenant = Annotated[
+    str | None,
+    # With no variable, since TRUSTLORA_TENANT may be set for the commands that always had one.
+    typer.Option("--tenant", help="Use this tenant's policy, from the service's database."),
+]
 DatabaseUrl = Annotated[str | None, option("database-url", "Instead of --state-dir.")]
 
 

@@ -53,14 +53,16 @@ def certify_by_rank(sample: Sample, max_risk: float, chance: float = FAILURE_CHA
         staked += part * chance
         start = _next_step(math.ceil(share * len(order)), max_risk, staked)
         stakes[min(start, len(order)) - 1] += part * chance
-    below = np.append(scores[1:], -np.inf)
     proved, level = None, 0.0
-    for score, lower, p_value, stake in zip(scores, below, p_values, stakes, strict=False):
-        level += stake
+    for place, p_value in enumerate(p_values):
+        is_running, level = level > 0, level + stakes[place]
         if not level or p_value > level:
             level = 0.0
-        elif score > lower:  # No threshold can divide equal scores.
-            proved = float((score + lower) / 2 if lower > -np.inf else score)
+        elif place + 1 == len(scores):
+            # Going no lower than the evidence does leaves a new class something to fall below.
+            proved = float(scores[place]) if is_running else LOWEST_SCORE
+        elif scores[place] > scores[place + 1]:  # No threshold can divide equal scores.
+            proved = float(np.nextafter(scores[place + 1], np.inf))
     return proved
 
 

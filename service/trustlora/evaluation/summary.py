@@ -115,6 +115,7 @@ def as_json(evaluation: Evaluation) -> dict[str, Any]:
         "max_risk": rule.value,
         "score": rule.score,
         "accept_labels": accepted,
+        "label_risks": {evaluation.labels[n]: risk for n, risk in rule.label_risks} or None,
         "images": evaluation.counts,
         "traffic_measured": evaluation.shares,
         **asdict(evaluation.method),

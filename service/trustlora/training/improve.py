@@ -82,7 +82,8 @@ class Improver:
             reader = Reader(steps, views, self._progress, lambda _: None)
             numbers = match_labels({entry.label for entry in entries}, labels)
             (reviewed,) = reader.read({"reviewed pictures": entries}, numbers).values()
-            reviewed = _apart_from(reader.without(reviewed, seen.calibrated), own)
+            reviewed = reader.without(reviewed, seen.calibrated)
+            reviewed = own.apart(reviewed) if own else reviewed  # Those must stay unseen.
             if (count := np.count_nonzero(reviewed.labels != UNKNOWN)) < FEWEST_IMAGES:
                 raise InvalidInput(
                     f"Only {count} labelled pictures of a class may train, and it takes "
@@ -268,13 +269,3 @@ def _folds(examples: Examples) -> Integers:
 def _without(names: Sequence[str], labels: Sequence[str]) -> list[str]:
     known = set(map(fold, labels))
     return [name for name in names if fold(name) not in known]
-
-
-def _apart_from(reviewed: Examples, held_out: HeldOut | None) -> Examples:
-    """The pictures that are no near-copies of calibration images, which must stay unseen."""
-    if not (held_out and len(reviewed)):
-        return reviewed
-    views = chain(reviewed, held_out.known, held_out.unknown)
-    pairs = np.sort(near_copies(np.stack(list(map(thumbnail, views)))), axis=1)
-    copies = pairs[(pairs[:, 0] < len(reviewed)) & (pairs[:, 1] >= len(reviewed)), 0]
-    return reviewed.apart_from(reviewed.take(copies))
