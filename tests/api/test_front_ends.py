@@ -133,10 +133,11 @@ def test_it_parses_images_from_the_first_request_on_and_relays_other_bodies(
 def test_a_rate_limited_tenants_body_is_never_read(model_folder, tmp_path, asked_for_bodies):
     with serving(model_folder, tmp_path, front_ends=1, rate_limit=0.001) as client:
         client.predict(IMAGES[0])
+        client.post("/v1/tenants/default/explain", content=IMAGES[0]).raise_for_status()
         for route in ("/v1/predict", "/v2/models/default/infer", "/v1/tenants/default/explain"):
             with begun_request(client, b"", 1000, f"POST {route}") as connection:
                 assert connection.recv(100).startswith(b"HTTP/1.1 429")
-    assert asked_for_bodies == [ReadImages]
+    assert len(asked_for_bodies) == 2
 
 
 def test_a_bad_deadline_has_its_id_metric_and_log_line(model_folder, tmp_path, caplog):

@@ -72,6 +72,7 @@ def test_a_review_key_names_a_group_on_a_phone(model_folder, tmp_path, visit):
         page.locator("#agree").tap()
         eventually(lambda: page.wait_for_timeout(50) or first in labels(shop))
         group = shop.get("/groups")["groups"][0]["ids"]
+        assert len(group) >= 4
         page.get_by_role("button", name="Groups").tap()
         expect(page.locator("#group-pictures img[src]")).to_have_count(len(group))
         assert page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -7,7 +7,8 @@ import tritonclient.http as triton
 from tests.support import pictures
 from tests.support.traffic import Stream
 from tests.test_client import connect  # noqa: F401
-from trustlora.client import Impact, ServiceError
+from trustlora.client import ServiceError
+from trustlora.client.replies import Impact
 
 (IMAGE,) = pictures.samples(1)
 

@@ -52,7 +52,9 @@ def _cluster(rows: Sequence[AnyRow]) -> list[Group]:
     count = min(_GROUPS, max(len(rows) // _FEWEST_A_GROUP, 1))
     # A fixed seed, so that a reload shows the same groups.
     centres, _ = kmeans(points, count, iter=_TRIES, thresh=1e-4, seed=0)
-    members, distances = vq(points, centres)
+    # A stray picture is the least familiar of all, and must not take the first place by itself.
+    sizes = np.bincount(vq(points, centres)[0], minlength=len(centres))
+    members, distances = vq(points, centres[sizes >= min(_FEWEST_A_GROUP, sizes.max())])
     groups = []
     for number in np.unique(members):
         own = [rows[row] for row in np.argsort(distances) if members[row] == number]

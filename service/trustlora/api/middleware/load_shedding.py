@@ -37,6 +37,7 @@ class LoadSheddingMiddleware:
                     scope["tenant"], scope["template"] = name, template
                     if template.endswith("/explain"):
                         self._admission.queue.check(name, 1)
+                        self._admission.trial_limiter.check(name, 1, spend=False)
                     else:
                         self._admission.check(name)
                 break
