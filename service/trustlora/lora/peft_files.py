@@ -92,7 +92,9 @@ def _factors(layer: Layer, pair: dict[str, Tensor], options: PeftConfig) -> Fact
                 f"backbone and the config's rank {rank} need {shape}."
             )
     factors = Factors(pair["A"], pair["B"].flatten(1) * options.scale(layer))
-    if not factors.delta().isfinite().all():
+    # The bound nearly always settles it, and the dense product would be half of a version's load.
+    bound = 2 * rank * factors.a.abs().max() * factors.b.abs().max()
+    if not (bound.isfinite() or factors.delta().isfinite().all()):
         raise InvalidAdapter(f"The delta of {layer.name} is non-finite in float32.")
     return factors
 

@@ -2,9 +2,11 @@
 
 import hashlib
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import huggingface_hub
@@ -19,6 +21,8 @@ _TOKENIZER_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
 ]
+
+_SETTLED_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,13 @@ class Source:
         return sorted(self.folder.glob("model*.safetensors"))
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for path in self.weight_files:
-            with path.open("rb") as file:
-                while chunk := file.read(1 << 20):
-                    digest.update(chunk)
-        return digest.hexdigest()
+        """A hash of the weights. Every version on a backbone asks, so it is kept while they stay."""
+        versions = self._versions()
+        # A file that was written just now could be written again within one tick of its clock.
+        times = (path.stat().st_ctime for path in self.weight_files)
+        is_settled = max(times, default=0) < time.time() - _SETTLED_SECONDS
+        compute = _digest if is_settled else _digest.__wrapped__
+        return compute(tuple(self.weight_files), tuple(versions.items()))
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -121,3 +126,13 @@ def _checked(source: Source) -> Source:
             "Pickled weights are never loaded."
         )
     return source
+
+
+@lru_cache(maxsize=16)
+def _digest(files: tuple[Path, ...], _versions: object) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    return digest.hexdigest()
