@@ -44,8 +44,8 @@ class AuditedLabels:
     unscored: int = 0
     """More pictures of the sample, which were erased before they could be scored."""
     is_tight: bool = False
-    """Whether the threshold stops at the lowest score that it accepts here, though a more lenient one
-    is proved too. A version that accepted everything would never show its next new class."""
+    """Whether the threshold stops at the lowest score that it accepts here, though a more lenient
+    one is proved too. A version that accepted everything would never show its next new class."""
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -41,7 +41,7 @@ def certify_shifted_risk(
     """As `certify_risk`, where `sample` is of other traffic and nothing says where to start.
 
     Several sequences start at fixed places among the `usual` scores and divide `chance`. One that
-    reaches the next start hands its part on (Wiens' fallback procedure). Every threshold that passes
+    reaches the next start hands its part on (Wiens' fallback procedure). Each threshold that passes
     is proved, so with `tight` it takes the strictest of those that accept the most.
     """
     thresholds = np.append(usual.cuts(_SEQUENCE_LENGTH), LOWEST_SCORE)

@@ -39,7 +39,7 @@ class Source:
         return sorted(self.folder.glob("model*.safetensors"))
 
     def digest(self) -> str:
-        """A hash of the weights. Every version on a backbone asks, so it is kept while they stay."""
+        """A hash of the weights. Every version on a backbone asks, so it is cached."""
         versions = self._versions()
         # A file that was written just now could be written again within one tick of its clock.
         times = (path.stat().st_ctime for path in self.weight_files)
