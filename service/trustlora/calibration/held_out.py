@@ -6,12 +6,12 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import chain
 from typing import Self
 
 import numpy as np
 
 from trustlora.datasets.corruptions import corrupt_at_random
-from itertools import chain
 from trustlora.datasets.duplicates import near_copies, thumbnail
 from trustlora.datasets.reader import examples_digest
 from trustlora.datasets.synthetic import synthesise_outliers
@@ -78,14 +78,18 @@ class HeldOut:
         is_small = len(np.unique(known.groups)) < _SMALL_SET
         known_roles, unknown_roles = _roles(known, unknown, random, is_small=is_small)
         if Role.FITS not in known_roles:
-            raise InvalidInput("The calibration images have too few groups. Add images of new ones.")
+            raise InvalidInput(
+                "The calibration images have too few groups. Add images of new ones."
+            )
         if not len(unknown):
             count = max(round(_SYNTHETIC_PER_KNOWN * len(known)), _FEWEST_SYNTHETIC)
             unknown = synthesise_outliers(known.take(known_roles == Role.FITS), count, seed + 1)
             # Each kind of synthetic image comes in turn, and must land on both sides.
             unknown = unknown.take(random.permutation(count))
             unknown_roles, real = _in_turns(count, _ONE_UNKNOWN_FITS_IN), False
-        return cls(known, unknown, known_roles, unknown_roles, real, unseen, seed, EDITION, is_small)
+        return cls(
+            known, unknown, known_roles, unknown_roles, real, unseen, seed, EDITION, is_small
+        )
 
     def apart(self, examples: Examples) -> Examples:
         """The examples whose groups hold no copy or near-copy of any of these images."""

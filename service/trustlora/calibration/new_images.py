@@ -29,12 +29,14 @@ class ListedImages:
 
 def list_new_images(
     manifest: Manifest,
-    data: Path,
+    data: Path | None,
     unknown: Path | None,
     unknown_classes: Sequence[str],
     split: Split,
     say: Callable[[str], None],
 ) -> ListedImages:
+    if data is None:
+        return ListedImages([], list_unlabelled(unknown) if unknown else [], {})
     entries = one_split(data, list_labelled(data, say), split)
     names = sorted({entry.label for entry in entries})
     labels = match_labels(names, manifest.labels)
@@ -68,7 +70,7 @@ def read_new_images(
     if skipped := len(both) - len(new):
         say(f"Skipped {skipped:,} images that the model was {use} on, or that share their group.")
     known = new.take(new.labels != UNKNOWN)
-    if not len(known):
+    if listed.data and not len(known):
         raise InvalidInput(
             f"No readable image of the model's classes is left that it was not {use} on."
         )

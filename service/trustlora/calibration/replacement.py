@@ -1,20 +1,22 @@
 """`trustlora calibrate`: new images, and so new tables, for a model folder or for one tenant."""
 
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from trustlora.calibration.held_out import HeldOut
-from trustlora.calibration.held_out_file import serialise_index, stored_views
+from trustlora.calibration.held_out_file import open_model_images, serialise_index, stored_views
 from trustlora.calibration.saving import (
     new_subfolder,
     remove_abandoned,
     remove_calibration,
     save_calibration,
 )
+from trustlora.calibration.sets import open_stored_images
+from trustlora.datasets.views import UNKNOWN, Examples
 from trustlora.decision.table import Table
-from trustlora.errors import InvalidModel
+from trustlora.errors import InvalidInput, InvalidModel
 from trustlora.model.fingerprints import Fingerprints
 from trustlora.model.folder import Model
 from trustlora.model.manifest import (
@@ -25,6 +27,35 @@ from trustlora.model.manifest import (
 )
 from trustlora.model.table_file import serialise_table
 from trustlora.store.calibrations import CalibrationStore
+
+
+@contextmanager
+def earlier_images(model: Model, tenants: tuple[CalibrationStore, str] | None) -> Iterator[HeldOut]:
+    """The images that `--add` adds to: the model's, or a tenant's own in its store."""
+    if tenants is None:
+        if not (held_out := open_model_images(model)):
+            raise InvalidInput(f"{model.folder} keeps no images to add to. Leave out --add.")
+        with closing(held_out.known.file):
+            yield held_out
+        return
+    store, tenant = tenants
+    if not (name := store.tenants_sets().get(tenant)):
+        raise InvalidInput(f"{tenant} has no images of its own to add to. Leave out --add.")
+    with open_stored_images(store, name, model.manifest.preprocessing.view_size) as held_out:
+        yield held_out
+
+
+def add_images(
+    earlier: HeldOut, images: Examples, given: int, seed: int, say: Callable[[str], None]
+) -> HeldOut:
+    """The earlier set with those of the images that are new to it, of `given` in all."""
+    if not len(new := earlier.apart(images)):
+        raise InvalidInput("Every image is among the earlier ones, or is a near-copy of one.")
+    if repeated := given - len(new):
+        say(f"Skipped {repeated:,} images that repeat earlier ones, or share their group.")
+    say(f"Adding {len(new):,} images to the earlier ones.")
+    is_known = new.labels != UNKNOWN
+    return earlier.joined(new.take(is_known), new.take(~is_known), seed)
 
 
 def replace_in_folder(

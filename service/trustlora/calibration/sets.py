@@ -209,12 +209,15 @@ class CalibrationSets:
                 f"The stored calibration of the tenant {tenant} is damaged ({error}). "
                 "Run `trustlora calibrate --tenant` again."
             ) from error
-        images = CalibrationImages(name, partial(self._open, name), self.store, self._spot_check)
+        opening = partial(open_stored_images, self.store, name, self._view_size)
+        images = CalibrationImages(name, opening, self.store, self._spot_check)
         return CalibrationSet("tenant", tables, images)
 
-    @contextmanager
-    def _open(self, name: str) -> Iterator[HeldOut]:
-        with closing(ViewFile.temporary(self._view_size)) as file:
-            for pixels in self.store.views(name):
-                file.append(np.frombuffer(pixels, np.uint8))
-            yield parse_index(self.store.image_index(name), file)
+
+@contextmanager
+def open_stored_images(store: CalibrationStore, name: str, view_size: int) -> Iterator[HeldOut]:
+    """A tenant's own images, copied from the database to a temporary file."""
+    with closing(ViewFile.temporary(view_size)) as file:
+        for pixels in store.views(name):
+            file.append(np.frombuffer(pixels, np.uint8))
+        yield parse_index(store.image_index(name), file)

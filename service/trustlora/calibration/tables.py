@@ -9,10 +9,10 @@ import numpy as np
 from trustlora.calibration.held_out import HeldOut, Role
 from trustlora.datasets.duplicates import fingerprint
 from trustlora.decision.arrays import Floats, Integers
-from trustlora.decision.scorer import Scorer, compute_score, fit_scorer
 from trustlora.decision.left_out import evenly_by_score, without_own_class
-from trustlora.decision.traffic import Kind
+from trustlora.decision.scorer import Scorer, compute_score, fit_scorer
 from trustlora.decision.table import Table
+from trustlora.decision.traffic import Kind
 from trustlora.engine.jobs import are_finite
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels
@@ -106,7 +106,10 @@ def make_table(
         minds_mix_ups=held_out.edition > 1,
     )
     if held_out.edition > 1 and not (held_out.real_unknowns or model.head.score_names):
-        outputs, replaced = _with_left_out_classes(scorer, held_out, outputs), held_out.kinds == Kind.UNKNOWN
+        outputs, replaced = (
+            _with_left_out_classes(scorer, held_out, outputs),
+            held_out.kinds == Kind.UNKNOWN,
+        )
     else:
         replaced = np.zeros(len(fits), bool)
     batch = scorer.batch(*outputs)

@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from trustlora.cli.options import DeviceOption, ModelFolder, Recipe, Seed, UnknownClass, build, option
+from trustlora.cli.options import (
+    DeviceOption,
+    ModelFolder,
+    Recipe,
+    Seed,
+    UnknownClass,
+    build,
+    option,
+)
 from trustlora.cli.output import progress_bars, say
 from trustlora.cli.uploads import describe_upload
 
@@ -24,7 +32,9 @@ def adapt(
     ] = None,
     unknown_class: UnknownClass = None,
     epochs: Annotated[float, option("epochs", "Passes over the images.")] = 3,
-    rank: Annotated[int | None, option("rank", "Default: 8, or 4 for semantic and the paper's.")] = None,
+    rank: Annotated[
+        int | None, option("rank", "Default: 8, or 4 for semantic and the paper's.")
+    ] = None,
     seed: Seed = 0,
     device: DeviceOption = "auto",
     overwrite: Annotated[bool, option("overwrite", "Replace an adapter in OUT.")] = False,

@@ -20,22 +20,27 @@ from trustlora.cli.options import (
     UnknownClass,
     existing_database,
     option,
+    optional_database,
 )
 from trustlora.cli.output import progress_bars, say
 from trustlora.errors import Conflict, InvalidInput, InvalidModel, NotFound
-from trustlora.settings import COMMAND_SETTINGS
+from trustlora.settings import COMMAND_SETTINGS, DEFAULT_MODEL, Device
 
 if TYPE_CHECKING:
     from trustlora.app import Service
     from trustlora.decision.table import Table
     from trustlora.model.folder import Model
+    from trustlora.store.location import Location
 
 
 def calibrate(
     model: ModelFolder,
-    data: Annotated[Path, option("data", "Labelled images that the model never trained on.")],
+    data: Annotated[
+        Path | None, option("data", "Labelled images that the model never trained on.")
+    ] = None,
     unknown: Unknown = None,
     unknown_class: UnknownClass = None,
+    add: Annotated[bool, option("add", "Keep the earlier images, the unknown ones too.")] = False,
     tenant: Annotated[
         str | None, option("tenant", "For this tenant alone, in the service's database.")
     ] = None,
@@ -43,7 +48,7 @@ def calibrate(
     database_url: DatabaseUrl = None,
     alpha_step: AlphaStep = 0.25,
     no_images: NoImages = False,
-    dry_run: Annotated[bool, option("dry-run", "Show the outcome, and change nothing.")] = False,
+    dry_run: Annotated[bool, option("dry-run", "Show the impact, and change nothing.")] = False,
     wait: Annotated[
         Literal["certified"] | None,
         option("wait", "Change nothing, and exit with 1, unless the new tables certify."),
@@ -52,11 +57,18 @@ def calibrate(
     device: DeviceOption = "auto",
 ) -> None:
     """Set a model's thresholds, or one tenant's, from new images. No weight changes."""
+    import numpy as np
+
     from trustlora.app import build_service
     from trustlora.calibration.held_out import HeldOut
     from trustlora.calibration.new_images import list_new_images, read_new_images
     from trustlora.calibration.offline import OfflineRunner
-    from trustlora.calibration.replacement import give_to_tenant, replace_in_folder
+    from trustlora.calibration.replacement import (
+        add_images,
+        earlier_images,
+        give_to_tenant,
+        replace_in_folder,
+    )
     from trustlora.calibration.summary import describe_held_out
     from trustlora.calibration.tables import BASE_ALONE, dial_mixes, standard_mixes
     from trustlora.cli.banner import describe_defaults
@@ -78,6 +90,8 @@ def calibrate(
     from trustlora.tenants.stored_policies import policy_at_start
 
     _check_options(model, tenant, alpha_step, no_images)
+    if data is None and not (add and unknown):
+        raise InvalidInput("--data is missing. Only --add with --unknown can do without it.")
     manifest = read_manifest(model)
     listed = list_new_images(manifest, data, unknown, unknown_class or [], "val", say)
     loaded = load_model(model, pick_device(device))
@@ -97,7 +111,15 @@ def calibrate(
         reader = Reader(manifest.preprocessing, views, progress, say)
         seen = read_fingerprints(loaded)
         known, strangers = read_new_images(listed, reader, seen.trained, "trained", say)
-        held_out = HeldOut.arrange(known, strangers, seed, real=True)
+        if add:
+            own = None if tenant is None else (CalibrationStore(database, loaded.digest), tenant)
+            earlier = stack.enter_context(earlier_images(loaded, own))
+            fresh = reader.without(
+                known + strangers, seen.calibrated if own is None else seen.trained
+            )
+            held_out = add_images(earlier, fresh, len(known) + len(strangers), seed, say)
+        else:
+            held_out = HeldOut.arrange(known, strangers, seed, real=True)
         say(describe_held_out(held_out, manifest.labels, manifest.defaults))
 
         runner = OfflineRunner(loaded.network, progress)
@@ -106,12 +128,17 @@ def calibrate(
         tables = runner.tables(loaded, loaded.adapters, mixes, held_out, keeps_images=not no_images)
         if tenant is None:
             trial = replace(loaded, tables={table.mix: table for table in tables.values()})
+            if dry_run:
+                say(f"Before: {describe_defaults(loaded).splitlines()[0]}")
             say(describe_defaults(trial))
+            if dry_run and (location := optional_database(state_dir, database_url)):
+                _show_impact(trial, location, device)
             if wait:
                 _check_defaults(trial)
             if dry_run:
                 return say("Nothing changed, since this is a dry run.")
-            seen = replace(seen, calibrated=reader.fingerprints(known + strangers))
+            used = reader.fingerprints(known + strangers)
+            seen = replace(seen, calibrated=np.union1d(seen.calibrated, used) if add else used)
             replace_in_folder(loaded, tables, None if no_images else held_out, seen)
             return say("A running service takes this up when it is started again.")
         assert policy is not None
@@ -137,6 +164,32 @@ def calibrate(
         settings = COMMAND_SETTINGS.model_copy(update={"model": model, "device": device})
         opening_service = partial(build_service, settings, database, StandIn(policy.model))
         _give(opening_service, tenant, [*tables.values(), *others.values()], store, dry_run, wait)
+
+
+def _show_impact(trial: "Model", location: "Location", device: Device) -> None:
+    """Says what a folder's new tables would do to the tenants that use its present ones."""
+    from trustlora.app import build_service
+    from trustlora.cli.banner import describe_outcome, describe_tenant
+    from trustlora.registry.startup import StandIn
+    from trustlora.store.copies import scratch_copy
+    from trustlora.tenants.plan import Planner
+
+    settings = COMMAND_SETTINGS.model_copy(update={"model": trial.folder, "device": device})
+    with (
+        scratch_copy(location) as database,
+        build_service(settings, database, StandIn()) as service,
+    ):
+        planner = Planner(trial)
+        for tenant in service.tenants.all():
+            plan = tenant.plan
+            if (plan.policy.model, plan.policy.version) != (DEFAULT_MODEL, None):
+                continue
+            if plan.calibrated_on == "tenant":
+                say(f"{tenant.name} keeps its own images.")
+                continue
+            after = planner.plan(plan.policy, tenant.runtime.adapters.active, None, tenant.basis[1])
+            say(f"Before, {tenant.name}: {describe_tenant(tenant)}")
+            say(f"{tenant.name}: {describe_outcome(after)}")
 
 
 def _check_defaults(model: "Model") -> None:

@@ -7,10 +7,10 @@ from trustlora.cli.options import (
     DeviceOption,
     ModelFolder,
     StateDir,
-    existing_database,
+    optional_database,
 )
 from trustlora.cli.output import printable
-from trustlora.errors import InvalidModel, NotFound, some
+from trustlora.errors import InvalidModel, some
 
 
 def check(
@@ -30,12 +30,7 @@ def check(
     from trustlora.store.copies import scratch_copy
     from trustlora.store.location import name_of
 
-    try:
-        location = existing_database(state_dir, database_url)
-    except NotFound:
-        if state_dir or database_url:
-            raise
-        location = None
+    location = optional_database(state_dir, database_url)
     settings = COMMAND_SETTINGS.model_copy(update={"model": model, "device": device})
     with scratch_copy(location) as database, build_service(settings, database) as service:
         tenants, notices = service.tenants.all(), service.models.notices()

@@ -8,13 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import typer
+
 from trustlora.cli.options import (
-    DeviceOption,
-    ModelFolder,
     DatabaseUrl,
+    DeviceOption,
+    Seed,
     StateDir,
     StoredTenant,
-    Seed,
     Unknown,
     UnknownClass,
     option,
@@ -26,11 +27,11 @@ from trustlora.errors import InvalidInput
 from trustlora.settings import COMMAND_SETTINGS
 
 if TYPE_CHECKING:
+    from trustlora.app import Service
     from trustlora.evaluation.summary import Evaluation
     from trustlora.model.folder import Model
     from trustlora.tenants.plan import Plan
     from trustlora.tenants.tenant import Tenant
-    from trustlora.app import Service
 
 
 class Perturbation(StrEnum):
@@ -43,8 +44,11 @@ class Perturbation(StrEnum):
 
 
 def evaluate(
-    model: ModelFolder,
+    context: typer.Context,
     data: Annotated[Path, option("data", "Labelled images that no step has seen.")],
+    model: Annotated[
+        Path | None, typer.Argument(help="A model folder. Default: --tenant's.", show_default=False)
+    ] = None,
     unknown: Unknown = None,
     unknown_class: UnknownClass = None,
     max_risk: Annotated[float | None, option("max-risk", "Default: the model's.")] = None,
@@ -108,6 +112,14 @@ def evaluate(
     from trustlora.model.manifest import read_manifest
     from trustlora.model.network import pick_device
 
+    stored, title = None, str(model or f"The model of {tenant}")
+    if tenant is not None:
+        settings = COMMAND_SETTINGS.model_copy(update={"device": device})
+        opening = stored_tenant(settings, tenant, model, state_dir, database_url)
+        stored = context.with_resource(opening)
+        model = stored[0].settings.model
+    if model is None:
+        raise InvalidInput("Name a model folder, or a --tenant.")
     manifest = read_manifest(model)
     _check_outputs([path for path in (json_file, html_file) if path], data)
     listed = list_new_images(manifest, data, unknown, unknown_class or [], "test", say)
@@ -116,13 +128,8 @@ def evaluate(
     changes |= {"traffic": traffic and parse_shares(traffic)}
     seen = read_fingerprints(loaded)
     used = np.concatenate([seen.trained, seen.calibrated])
-    if tenant is None:
-        plans = _plans(loaded, changes, alpha)
-    else:
-        settings = COMMAND_SETTINGS.model_copy(update={"model": model, "device": device})
-        with stored_tenant(settings, tenant, state_dir, database_url) as (service, own_tenant):
-            plans = _tenants_plans(service, own_tenant, changes, alpha)
-            used = np.append(used, np.array(_seen_by(plans[0]), np.int64))
+    plans = _tenants_plans(*stored, changes, alpha) if stored else _plans(loaded, changes, alpha)
+    used = np.append(used, np.array(_seen_by(plans[0]), np.int64))
     method, results = MetricOptions(mixture, resamples, seed), []
     mix, decider = plans[0].mix, plans[0].decider
     scorer, score = decider.table.scorer, decider.rule.score
@@ -158,7 +165,7 @@ def evaluate(
                     perturber, kinds, mix, decider, images, perturb_images, method
                 )
         evaluation = Evaluation(
-            str(model), loaded.digest, manifest.labels, method, results, rankings, robustness
+            title, loaded.digest, manifest.labels, method, results, rankings, robustness
         )
         _print(evaluation)
         if json_file:

@@ -60,6 +60,16 @@ def existing_database(state_dir: Path | None, database_url: str | None) -> "Loca
     return location
 
 
+def optional_database(state_dir: Path | None, database_url: str | None) -> "Location | None":
+    """As `existing_database`, but None where none was named and the usual place has none."""
+    try:
+        return existing_database(state_dir, database_url)
+    except NotFound:
+        if state_dir or database_url:
+            raise
+        return None
+
+
 def parse_shares(text: str) -> dict[str, float]:
     """The traffic shares in a text such as `corrupted=0.3,unknown=0.1`."""
     try:

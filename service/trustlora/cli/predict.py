@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 def predict(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders.")],
-    model: Annotated[Path | None, option("model", "Model folder. Default: the starter.")] = None,
+    model: Annotated[
+        Path | None, option("model", "Model folder. Default: --tenant's, or the starter.")
+    ] = None,
     alpha: Annotated[
         float | None, option("alpha", "0 favours damaged images, 1 unknown ones. Default: 0.5.")
     ] = None,
@@ -60,7 +62,7 @@ def predict(
             service = stack.enter_context(build_service(settings, database, alone))
             own_tenant = service.tenants.get(DEFAULT_TENANT)
         else:
-            stored = stored_tenant(settings, tenant, state_dir, database_url)
+            stored = stored_tenant(settings, tenant, model, state_dir, database_url)
             service, own_tenant = stack.enter_context(stored)
         chosen = service.tenants.with_changes(own_tenant, changes, checked=True)
         say(describe_tenant(chosen) if chosen.standing.warning else describe_plan(chosen.plan))

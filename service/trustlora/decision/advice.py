@@ -66,7 +66,9 @@ def explain_refusal(
             sentences.append(f"Twice as many as now would accept about {twice:.0%}.")
     else:
         sentences.append("More images would not help: no threshold reaches that risk.")
-    return " ".join([*sentences, *_hardest_classes(table, rule, labels), f"Raise {field}{other_way}."])
+    return " ".join(
+        [*sentences, *_hardest_classes(table, rule, labels), f"Raise {field}{other_way}."]
+    )
 
 
 def what_would_help(table: Table, rule: Rule, labels: Sequence[str]) -> list[str]:

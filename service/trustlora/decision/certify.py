@@ -23,7 +23,9 @@ _RANK_STARTS = {0.3: 0.6, 0.6: 0.4}
 """The share of the answers at which a sequence starts, and its share of the chance."""
 
 
-def certify_risk(guide: Sample, sample: Sample, max_risk: float, chance: float = FAILURE_CHANCE) -> float | None:
+def certify_risk(
+    guide: Sample, sample: Sample, max_risk: float, chance: float = FAILURE_CHANCE
+) -> float | None:
     """The most lenient threshold proved to keep the risk within `max_risk`, if there is one."""
     thresholds = np.append(guide.cuts(_SEQUENCE_LENGTH), LOWEST_SCORE)
     coverage, risk = guide.coverage_and_risk(thresholds)
@@ -38,7 +40,9 @@ def certify_risk(guide: Sample, sample: Sample, max_risk: float, chance: float =
     return float(thresholds[start + run - 1]) if run else None
 
 
-def certify_by_rank(sample: Sample, max_risk: float, chance: float = FAILURE_CHANCE) -> float | None:
+def certify_by_rank(
+    sample: Sample, max_risk: float, chance: float = FAILURE_CHANCE
+) -> float | None:
     """As `certify_risk`, with sequences that start at fixed ranks among the sample's own scores.
 
     Given the score just below them, the best k answers are an independent sample of all that lies

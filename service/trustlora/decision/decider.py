@@ -61,7 +61,9 @@ class Decider:
         any_label = replace(rule, accept_labels=None)
         usual = table.everything(any_label)
         sample = audited.sample(any_label) if audited else usual
-        self._confidence = Confidence.fit(sample if audited and audited.can_fit_confidence else usual)
+        self._confidence = Confidence.fit(
+            sample if audited and audited.can_fit_confidence else usual
+        )
         self.threshold = Threshold(None, "none")
         if not rejects_all:
             self.threshold = find_threshold(table, rule, self._confidence, audited)

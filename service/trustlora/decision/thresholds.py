@@ -1,9 +1,8 @@
 """A rule's threshold on one table, and how far that threshold can be trusted."""
 
-import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -86,7 +85,9 @@ def _for_coverage(table: Table, rule: Rule, audited: AuditedLabels | None) -> Th
     return Threshold(guess, "none" if guess is None else "estimated")
 
 
-def threshold_for_risk(table: Table, rule: Rule, audited: AuditedLabels | None, chance: float) -> Threshold:
+def threshold_for_risk(
+    table: Table, rule: Rule, audited: AuditedLabels | None, chance: float
+) -> Threshold:
     everything = audited.sample(rule) if audited else table.everything(rule)
     if audited:
         guide, rest = table.everything(rule), everything

@@ -8,11 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.stats import binom
 
 from trustlora.decision.certify import likely_threshold
 from trustlora.decision.confidence import Confidence
-from trustlora.decision.curve import Sample
 from trustlora.decision.rule import Rule
 from trustlora.decision.table import Table
 from trustlora.decision.thresholds import estimate_coverage, estimate_risk, why_no_evidence

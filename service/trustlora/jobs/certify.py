@@ -10,8 +10,8 @@ import numpy as np
 from trustlora.calibration.background import Calibrator
 from trustlora.datasets.duplicates import fingerprint
 from trustlora.datasets.entries import fold
-from trustlora.decision.audited import FEWEST_LABELS, AuditedLabels
 from trustlora.decision.advice import explain_refusal
+from trustlora.decision.audited import FEWEST_LABELS, AuditedLabels
 from trustlora.errors import Conflict, NotFound, TrustLoraError, Unavailable
 from trustlora.feedback.evidence import broken_since
 from trustlora.feedback.prediction_ids import PredictionIdSigner

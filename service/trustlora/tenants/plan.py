@@ -11,13 +11,13 @@ from typing import Literal
 from weakref import WeakKeyDictionary
 
 from trustlora.calibration.sets import CalibrationSet, Owner
+from trustlora.decision.advice import explain_refusal
 from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
 from trustlora.decision.scores import get_score
 from trustlora.decision.table import Table
 from trustlora.decision.thresholds import Calibration
-from trustlora.decision.advice import explain_refusal
 from trustlora.errors import InvalidPolicy, Uncertifiable, some
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
@@ -130,7 +130,9 @@ class Plan:
     @cached_property
     def why_nothing_is_accepted(self) -> str:
         decider = self.decider
-        return self.policy_error or explain_refusal(decider.table, decider.rule, self.labels, decider.audited)
+        return self.policy_error or explain_refusal(
+            decider.table, decider.rule, self.labels, decider.audited
+        )
 
     @property
     def why_not_certified(self) -> str:

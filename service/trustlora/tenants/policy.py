@@ -120,7 +120,9 @@ class Policy(BaseModel):
                     f"over max_risk, {self.max_risk:g}"
                 )
             if self.accept_labels and label not in self.accept_labels:
-                raise ValueError(f"label_risks names {label[:80]!r}, which accept_labels leaves out")
+                raise ValueError(
+                    f"label_risks names {label[:80]!r}, which accept_labels leaves out"
+                )
         return self
 
     def rule(self, labels: Sequence[str]) -> Rule:
@@ -151,7 +153,9 @@ class Policy(BaseModel):
 
     def without_labels(self) -> Self:
         traffic = self.traffic.model_copy(update={"classes": None})
-        return self.model_copy(update={"accept_labels": None, "label_risks": None, "traffic": traffic})
+        return self.model_copy(
+            update={"accept_labels": None, "label_risks": None, "traffic": traffic}
+        )
 
     @property
     def coefficients(self) -> dict[str, float]:

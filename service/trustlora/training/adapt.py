@@ -22,7 +22,6 @@ from trustlora.model.manifest import read_manifest
 from trustlora.model.network import Network, pick_device
 from trustlora.settings import Device
 from trustlora.training.checkpoints import Checkpoints
-from trustlora.training.covariate import covariate_loss
 from trustlora.training.destination import check_free_for_adapter
 from trustlora.training.loop import Loss
 from trustlora.training.options import Recipe
@@ -84,7 +83,9 @@ def adapt(options: AdaptOptions, progress: Progress, say: Callable[[str], None])
         seed = (options.seed + int(images[:7], 16)) % 2**31
         is_task = options.objective == "task"
         is_damage = options.objective == "covariate" and options.recipe != "paper"
-        rank = options.rank or (TASK_RANK if is_task else DAMAGE_RANK if is_damage else ADAPTER_RANK)
+        rank = options.rank or (
+            TASK_RANK if is_task else DAMAGE_RANK if is_damage else ADAPTER_RANK
+        )
         recipe = options.model_dump(include={"objective", "epochs", "seed"})
         recipe |= {"recipe": "default" if is_damage else None}
         if checkpoints.claim(recipe | {"rank": rank, "images": images, "model": model.digest}):

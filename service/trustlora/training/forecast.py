@@ -4,15 +4,15 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
 from trustlora.calibration.summary import describe_held_out
+from trustlora.engine.cpu import kernels_for
 from trustlora.model.network import Network
 from trustlora.training.loop import Batch, backward_in_pieces, piece_size
-from trustlora.engine.cpu import kernels_for
-from functools import partial
 from trustlora.training.lora import TrainableLora
 from trustlora.training.options import FitOptions
 from trustlora.training.splits import Splits

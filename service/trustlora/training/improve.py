@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,6 @@ from trustlora.calibration.held_out_file import open_model_images
 from trustlora.calibration.offline import OfflineRunner
 from trustlora.calibration.saving import save_calibration
 from trustlora.calibration.tables import Outputs, ScorerRows, make_table
-from trustlora.datasets.duplicates import near_copies, thumbnail
 from trustlora.datasets.entries import Entry, fold, usual_spellings
 from trustlora.datasets.listing import match_labels
 from trustlora.datasets.reader import Reader

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from rich.progress import Progress
 
+from trustlora.calibration.tables import ScorerRows
 from trustlora.decision.scores import ScoreName
 from trustlora.errors import InvalidInput, some
 from trustlora.lora.adapter import Adapter
+from trustlora.training import quick
 from trustlora.training.forecast import Workload, seconds_of
 from trustlora.training.loop import BATCH_SIZE
 from trustlora.training.options import FitOptions
@@ -22,11 +24,8 @@ from trustlora.training.sagd.objective import PASSES_AN_IMAGE, Recipe, train_sag
 from trustlora.training.semantic import OUTLIERS_PER_KNOWN
 from trustlora.training.splits import Say, Splits
 from trustlora.training.stages import COVARIATE_VIEWS, Trainer
-from trustlora.training import quick
-from trustlora.calibration.tables import ScorerRows
 from trustlora.training.start import Start
 from trustlora.training.task import PROBE_IMAGES
-
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,9 @@ def fit_head(network: Network, examples: Examples, seed: int, progress: Progress
     Nothing else has learnt from them, so with out-of-fold logits they can fit the scorer too.
     """
     head, random = network.head, np.random.default_rng([seed, 4])
-    chosen = some_of_each_class(examples, max(MOST_IMAGES // head.out_features, _FEWEST_A_CLASS), seed)
+    chosen = some_of_each_class(
+        examples, max(MOST_IMAGES // head.out_features, _FEWEST_A_CLASS), seed
+    )
     views = chain(chosen, (damage([view], random)[0] for view in chosen))
     runner, base = OfflineRunner(network, progress), Mix.of("", {}, {})
     features = runner.run("Reading features", base, views, 2 * len(chosen))[1].astype(np.float64)

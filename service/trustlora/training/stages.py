@@ -13,9 +13,9 @@ from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC
 from trustlora.model.network import Network
 from trustlora.training.covariate import covariate_loss, damage_loss
-from trustlora.training.options import Recipe
 from trustlora.training.loop import Loss, Stage, backward_in_pieces, train
 from trustlora.training.lora import TrainableLora
+from trustlora.training.options import Recipe
 from trustlora.training.semantic import semantic_loss
 from trustlora.training.task import features_of, start_head, task_loss
 
