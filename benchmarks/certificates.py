@@ -12,10 +12,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trustlora.calibration.tables import dial_mixes
-from trustlora.decision.certify import certify_risk
 from trustlora.decision.rule import Rule
+from trustlora.decision.scorer import Scorer
 from trustlora.decision.table import Table
-from trustlora.decision.thresholds import estimate_risk
+from trustlora.decision.thresholds import (
+    Threshold,
+    estimate_coverage,
+    estimate_risk,
+    find_threshold,
+)
 from trustlora.decision.traffic import Kind, Traffic
 from trustlora.decision.tune import best_point, tuning_curve
 from trustlora.model.table_file import parse_table
@@ -58,7 +63,7 @@ def simulated(alphas: int = 1, known: int = 100_000) -> Population:
         predicted[kinds == Kind.UNKNOWN] = random.choice(3, known, p=[0.5, 0.3, 0.2])
         scores, none = luck + SEPARATION * ~wrong, np.zeros(len(kinds), bool)
         columns = kinds, none, labels, predicted, {"fused": scores}, none
-        population[float(alpha)] = Table("", {}, True, 0, None, *columns)
+        population[float(alpha)] = Table("", {}, True, 0, Scorer.unfitted(3, 1, ()), *columns)
     return population
 
 
@@ -79,11 +84,13 @@ def subset(table: Table, known: np.ndarray, unknown: np.ndarray, seed: int = 0) 
     """The roles are dealt as calibration deals them."""
     total = np.count_nonzero(table.kinds == Kind.CLEAN)
     rows = np.concatenate([known, total + known, 2 * total + unknown])
-    turns = np.arange(len(known)) % 3
-    fits = np.concatenate([turns, turns, np.arange(len(unknown)) % 2]) == 0
+    is_small = len(known) < 600
+    turns = np.arange(len(known)) % (6 if is_small else 3)
+    fits = np.concatenate([turns, turns, np.arange(len(unknown)) % (4 if is_small else 2)]) == 0
     columns = {name: getattr(table, name)[rows] for name in ("kinds", "labels", "predicted")}
     scores = {name: column[rows] for name, column in table.scores.items()}
-    return replace(table, **columns, scores=scores, fits=fits, certifies=~fits, draw_seed=seed)
+    roles = {"fits": fits, "certifies": ~fits, "is_small": is_small}
+    return replace(table, **columns, **roles, scores=scores, draw_seed=seed)
 
 
 def run_trials(
@@ -91,32 +98,65 @@ def run_trials(
 ) -> Outcome:
     random = np.random.default_rng(1)
     sizes = np.bincount(next(iter(population.values())).kinds)
-    thresholds: dict[float, list[float]] = {alpha: [] for alpha in population}
+    thresholds: dict[float, list[Threshold]] = {alpha: [] for alpha in population}
     for _ in range(trials):
         rows = random.integers(sizes[0], size=known), random.integers(sizes[2], size=unknown)
         seed = int(random.integers(2**32))
         tables = {alpha: subset(table, *rows, seed) for alpha, table in population.items()}
         alpha = best_point(tuning_curve(tables, rule), rule, 0.5).alpha if len(tables) > 1 else 0.5
-        found = certify_risk(tables[alpha].guide(rule), tables[alpha].certifying(rule), rule.value)
-        thresholds[alpha] += [] if found is None else [found]
+        found = find_threshold(tables[alpha], rule, None, None)
+        thresholds[alpha] += [found] * (found.standing == "certified")
 
     exceeded, coverage, best = 0, 0.0, 0.0
     for alpha, table in population.items():
         truth = table.everything(rule)
-        cuts = np.array([estimate_risk(truth, rule.value), *thresholds[alpha]], float)
-        accepted, risk = truth.coverage_and_risk(cuts)
-        exceeded += np.count_nonzero(risk[1:] > rule.value)
-        coverage, best = coverage + accepted[1:].sum(), max(best, accepted[0])
+        estimate = estimate_coverage if rule.name == "coverage" else estimate_risk
+        best = max(best, truth.coverage_and_risk(np.array([estimate(truth, rule.value)]))[0][0])
+        # By trial and predicted class: the share of all answers that is accepted, and that is wrong.
+        classes = np.arange(table.classes)
+        cuts = np.array([own.for_classes(classes) for own in thresholds[alpha]]).reshape(
+            -1, len(classes)
+        )
+        parts = (replace(truth, weights=truth.weights * (table.predicted == n)) for n in classes)
+        accepted, errors = np.stack([part.tally(cuts[:, n]) for n, part in enumerate(parts)], 2)
+        if rule.name == "coverage":
+            is_broken = accepted.sum(axis=1) < rule.value
+        else:
+            is_broken = errors.sum(axis=1) > rule.value * accepted.sum(axis=1)
+        for label, risk in rule.label_risks:
+            is_broken |= errors[:, label] > risk * accepted[:, label]
+        exceeded, coverage = exceeded + int(is_broken.sum()), coverage + accepted.sum()
     return Outcome(trials, sum(map(len, thresholds.values())), exceeded, coverage / trials, best)
 
 
 def main() -> None:
     one, real = simulated(), starter()
     skewed = replace(RULE, traffic=Traffic(0.3, 0.1, ((2, 0.5),)))
+    few, loose = (1000, 250, 60), replace(RULE, value=0.1)
     cases = {
         "Simulated": (one, RULE, 1000),
         "Simulated, `accept_labels` (1 of 3)": (one, replace(RULE, accept_labels=(0,)), 1000),
         "Simulated, `traffic.classes`": (one, skewed, 1000),
+        "Simulated, `label_risks` (3% for one)": (
+            one,
+            replace(RULE, label_risks=((2, 0.03),)),
+            1000,
+        ),
+        "Simulated, `coverage` 0.8": (one, replace(RULE, name="coverage", value=0.8), 1000),
+        "310 simulated, 10%": (one, loose, *few),
+        "310 simulated, 10%, `accept_labels` (2 of 3)": (
+            one,
+            replace(loose, accept_labels=(0, 1)),
+            *few,
+        ),
+        "310 simulated, 10%, `traffic.classes`": (one, replace(skewed, value=0.1), *few),
+        "310 simulated, 10%, `label_risks` (8% for one)": (
+            one,
+            replace(loose, label_risks=((2, 0.08),)),
+            *few,
+        ),
+        "310 simulated, `coverage` 0.8": (one, replace(RULE, name="coverage", value=0.8), *few),
+        "310 of the starter's, 10%": (real, loose, *few),
         "Simulated, after `tune` (5 values of α)": (simulated(alphas=5), RULE, 1000),
         "Starter": (real, RULE, 200),
         "Starter, `accept_labels` (3 of 10)": (real, replace(RULE, accept_labels=(3, 4, 5)), 200),

@@ -70,3 +70,41 @@ def test_a_tally_equals_counting(pairs, threshold):
     accepted, errors = sample_of(pairs).tally(np.array([threshold], float))
     kept = [wrong for score, wrong in pairs if score >= threshold]
     assert (accepted[0], errors[0]) == (len(kept), sum(kept))
+
+
+@pytest.mark.parametrize(
+    "error_rate",
+    [
+        lambda s: 0.4 * s**3,
+        lambda s: np.full_like(s, 0.1001),
+        lambda s: 0.1 + 0.1 * np.sin(25 * s),
+        lambda s: np.where(s < 0.3, 0.0, 0.13),
+    ],
+    ids=["rising", "flat", "waving", "step"],
+)
+def test_a_test_by_rank_holds_however_the_risk_varies_with_the_score(error_rate):
+    random, depths, trials = np.random.default_rng(0), (np.arange(20_000) + 0.5) / 20_000, 1000
+    risks = np.cumsum(error_rate(depths)) / np.arange(1, len(depths) + 1)
+    exceeded = 0
+    for _ in range(trials):
+        drawn = random.random(200)
+        sample = Sample.unweighted(-drawn, random.random(200) < error_rate(drawn))
+        if (cut := certify.certify_by_rank(sample, 0.1)) is not None:
+            exceeded += risks[min(np.searchsorted(depths, -cut), len(depths) - 1)] > 0.1
+    assert 0 < exceeded <= binom.ppf(0.99, trials, 0.05)
+
+
+@given(answers, st.floats(0.05, 0.9))
+def test_a_threshold_by_rank_passes_scipys_exact_test_with_ties_counted(pairs, max_risk):
+    if (threshold := certify.certify_by_rank(sample_of(pairs), max_risk)) is not None:
+        accepted = [wrong for score, wrong in pairs if score >= threshold]
+        assert binomtest(sum(accepted), len(accepted), max_risk, "less").pvalue <= 0.05
+
+
+def test_by_rank_flawless_answers_need_no_more_images_and_barred_ones_do_not_count():
+    def certified(count):
+        scores = np.append(np.linspace(0, 1, count), np.full(500, -np.inf))
+        return certify.certify_by_rank(Sample.unweighted(scores, scores < 0), 0.05)
+
+    assert [certified(count) is None for count in (0, 58, 59)] == [True, True, False]
+    assert certified(300) == 0

@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 
 from tests.support.tables import simulate, true_coverage_and_risk
+from trustlora.decision.advice import explain_refusal, what_would_help
 from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
-from trustlora.decision.thresholds import Threshold, explain_refusal
+from trustlora.decision.thresholds import Threshold
 from trustlora.decision.traffic import Traffic
 
 TRAFFIC = Traffic(0.3, 0.1)
+LABELS = ["ok", "dent"]
 
 
 def table(**options):
@@ -43,7 +45,9 @@ def test_too_few_images_give_an_estimate_only_where_that_is_allowed():
 def test_unknowns_like_the_trained_ones_certify_only_traffic_without_unknowns():
     flattering = table(real_unknowns=False)
     assert threshold(flattering, "max_risk", 0.05).score is None
-    assert "--unknown" in explain_refusal(flattering, Rule("max_risk", 0.05, "fused", TRAFFIC))
+    assert "--unknown" in explain_refusal(
+        flattering, Rule("max_risk", 0.05, "fused", TRAFFIC), LABELS
+    )
     assert threshold(flattering, "max_risk", 0.05, allow_estimate=True).standing == "estimated"
     assert threshold(flattering, "coverage", 0.8).standing == "estimated"
     assert threshold(flattering, "max_risk", 0.05, Traffic(0.3, 0)).standing == "certified"
@@ -51,7 +55,7 @@ def test_unknowns_like_the_trained_ones_certify_only_traffic_without_unknowns():
 
 def test_a_refusal_offers_a_risk_that_certifies_and_a_number_of_images():
     few = table(known=300, unknown=100)
-    message = explain_refusal(few, Rule("max_risk", 0.005, "fused", TRAFFIC))
+    message = explain_refusal(few, Rule("max_risk", 0.005, "fused", TRAFFIC), LABELS)
     best = float(re.search(r"certify ([\d.]+) at best", message)[1])
     assert threshold(few, "max_risk", best).standing == "certified"
     assert int(re.search(r"about ([\d,]+) images", message)[1].replace(",", "")) >= 598
@@ -60,5 +64,24 @@ def test_a_refusal_offers_a_risk_that_certifies_and_a_number_of_images():
 def test_a_refusal_says_when_more_images_would_not_help():
     useless = replace(table(), scores={"fused": np.zeros(3500)})
     rule = Rule("max_risk", 0.05, "fused", TRAFFIC)
-    assert "would not help" in explain_refusal(useless, rule)
+    assert "would not help" in explain_refusal(useless, rule, LABELS)
     assert threshold(useless, "max_risk", 0.05, allow_estimate=True).score is None
+
+
+def test_the_gain_from_twice_the_images_is_about_what_they_then_give():
+    rule, random, said, gained = (
+        Rule("max_risk", 0.05, "fused", TRAFFIC),
+        np.random.default_rng(0),
+        [],
+        [],
+    )
+    for _ in range(30):
+        few, twice = (simulate(random, known=n, unknown=n // 2) for n in (450, 900))
+        gain, hardest = what_would_help(few, rule, LABELS)
+        said += map(int, re.findall(r"about (\d+) in 100", gain))
+        cuts = [Decider(own, rule).threshold.score for own in (few, twice)]
+        gained += (
+            [] if None in cuts else [np.diff(true_coverage_and_risk(np.array(cuts), TRAFFIC)[0])]
+        )
+        assert "dent (100% of the mix-ups, most often with ok)" in hardest
+    assert np.median(said) == pytest.approx(100 * np.median(gained), abs=2)

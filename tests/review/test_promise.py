@@ -86,7 +86,7 @@ def run_exceeds(random, table, *, drops_the_missing=False):
         is_right = ~(wrong | skipped | erased | passed_over)[rows]
         given = np.where(erased, np.nan, scores)[rows], 0 * rows, is_right
         labels = as_labels("", rows.astype(float), *given, failure_chance(number))
-        cut = find_threshold(table, RULE, labels.sample(RULE), None, labels).score
+        cut = find_threshold(table, RULE, None, labels).score
         if cut is not None:
             errors = error_rate * norm.sf(cut)
             risk = errors / (errors + (1 - error_rate) * norm.sf(cut - tables.SEPARATION))

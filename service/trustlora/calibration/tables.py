@@ -128,6 +128,7 @@ def make_table(
         predicted=batch.logits.argmax(axis=1),
         scores={name: compute_score(name, batch).astype(np.float32) for name in scorer.names},
         is_small=held_out.is_small,
+        has_left_out=bool(replaced.any()),
     )
 
 

@@ -131,8 +131,8 @@ def calibrate(
             if dry_run:
                 say(f"Before: {describe_defaults(loaded).splitlines()[0]}")
             say(describe_defaults(trial))
-            if dry_run and (location := optional_database(state_dir, database_url)):
-                _show_impact(trial, location, device)
+            if dry_run and (found := optional_database(state_dir, database_url)):
+                _show_impact(trial, found, device)
             if wait:
                 _check_defaults(trial)
             if dry_run:

@@ -124,7 +124,11 @@ def evaluate(
     _check_outputs([path for path in (json_file, html_file) if path], data)
     listed = list_new_images(manifest, data, unknown, unknown_class or [], "test", say)
     loaded = load_model(model, pick_device(device))
-    changes = {"max_risk": max_risk, "accept_labels": accept_label or None, "score": score}
+    changes: dict[str, Any] = {
+        "max_risk": max_risk,
+        "accept_labels": accept_label or None,
+        "score": score,
+    }
     changes |= {"traffic": traffic and parse_shares(traffic)}
     seen = read_fingerprints(loaded)
     used = np.concatenate([seen.trained, seen.calibrated])

@@ -110,7 +110,7 @@ def _hardest_classes(table: Table, rule: Rule, labels: Sequence[str]) -> list[st
     named = []
     for number in hardest:
         taken_for = np.bincount(table.predicted[errors & (table.labels == number)]).argmax()
-        own, other = some([labels[number]]), some([labels[taken_for]])
+        own, other = some([labels[number]]), some([labels[int(taken_for)]])
         named.append(f"{own} ({blame[number]:.0%} of the mix-ups, most often with {other})")
     return [f"What holds it back: {', '.join(named)}."] if named else []
 

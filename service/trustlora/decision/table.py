@@ -47,6 +47,8 @@ class Table:
     trust: TrustReference | None = None
     is_small: bool = False
     """Whether so few of its images fit that they cannot guide a test."""
+    has_left_out: bool = False
+    """Whether its unknowns are known images, scored as if the model lacked their class."""
 
     @classmethod
     def empty(cls, mix: str, scorer: Scorer) -> "Table":

@@ -18,6 +18,8 @@ from trustlora.decision.table import Table
 
 Calibration = Literal["certified", "estimated", "none"]
 
+_RIGHT_GIVEN_UP = 0.005
+
 
 @dataclass(frozen=True)
 class Threshold:
@@ -102,9 +104,23 @@ def threshold_for_risk(
         return Threshold(proved, "certified")
     if rule.allow_estimate:
         guess = proved if proved is not None else estimate_risk(everything, rule.value)
+        if table.has_left_out and rule.traffic.unknown and not audited:
+            guess = _estimate_beside_stand_ins(everything, rule.value)
         if guess is not None:
             return Threshold(guess, "estimated")
     return Threshold(None, "none")
+
+
+def _estimate_beside_stand_ins(sample: Sample, max_risk: float) -> float | None:
+    """As `estimate_risk`, but it stops where the right answers run out.
+
+    Lower thresholds only add errors, and how many depends wholly on how good the stand-ins are.
+    """
+    if (lowest := estimate_risk(sample, max_risk)) is None:
+        return None
+    right = (sample.scores >= lowest) & ~sample.wrong
+    scores, weights = sample.scores[right], sample.weights[right]
+    return float(np.quantile(scores, _RIGHT_GIVEN_UP, weights=weights, method="inverted_cdf"))
 
 
 def _certifier(table: Table, rule: Rule) -> Callable[[float, float], float | None]:

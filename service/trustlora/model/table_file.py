@@ -30,8 +30,7 @@ def serialise_table(table: Table) -> bytes:
     for score, column in table.scores.items():
         arrays[_array_name(score, table.scorer)] = column.astype(np.float32)
     facts = {name: getattr(table, name) for name in _FACTS}
-    if table.is_small:
-        facts["is_small"] = True
+    facts |= {name: True for name in ("is_small", "has_left_out") if getattr(table, name)}
     if table.scorer.head_scores:
         facts["own_scores"] = table.scorer.head_scores
     if table.trust is not None:

@@ -1,7 +1,7 @@
 """The `covariate` adapter: keep the answer when the image is damaged.
 
 By default, loss = CE(damaged) + 4·(1 − cos(features, the base's features of the clean image)).
-That of arXiv 2504.14545 is CE(clean) + 12·JS(p_clean, p_aug1, p_aug2), on two AugMix views of each image.
+That of arXiv 2504.14545 is CE(clean) + 12·JS(p_clean, p_aug1, p_aug2), on two AugMix views.
 """
 
 import math

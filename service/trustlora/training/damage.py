@@ -60,7 +60,7 @@ def damage(views: Sequence[Pixels], random: Generator) -> list[Pixels]:
     """The views, each with about half of the kinds of damage."""
     damaged = []
     for view in views:
-        image = view / 255
+        image: Floats = view / 255
         for kind in (_blur, _tone, _veil, _noise):
             if random.random() < _CHANCE_OF_EACH:
                 image = kind(image, random)
