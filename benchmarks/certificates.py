@@ -112,7 +112,7 @@ def run_trials(
         truth = table.everything(rule)
         estimate = estimate_coverage if rule.name == "coverage" else estimate_risk
         best = max(best, truth.coverage_and_risk(np.array([estimate(truth, rule.value)]))[0][0])
-        # By trial and predicted class: the share of all answers that is accepted, and that is wrong.
+        # By trial and predicted class: the accepted share of all answers, and its wrong part.
         classes = np.arange(table.classes)
         cuts = np.array([own.for_classes(classes) for own in thresholds[alpha]]).reshape(
             -1, len(classes)

@@ -75,10 +75,10 @@ def test_a_tally_equals_counting(pairs, threshold):
 @pytest.mark.parametrize(
     "error_rate",
     [
-        lambda s: 0.4 * s**3,
+        lambda s: 0.4 * s**2,
         lambda s: np.full_like(s, 0.1001),
         lambda s: 0.1 + 0.1 * np.sin(25 * s),
-        lambda s: np.where(s < 0.3, 0.0, 0.13),
+        lambda s: np.where(s < 0.3, 0.0, 0.25),
     ],
     ids=["rising", "flat", "waving", "step"],
 )
