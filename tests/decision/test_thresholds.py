@@ -77,7 +77,7 @@ def test_the_gain_from_twice_the_images_is_about_what_they_then_give():
     )
     for _ in range(30):
         few, twice = (simulate(random, known=n, unknown=n // 2) for n in (450, 900))
-        gain, hardest = what_would_help(few, rule, LABELS)
+        gain, hardest = what_would_help(Decider(few, rule), LABELS)
         said += map(int, re.findall(r"about (\d+) in 100", gain))
         cuts = [Decider(own, rule).threshold.score for own in (few, twice)]
         gained += (

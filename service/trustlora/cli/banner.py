@@ -87,6 +87,6 @@ def describe_tenant(tenant: Tenant) -> str:
 def describe_defaults(model: Model) -> str:
     planner = Planner(model)
     plan = planner.plan(planner.defaults, model.adapters)
-    advice = what_would_help(plan.decider.table, plan.decider.rule, plan.labels)
+    advice = what_would_help(plan.decider, plan.labels)
     lines = [f"Default policy: {describe_outcome(plan)}"]
     return "\n".join(lines if plan.threshold is None else lines + advice)

@@ -8,6 +8,7 @@ import numpy as np
 from trustlora.decision import certify
 from trustlora.decision.audited import AuditedLabels
 from trustlora.decision.curve import Sample
+from trustlora.decision.decider import Decider
 from trustlora.decision.rule import Rule
 from trustlora.decision.scorer import LOWEST_SCORE
 from trustlora.decision.table import Table
@@ -71,14 +72,15 @@ def explain_refusal(
     )
 
 
-def what_would_help(table: Table, rule: Rule, labels: Sequence[str]) -> list[str]:
+def what_would_help(decider: Decider, labels: Sequence[str]) -> list[str]:
     """Sentences on what twice the calibration images would gain, and on where the errors are."""
+    table, rule = decider.table, decider.rule
     if rule.name != "max_risk" or table.is_empty:
         return []
     if why_no_evidence(table, rule):
         return _hardest_classes(table, rule, labels)
     everything, size = table.everything(rule), len(table.certifying(rule))
-    now, twice = (_likely(everything, count, rule) for count in (size, 2 * size))
+    now, twice = decider.expected_coverage, _likely(everything, 2 * size, rule)
     most = _coverage(everything, estimate_risk(everything, rule.value))
     if not twice:
         gain = f"Twice the calibration images would not certify {rule.value:g} either."
