@@ -5,6 +5,8 @@ import math
 from PIL import Image, ImageFile, JpegImagePlugin, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
+from trustlora.settings import MIB
+
 BYTES_PER_PIXEL = 8
 """What one pixel of cost stands for: Pillow's four bytes, and one copy to turn or convert them."""
 
@@ -28,7 +30,7 @@ def decoding_cost(image: ImageFile.ImageFile, data: bytes, full_size: tuple[int,
         buffers = _PYTHON_DECODER_BYTES_PER_PIXEL * math.prod(image.size)
     else:
         buffers = 0
-    return _cost(image.size, buffers)
+    return cost_of(image.size, buffers)
 
 
 def webp_cost(data: bytes, max_pixels: int) -> int | None:
@@ -36,10 +38,16 @@ def webp_cost(data: bytes, max_pixels: int) -> int | None:
     size = _webp_size(data)
     if size is None or math.prod(size) > max_pixels:
         return None
-    return _cost(size, _reader_buffers("WEBP", size, data))
+    return cost_of(size, _reader_buffers("WEBP", size, data))
 
 
-def _cost(size: tuple[int, int], buffers: int) -> int:
+def most_buffer_bytes(max_pixels: int) -> int:
+    """What a reader may hold for one image: as much as the hungriest does at the limit."""
+    return max(max(_READER_BYTES_PER_PIXEL.values()) * max_pixels, 16 * MIB)
+
+
+def cost_of(size: tuple[int, int], buffers: int) -> int:
+    """The cost of an image whose reader holds `buffers` bytes of its own."""
     return math.prod(size) + (buffers + _BYTES_PER_EDGE_PIXEL * sum(size)) // BYTES_PER_PIXEL
 
 

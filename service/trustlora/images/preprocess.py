@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 
+from trustlora.images.sample_range import SampleRange
+
 Pixels = NDArray[np.uint8]
 """RGB, channels last: one image (H, W, 3) or a batch (N, H, W, 3)."""
 
@@ -54,6 +56,8 @@ class Preprocessing(BaseModel):
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
     mean: tuple[float, float, float]
     std: tuple[_Spread, _Spread, _Spread]
+    sample_range: SampleRange | None = Field(None, exclude_if=lambda found: found is None)
+    """For decoding files of more than 8 bits that declare no range of their own."""
 
     def at_size(self, input_size: int, native_size: int | None = None) -> "Preprocessing":
         """The same transform for another input size and, if smaller, the training images' own."""
