@@ -309,6 +309,11 @@ def test_a_dropped_image_is_explained_and_markup_stays_text(model_folder, tmp_pa
             == np.full((28, 28, 3), pictures.COLOURS["blue"])
         ).all()
 
+        expect(result).not_to_contain_text("nearly black")
+        dark = pictures.encode(Image.fromarray(np.full((16, 16), 3000, np.uint16)))
+        page.set_input_files("#trial-file", {"name": "12.png", "mimeType": "", "buffer": dark})
+        expect(result).to_contain_text("The picture is nearly black")
+
         page.set_input_files("#trial-file", {"name": MARKUP, "mimeType": "", "buffer": b"text"})
         expect(result).to_contain_text(f"{MARKUP}: ")
         client.policy(accept_labels=[MARKUP], coverage=0.2)

@@ -4,7 +4,7 @@ import numpy as np
 
 from trustlora.datasets.folders import find_images
 from trustlora.datasets.samples import CAT, a_cat, a_stranger, shipped_photo
-from trustlora.images.plain_jpeg import is_plain_jpeg
+from trustlora.images.plain_jpeg import as_plain_jpeg
 
 FOLDER = shipped_photo(CAT).parent
 
@@ -20,7 +20,7 @@ def test_the_photos_stay_small():
 
 
 def test_the_rocket_is_a_jpeg_that_a_device_would_decode():
-    assert is_plain_jpeg(shipped_photo("rocket.jpg").read_bytes(), 1_000_000)
+    assert as_plain_jpeg(shipped_photo("rocket.jpg").read_bytes(), 1_000_000)
 
 
 def test_crops_are_square_and_no_smaller_than_the_starters_view():

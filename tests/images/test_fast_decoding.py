@@ -1,8 +1,11 @@
 """Reduced-size and on-device decoding, against Pillow at full size."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
+import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -10,8 +13,9 @@ from PIL import Image
 from tests.support import pictures
 from tests.support.running import serving
 from trustlora.engine.device_jpeg import decode_jpegs
+from trustlora.engine.inputs import least_subsampled_edge, why_not_on_device
 from trustlora.images.decode import decode
-from trustlora.images.plain_jpeg import is_plain_jpeg
+from trustlora.images.plain_jpeg import as_plain_jpeg
 from trustlora.images.preprocess import Preprocessing
 
 steps = st.builds(
@@ -62,11 +66,11 @@ def test_torchvision_reduces_a_large_photo_as_pillow_does(steps):
 
 def test_only_whole_upright_jpegs_of_a_usual_kind_are_left_to_the_device():
     assert all(
-        is_plain_jpeg(file, 4800) for file in (jpeg(), jpeg(mode="L"), jpeg(progressive=True))
+        as_plain_jpeg(file, 4800) for file in (jpeg(), jpeg(mode="L"), jpeg(progressive=True))
     )
     others = [jpeg(orientation=6), jpeg(mode="CMYK"), jpeg()[:-9], jpeg(81), jpeg(200, 20), b""]
     others += [pictures.samples(1)[0], b"\xff\xd8\xff\xff\xd9"]
-    assert not any(is_plain_jpeg(file, 4800) for file in others)
+    assert not any(as_plain_jpeg(file, 4800) for file in others)
 
 
 @pytest.mark.parametrize(
@@ -90,3 +94,41 @@ def test_the_service_decides_alike_on_each_path(model_folder, tmp_path, settings
         (r["label"], r["decision"]) for r in exact
     ]
     assert [r["score"] for r in fast] == pytest.approx([r["score"] for r in exact], abs=0.15)
+
+
+@pytest.fixture
+def like_nvjpeg(monkeypatch):
+    """Has torchvision repeat chroma samples, as libjpeg does in its draft mode. Notes the sizes."""
+    sizes = []
+
+    def one(encoded):
+        image = Image.open(io.BytesIO(encoded.numpy().tobytes()))
+        image.decoderconfig = (1, 1)
+        sizes.append(image.size)
+        return torch.tensor(np.asarray(image.convert("RGB"))).permute(2, 0, 1)
+
+    monkeypatch.setattr(torchvision.io, "decode_jpeg", lambda files, *_: list(map(one, files)))
+    return sizes
+
+
+@pytest.mark.parametrize("sizes", [(32, 32, 112), (128, 112, 112), (29, 24, 24)], ids=str)
+def test_the_check_at_start_tells_repeated_chroma_from_interpolated(request, sizes):
+    own = dict(zip(("resize", "view_size", "input_size"), sizes, strict=True))
+    steps = Preprocessing(**own, interpolation="bicubic", mean=(0, 0, 0), std=(1, 1, 1))
+    assert least_subsampled_edge(steps, torch.device("cpu")) == 0
+    request.getfixturevalue("like_nvjpeg")
+    assert why_not_on_device(steps, torch.device("cpu")) is None
+    assert least_subsampled_edge(steps, torch.device("cpu")) == 2 * steps.resize
+
+
+def test_a_device_that_repeats_chroma_gets_no_small_subsampled_jpeg(
+    model_folder, tmp_path, like_nvjpeg
+):
+    def file(side, subsampling, mode="RGB"):
+        picture = pictures.noise(side, side).convert(mode)
+        return pictures.encode(picture, "JPEG", subsampling=subsampling)
+
+    with serving(model_folder, tmp_path, decoder="device") as client:
+        like_nvjpeg.clear()
+        client.predict(file(16, 2), file(17, 1), file(18, 0), file(19, 2, "L"), file(90, 2))
+    assert sorted(like_nvjpeg) == [(18, 18), (19, 19), (90, 90)]

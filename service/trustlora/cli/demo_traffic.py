@@ -15,7 +15,7 @@ from PIL import Image
 
 from trustlora.datasets import samples
 from trustlora.datasets.corruptions import CORRUPTIONS, corrupt
-from trustlora.datasets.folders import read_image
+from trustlora.datasets.reader import read_view
 from trustlora.errors import Conflict, InvalidImage, TrustLoraError
 from trustlora.images.preprocess import Pixels, Preprocessing
 
@@ -84,7 +84,7 @@ class Pictures:
 
     def _view(self, path: Path) -> Pixels:
         try:
-            return self.preprocessing.view(read_image(path))
+            return read_view(path, self.preprocessing)
         except TrustLoraError as error:
             raise InvalidImage(f"{path}: {error}") from None
 

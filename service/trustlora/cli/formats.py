@@ -12,7 +12,7 @@ Row = dict[str, Any]
 
 _CSV_COLUMNS = (
     *("path", "label", "decision", "reason", "confidence", "score", "threshold"),
-    *("alpha", "calibration", "error"),
+    *("alpha", "calibration", "error", "image_warning"),
 )
 
 
@@ -20,7 +20,8 @@ def _write_table(rows: list[Row]) -> None:
     def cells(row: Row) -> list[str]:
         if "error" in row:
             return ["", "error", "", row["error"]["message"]]
-        return [row["label"], row["decision"], f"{row['confidence']:.3f}", row["reason"] or ""]
+        reasons = ", ".join(filter(None, (row["reason"], row["image_warning"])))
+        return [row["label"], row["decision"], f"{row['confidence']:.3f}", reasons]
 
     headings = ["path", "label", "decision", "confidence", "reason"]
     print_table(headings, ([row["path"], *cells(row)] for row in rows))

@@ -36,6 +36,7 @@ def predict(
     from trustlora.app import build_service
     from trustlora.cli.banner import describe_plan
     from trustlora.datasets.folders import expand_paths
+    from trustlora.images.sample_range import describe_warning
     from trustlora.registry.startup import StandIn
     from trustlora.store.copies import scratch_copy
 
@@ -57,6 +58,10 @@ def predict(
     facts = {"alpha": plan.policy.alpha, "calibration": plan.calibration}
     rows = [{"path": str(path)} | facts | own for path, own in zip(files, results, strict=True)]
     WRITERS[output](rows)
+    warnings = [row.get("image_warning") for row in results]
+    for warning in dict.fromkeys(filter(None, warnings)):
+        doubted = [path for path, its in zip(files, warnings, strict=True) if its == warning]
+        say(describe_warning(warning, doubted))
     if any("error" in row for row in rows):
         raise typer.Exit(1)
 

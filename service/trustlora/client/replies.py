@@ -43,7 +43,7 @@ class Answer(_Reply):
     """The result for one image: its label, and the decision to accept or reject that label.
 
     `id` identifies it to `feedback`. `audit` marks the random sample of answers that should be
-    labelled.
+    labelled. `image_warning`, such as `nearly_black`, doubts the scale that the image was read on.
     """
 
     id: str
@@ -56,6 +56,7 @@ class Answer(_Reply):
     audit: bool
     top: list[Candidate]
     trust: Trust | None
+    image_warning: str | None = None
 
     @property
     def accepted(self) -> bool:

@@ -2,7 +2,9 @@
 
 import hashlib
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +16,11 @@ from trustlora.datasets.entries import Entry
 from trustlora.datasets.folders import read_file, read_image
 from trustlora.datasets.views import UNKNOWN, Examples, ViewFile
 from trustlora.errors import InvalidInput, TrustLoraError
-from trustlora.images.decode import decode
+from trustlora.images.decode import EncodedImage, decode, decode_view, image_warning
 from trustlora.images.plain_jpeg import file_fingerprint
 from trustlora.images.preprocess import Pixels, Preprocessing
+from trustlora.images.sample_range import ImageWarning, SampleRange, common_range, describe_warning
+from trustlora.settings import MAX_IMAGE_PIXELS
 
 _SIZE_SAMPLE = 200
 
@@ -80,14 +84,19 @@ class Reader:
         return np.fromiter(index_of, np.int64), self._group_of[list(index_of.values())]
 
     def _read_part(self, name: str, entries: Sequence[Entry]) -> NDArray[np.int64]:
-        first, copies = len(self._entries), 0
+        first, copies, steps = len(self._entries), 0, self._preprocessing
+        doubted: dict[ImageWarning, list[Path]] = defaultdict(list)
         for entry in entries and self._progress.track(entries, description=f"Reading {name}"):
             try:
-                view = self._preprocessing.view(decode(content := read_file(entry.path)))
+                picture = decode(content := read_file(entry.path), sample_range=steps.sample_range)
             except TrustLoraError as error:
                 self._say(f"Skipped {entry.path}: {error}")
                 continue
-            copies += not self._add(entry, view, file_fingerprint(content))
+            if warning := image_warning(picture):
+                doubted[warning].append(entry.path)
+            copies += not self._add(entry, steps.view(picture), file_fingerprint(content))
+        for warning, paths in doubted.items():
+            self._say(f"While reading {name}: {describe_warning(warning, paths)}")
         if copies:
             self._say(f"Skipped {copies:,} exact copies while reading {name}.")
         return np.arange(first, len(self._entries))
@@ -135,7 +144,7 @@ def examples_digest(*parts: Examples) -> str:
 def native_size(paths: Sequence[Path]) -> int:
     """The typical shorter edge of these images."""
     edges = []
-    for path in paths[:: max(len(paths) // _SIZE_SAMPLE, 1)]:
+    for path in _some(paths):
         try:
             edges.append(min(read_image(path).size))
         except TrustLoraError:
@@ -143,3 +152,21 @@ def native_size(paths: Sequence[Path]) -> int:
     if not edges:
         raise InvalidInput(f"The images cannot be read, starting with {paths[0]}.")
     return statistics.median_low(edges)
+
+
+def find_sample_range(paths: Sequence[Path]) -> SampleRange | None:
+    """The range for those of these images that have more than 8 bits and declare none."""
+    extents = []
+    for path in _some(paths):
+        with suppress(TrustLoraError):  # The reader reports it.
+            if extent := EncodedImage(read_file(path), MAX_IMAGE_PIXELS, None).undeclared_extent():
+                extents.append(extent)
+    return common_range(extents)
+
+
+def read_view(path: Path, steps: Preprocessing) -> Pixels:
+    return decode_view(read_file(path), steps)
+
+
+def _some(paths: Sequence[Path]) -> Sequence[Path]:
+    return paths[:: max(len(paths) // _SIZE_SAMPLE, 1)]

@@ -1,10 +1,13 @@
 """A batch's images as one tensor on the device, wherever each is decoded."""
 
+import io
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
+from PIL.Image import fromarray
 from torch import Tensor
 from torch.nn import functional
 
@@ -18,6 +21,8 @@ from trustlora.monitoring.near_copies import THUMBNAIL_SIDE
 
 Image = Pixels | bytes
 """The network's input, or a plain JPEG that the device is to decode."""
+
+_MOST_GAP = 1.5
 
 _log = logging.getLogger(__name__)
 
@@ -63,10 +68,30 @@ def why_not_on_device(steps: Preprocessing, device: torch.device) -> str | None:
     """Why the device cannot decode this model's JPEGs, found by trying a photo both ways."""
     if steps.interpolation not in FILTERS or steps.resize < steps.view_size:
         return f"torch cannot resize as this model does ({steps.interpolation})."
-    photo = shipped_photo("rocket.jpg").read_bytes()
     try:
-        ours = decode_jpegs([photo], steps, device)[0].cpu().numpy()
+        gap = _gap_to_pillow(shipped_photo("rocket.jpg").read_bytes(), steps, device)
     except (ImportError, RuntimeError) as error:
         return f"torchvision cannot decode JPEGs on {device.type}: {str(error).splitlines()[0]}"
-    gap = np.abs(ours.astype(int) - steps.enlarge(steps.view(decode(photo)))).mean()
-    return f"its pixels are {gap:.1f} levels from Pillow's on average." if gap > 1.5 else None
+    return f"its pixels are {gap:.1f} levels from Pillow's on average." if gap > _MOST_GAP else None
+
+
+def least_subsampled_edge(steps: Preprocessing, device: torch.device) -> int:
+    """The shorter edge under which a JPEG with subsampled colour must be left to Pillow.
+
+    Pillow interpolates such colour, and nvJPEG as torchvision sets it up repeats each sample.
+    That shows unless the picture is then halved at least. Most photos have too little colour
+    detail to tell the two apart, so the probe has another colour in each sample.
+    """
+    cells = np.random.default_rng(0).integers(64, 192, (steps.resize, steps.resize, 3), np.uint8)
+    probe = cells.repeat(2, 0).repeat(2, 1)[: steps.resize, : steps.resize]
+    fromarray(probe).save(file := io.BytesIO(), "JPEG", quality=95, subsampling="4:2:0")
+    with suppress(RuntimeError):
+        if _gap_to_pillow(file.getvalue(), steps, device) <= _MOST_GAP:
+            return 0
+    return 2 * steps.resize
+
+
+def _gap_to_pillow(jpeg: bytes, steps: Preprocessing, device: torch.device) -> float:
+    """The mean difference between the two decoders' inputs, in levels."""
+    ours = decode_jpegs([jpeg], steps, device)[0].cpu().numpy()
+    return float(np.abs(ours.astype(int) - steps.enlarge(steps.view(decode(jpeg)))).mean())

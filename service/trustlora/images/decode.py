@@ -8,7 +8,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import pillow_heif
-from PIL import ExifTags, GifImagePlugin, Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import (
+    ExifTags,
+    GifImagePlugin,
+    Image,
+    ImageFile,
+    ImageOps,
+    TiffImagePlugin,
+    UnidentifiedImageError,
+)
 
 from trustlora.errors import InvalidImage, TooLarge
 from trustlora.images import png

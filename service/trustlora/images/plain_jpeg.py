@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 
 from PIL import ExifTags, JpegImagePlugin
 
@@ -12,12 +13,14 @@ _MOST_BYTES = 8 << 20
 
 
 class PlainJpeg(bytes):
-    """The bytes of a JPEG that has passed `is_plain_jpeg`, with their fingerprint.
+    """The bytes of a JPEG that needs nothing but decoding, with their fingerprint.
 
     The type records the check, so that no other process or thread need repeat it.
     """
 
     fingerprint: int
+    subsampled_edge: float
+    """Its shorter edge if its colour is subsampled, and otherwise infinite."""
 
 
 def file_fingerprint(data: bytes) -> int:
@@ -29,29 +32,31 @@ def as_plain_jpeg(data: bytes, max_pixels: int) -> PlainJpeg | None:
     """`data` as a `PlainJpeg`, or None if it is not one."""
     if isinstance(data, PlainJpeg):
         return data
-    if not is_plain_jpeg(data, max_pixels):
+    if not (image := _open_if_plain(data, max_pixels)):
         return None
     plain = PlainJpeg(data)
     plain.fingerprint = file_fingerprint(data)
+    is_subsampled = len({(across, down) for _, across, down, _ in image.layer}) > 1
+    plain.subsampled_edge = min(image.size) if is_subsampled else math.inf
     return plain
 
 
-def is_plain_jpeg(data: bytes, max_pixels: int) -> bool:
-    """Whether `data` is a whole, upright JPEG, grey or in colour, and of a usual size.
+def _open_if_plain(data: bytes, max_pixels: int) -> JpegImagePlugin.JpegImageFile | None:
+    """The header of a whole, upright JPEG, grey or in colour, and of a usual size.
 
     Anything else is left to Pillow.
     """
     if not (data.startswith(b"\xff\xd8\xff") and data.endswith(b"\xff\xd9")):
-        return False
+        return None
     try:
         image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
         is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
     except Exception:  # Pillow will name the cause when it is asked to decode.
-        return False
+        return None
     shorter, longer = sorted(image.size)
     is_usual = (
         shorter * longer <= min(max_pixels, _MOST_PIXELS) and longer <= _MOST_ASPECT * shorter
     )
     # An Adobe marker may declare colour spaces that decoders read differently.
     is_ycbcr = image.mode in ("L", "RGB") and image.info.get("adobe_transform", 1) == 1
-    return is_upright and is_usual and is_ycbcr and len(data) <= _MOST_BYTES
+    return image if is_upright and is_usual and is_ycbcr and len(data) <= _MOST_BYTES else None

@@ -31,7 +31,7 @@ class Png(NamedTuple):
     """A PNG in two parts: the file that a decoder needs, and what is of use in the rest."""
 
     data: bytes
-    info: dict[str, Any]
+    info: dict[Any, Any]
     """The metadata in which Pillow finds the orientation."""
     significant_bits: int | None
 

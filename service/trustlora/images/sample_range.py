@@ -115,6 +115,16 @@ def choose_range(
     return chosen, None if chosen.holds(extent.top) else "out_of_range"
 
 
+def describe_warning(warning: ImageWarning, names: Sequence[object]) -> str:
+    """A note for people on the images, named here, that got a warning."""
+    which = f"{names[0]} is" if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more are"
+    state = "beyond the model's range" if warning == "out_of_range" else warning.replace("_", " ")
+    return (
+        f"{which} {state}, and may be on another scale, such as 12 bits in a 16-bit file. "
+        "Scale such images to their file's full range, or fit a model on them alone."
+    )
+
+
 def common_range(extents: Sequence[Extent]) -> SampleRange | None:
     """One range for a data set's images, or None where each would be read on it anyway."""
     floats = [extent for extent in extents if extent.is_float]

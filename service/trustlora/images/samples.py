@@ -39,7 +39,7 @@ class Samples:
 
     Models' fingerprints of such images depend on it.
     """
-    info: dict[str, Any] = field(default_factory=dict)
+    info: dict[Any, Any] = field(default_factory=dict)
     """The metadata in which Pillow finds the orientation."""
 
     @cached_property
@@ -67,7 +67,7 @@ class Samples:
             if self.mode.endswith("a"):
                 part = part.convert(self.mode.upper())
             picture.paste(to_rgb(part), (left, top))
-        picture.info = {**self.info}
+        picture.info |= self.info
         return picture, warning
 
     @property

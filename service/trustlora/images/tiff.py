@@ -50,7 +50,7 @@ def suits_pillow(image: TiffImagePlugin.TiffImageFile) -> bool:
     """Whether Pillow reads a TIFF that it has opened rightly, and at its full depth."""
     tags = image.tag_v2
     is_unsigned = set(tags.get(Tag.SampleFormat, (1,))) == {1}
-    # Pillow takes a plane's layout from one letter of the pixel's, which loses all but the plainest.
+    # Pillow takes a plane's layout from one letter of the pixel's, which loses any detail.
     has_odd_planes = (
         tags.get(Tag.PlanarConfiguration) == 2
         and image.mode not in ("1", "P", "PA", "YCbCr", "LAB")
@@ -122,7 +122,11 @@ def _mode(page: TiffPage) -> Mode:
 
     if min(page.shaped) < 1 or min(page.chunks) < 1:
         raise ValueError("it declares no pixels")
-    if page.dtype is None or page.dtype.kind not in "buif" or not isinstance(page.bitspersample, int):
+    if (
+        page.dtype is None
+        or page.dtype.kind not in "buif"
+        or not isinstance(page.bitspersample, int)
+    ):
         kind = f"{page.bitspersample}-bit samples of the format {_name(page.sampleformat)}"
         raise unsupported(kind, "as integers or floats")
     if (mode := _COLOURS.get(page.photometric)) is None:
@@ -174,7 +178,7 @@ def _samples(page: TiffPage, mode: Mode) -> Samples:
 
 
 def _stated_ranges(page: TiffPage, values: NDArray[Any]) -> list[SampleRange]:
-    """The ranges that tags give. Those that only repeat the type's or the pixels' own say nothing."""
+    """The ranges that tags give, less those that only repeat the type's or the pixels' own."""
 
     def number(tag: int) -> float | None:
         value = np.ravel(page.tags.valueof(tag, ()))

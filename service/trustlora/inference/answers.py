@@ -1,7 +1,7 @@
 """The fields of an answer, and how those that follow from a request's arrays are built."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from trustlora.decision.decider import Decisions, Reason
 from trustlora.decision.thresholds import Calibration
 from trustlora.errors import TrustLoraError
 from trustlora.images.preprocess import Pixels
+from trustlora.images.sample_range import ImageWarning
 from trustlora.inference.decoder import Decoded, File
 from trustlora.tenants.plan import Plan
 from trustlora.tenants.standing import WarningName
@@ -48,6 +49,7 @@ class Verdict:
     score: float
     threshold: float | None
     top: list[Candidate]
+    image_warning: ImageWarning | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -102,15 +104,14 @@ class Classified:
         chances = np.take_along_axis(softmax(self.logits, axis=1), likeliest, 1)
         columns = decided.confidences, decided.scores, likeliest, chances
         verdicts = []
-        for own_reason, confidence, score, classes, probabilities in zip(
-            decided.reasons, *(column.tolist() for column in columns), strict=True
+        for decoded, own_reason, confidence, score, classes, probabilities in zip(
+            self.inputs, decided.reasons, *(column.tolist() for column in columns), strict=True
         ):
             reason = own_reason or withheld_for
             top = list(map(Candidate, (self.labels[number] for number in classes), probabilities))
             decision: Literal["accept", "reject"] = "reject" if reason else "accept"
-            verdicts.append(
-                Verdict(top[0].label, decision, reason, confidence, score, threshold, top)
-            )
+            facts = top[0].label, decision, reason, confidence, score, threshold, top
+            verdicts.append(Verdict(*facts, image_warning=decoded.warning))
         return verdicts
 
     def answered(self, files: Sequence[File]) -> list[bytes]:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from trustlora.engine.inputs import Image
 from trustlora.errors import TooLarge, TrustLoraError
-from trustlora.images.decode import EncodedImage
+from trustlora.images.decode import EncodedImage, image_warning
 from trustlora.images.plain_jpeg import as_plain_jpeg, file_fingerprint
+from trustlora.images.sample_range import ImageWarning
 from trustlora.inference.decoding_lane import DecodingLane
 from trustlora.registry.runtime import ModelRuntime
 from trustlora.settings import Settings
@@ -32,6 +33,7 @@ class Decoded(NamedTuple):
     image: Image
     fingerprint: int
     """Equal for equal files."""
+    warning: ImageWarning | None = None
 
 
 class _Request:
@@ -160,7 +162,9 @@ class DecoderPool:
 
     def _for_device(self, request: _Request, file: bytes) -> Decoded | None:
         plain = request.on_device and as_plain_jpeg(file, self._settings.max_image_pixels)
-        return Decoded(plain, plain.fingerprint) if plain else None
+        if not plain or plain.subsampled_edge < request.runtime.least_subsampled_edge:
+            return None
+        return Decoded(plain, plain.fingerprint)
 
     def _encoded(self, request: _Request, file: bytes) -> EncodedImage:
         runtime = request.runtime
@@ -169,4 +173,6 @@ class DecoderPool:
 
     def _decode(self, request: _Request, file: bytes, image: EncodedImage) -> Decoded:
         steps = request.runtime.preprocessing
-        return Decoded(steps.enlarge(steps.view(image.decode())), file_fingerprint(file))
+        picture = image.decode(steps.sample_range)
+        pixels = steps.enlarge(steps.view(picture))
+        return Decoded(pixels, file_fingerprint(file), image_warning(picture))

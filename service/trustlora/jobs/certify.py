@@ -18,7 +18,7 @@ from trustlora.feedback.prediction_ids import PredictionIdSigner
 from trustlora.feedback.recalibration import Recalibrator, last_shift
 from trustlora.feedback.shadow_store import ShadowAnswer, ShadowStore
 from trustlora.feedback.state import FeedbackState
-from trustlora.images.decode import decode
+from trustlora.images.decode import decode_view
 from trustlora.images.plain_jpeg import file_fingerprint
 from trustlora.inference.decoder import DecoderPool
 from trustlora.inference.rescoring import on_version, rescore
@@ -202,7 +202,7 @@ def _has_seen(tenant: Tenant, row: AnyRow, content: bytes) -> bool:
     seen, steps = tenant.runtime.fingerprints, tenant.runtime.preprocessing
     own = row.image, row.picture, file_fingerprint(content)
     return any(map(seen.has_seen, own)) or seen.has_seen(
-        fingerprint(steps.view(decode(content, None)))
+        fingerprint(decode_view(content, steps, None))
     )
 
 

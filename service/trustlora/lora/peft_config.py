@@ -21,7 +21,6 @@ _NOT_ADDITIVE = {
     "use_qalora": "QA-LoRA pools a layer's inputs",
     "use_bdlora": "BD-LoRA has block-diagonal factors",
     "lora_bias": "it adds a bias",
-    "modules_to_save": "it replaces whole modules",
     "trainable_token_indices": "it replaces embeddings",
     "target_parameters": "it adapts bare parameters",
     "layer_replication": "it repeats layers",
@@ -103,6 +102,12 @@ def parse_config(text: bytes) -> PeftConfig:
             f"The config is not a LoRA adapter_config.json. {describe(error.errors())}"
         ) from None
     options = config.model_extra or {}
+    if options.get("modules_to_save"):
+        raise InvalidAdapter(
+            "modules_to_save is set: it replaces whole modules, such as the head, so it is a "
+            "classifier of its own. Make a model of it with `trustlora fit DATA --backbone "
+            "ITS_FOLDER`."
+        )
     for option, reason in _NOT_ADDITIVE.items():
         if options.get(option):
             raise InvalidAdapter(f"{option} is set: {reason}, which is not a plain sum of deltas.")

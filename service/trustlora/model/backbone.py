@@ -40,7 +40,7 @@ class Backbone(nn.Module):
             raise InvalidModel(f"The backbone {source.name} cannot be loaded: {cause}") from error
         _copy_into_memory(self.module)
         self.eval().requires_grad_(False)
-        self.layers = _find_layers(self.module, source)
+        self.layers = find_layers(self.module, source)
 
     def split_off_head(self) -> nn.Linear:
         """Removes and returns a classifier's last layer. The backbone then stops before it."""
@@ -149,7 +149,7 @@ def _load_transformers(source: Source, as_classifier: bool) -> _Loaded:
     return module, lambda output: output.pooler_output.flatten(1)
 
 
-def _find_layers(module: nn.Module, source: Source) -> dict[str, Layer]:
+def find_layers(module: nn.Module, source: Source) -> dict[str, Layer]:
     """Pair modules with checkpoint names by their weights, as libraries rename modules."""
     names_by_content = defaultdict(list)
     for path in source.weight_files:

@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import huggingface_hub
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from trustlora.errors import InvalidModel
+from trustlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from trustlora.model.archive import BACKBONE_FILES
 
 _VOCABULARIES = ["tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json"]
@@ -29,6 +32,8 @@ class Source:
     revision: str | None
     """The hub's commit, or None for a local folder."""
     folder: Path
+    scratch: TemporaryDirectory[str] | None = None
+    """The owner of `folder` if the checkpoint was made just now. A model must then keep a copy."""
 
     @property
     def weight_files(self) -> list[Path]:
@@ -82,8 +87,17 @@ class Source:
                 shutil.copyfile(path, folder / path.name)
 
 
-def find_source(name: str) -> Source:
-    return local_source(Path(name)) if Path(name).is_dir() else hub_source(name)
+def find_source(name: str, revision: str | None = None, *, or_adapter: bool = False) -> Source:
+    """A folder, or else a repository on the hub. With `or_adapter` it may hold PEFT's files."""
+    if Path(name).is_dir():
+        source = Source(str(Path(name).resolve()), None, Path(name).resolve())
+    else:
+        folder = _download(name, revision, BACKBONE_FILES)
+        source = Source(name, folder.name, folder)
+        if or_adapter and not source.weight_files:
+            _download(name, source.revision, [CONFIG_FILE, WEIGHTS_FILE])
+    is_adapter = not source.weight_files and (source.folder / CONFIG_FILE).exists()
+    return source if or_adapter and is_adapter else _checked(source)
 
 
 def local_source(folder: Path) -> Source:
@@ -107,11 +121,29 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
         folder = huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
         return Path(folder)
     except Exception as error:  # The hub's client raises its own, httpx's and the OS's errors.
+        is_offline = isinstance(error, LocalEntryNotFoundError)
+        if is_offline and revision is None and (cached := _latest_download(name)):
+            return cached
         cause = str(error).strip().partition("\n")[0]
         raise InvalidModel(
             f"The backbone {name} is not a folder and could not be downloaded from the "
             f"Hugging Face hub. Check its name and the network. ({cause})"
         ) from error
+
+
+def _latest_download(name: str) -> Path | None:
+    """The cached commit whose weights came last.
+
+    Serving downloads by commit, and the hub's client finds a name offline only through a branch.
+    """
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+    snapshots = cache / f"models--{name.replace('/', '--')}" / "snapshots"
+    weights = [
+        path
+        for path in snapshots.glob("*/model*.safetensors")
+        if path.exists() and path.with_name("config.json").exists()
+    ]
+    return max(weights, key=lambda path: path.lstat().st_mtime).parent if weights else None
 
 
 def _checked(source: Source) -> Source:

@@ -16,7 +16,7 @@ from trustlora.calibration.held_out_file import open_model_images
 from trustlora.engine.autotune import choose_backend
 from trustlora.engine.cpu import using_threads
 from trustlora.engine.executor import Executor
-from trustlora.engine.inputs import Image, why_not_on_device
+from trustlora.engine.inputs import Image, least_subsampled_edge, why_not_on_device
 from trustlora.engine.jobs import Arrays, Job, Results, are_finite
 from trustlora.engine.scheduler import Scheduler
 from trustlora.engine.shared_backbone import SharedBackbone
@@ -56,6 +56,9 @@ class ModelEngine:
         self.backbone = backbone
         self.preprocessing = steps = model.manifest.preprocessing
         self.decoder = _choose_decoder(steps, backbone.network.device, wanted_decoder)
+        self.least_subsampled_edge = 0
+        if self.decoder == "device":
+            self.least_subsampled_edge = least_subsampled_edge(steps, backbone.network.device)
         reference = backbone.reference.with_head(model.head)
         self.executor = Executor(backbone, reference.network.head, steps, scheduler.cache, metrics)
         self.trust_executor = TrustExecutor(reference, scheduler, metrics)

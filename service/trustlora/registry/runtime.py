@@ -37,6 +37,7 @@ class ModelRuntime:
         self.preprocessing = model.manifest.preprocessing
         self.fingerprints = loaded.fingerprints
         self.decoder = loaded.engine.decoder
+        self.least_subsampled_edge = loaded.engine.least_subsampled_edge
         self.engine: ModelEngine | None = loaded.engine
         self.used_at = time.monotonic()
         self.adapters = AdapterRegistry(model, database, version.adapter_set)

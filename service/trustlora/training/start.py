@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from trustlora.datasets.listing import match_labels
-from trustlora.datasets.reader import native_size
+from trustlora.datasets.reader import find_sample_range, native_size
 from trustlora.errors import InvalidInput, some
 from trustlora.images.preprocess import Preprocessing
 from trustlora.model.backbone import Backbone, image_tower
@@ -16,12 +16,13 @@ from trustlora.model.classifier import CheckpointLabels, checkpoint_labels
 from trustlora.model.heads import Head
 from trustlora.model.manifest import BackboneReference
 from trustlora.model.network import Network, pick_device
-from trustlora.model.source import find_source
+from trustlora.model.peft_checkpoint import find_backbone
 from trustlora.training.inputs import Inputs
 from trustlora.training.options import FitOptions
 
 _IMAGE_SIZE = 112
 _ROUNDING = 0.03
+_NAME_THEM = 'Name its classes in its config.json ("id2label": {"0": "cat", ...}, or label_names)'
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Start:
 
 def start_network(options: FitOptions, inputs: Inputs, say: Callable[[str], None]) -> Start:
     device = pick_device(options.device)
-    source = find_source(options.backbone)
+    source = find_backbone(options.backbone)
     has_text_side = image_tower(source) is not None
     if options.uses_prompt and not has_text_side:
         raise InvalidInput(
@@ -50,8 +51,11 @@ def start_network(options: FitOptions, inputs: Inputs, say: Callable[[str], None
         )
     backbone = Backbone(source, as_classifier=kept is not None)
     preprocessing = backbone.reference_preprocessing()
+    paths = [entry.path for entry in inputs.data or inputs.validation or inputs.test]
+    if sample_range := find_sample_range(paths or [entry.path for entry in inputs.calibration]):
+        say(f"Images of over 8 bits that declare no range are read from {sample_range}.")
+        preprocessing = preprocessing.model_copy(update={"sample_range": sample_range})
     if kept is None:
-        paths = [entry.path for entry in inputs.data or inputs.validation or inputs.test]
         size = options.image_size or (preprocessing.input_size if has_text_side else _IMAGE_SIZE)
         preprocessing = preprocessing.at_size(size, native_size(paths) if paths else None)
         head = Head(_feature_count(backbone, preprocessing), len(inputs.classes))
@@ -69,7 +73,7 @@ def start_network(options: FitOptions, inputs: Inputs, say: Callable[[str], None
         name=source.name,
         revision=source.revision,
         sha256=source.digest(),
-        bundled="backbone" if options.bundle else None,
+        bundled="backbone" if options.bundle or source.scratch else None,
         is_classifier=kept is not None,
     )
     network = Network(backbone, head, preprocessing).to(device)
@@ -96,7 +100,7 @@ def _labels_to_keep(
         say(f"The {len(own.names):,} classes of {name} are not the data's, so it gets a new head.")
         return None
     if strangers:
-        naming = "" if own.are_named else "Name its classes in its config.json, or rename the "
+        naming = "" if own.are_named else f"{_NAME_THEM}, or rename the "
         raise InvalidInput(
             f"The classifier {name} has the labels {some(own.names)}, but {options.data} has "
             f"{some(strangers)}. {naming or 'Rename the '}data's classes. Or hold one out with "

@@ -12,6 +12,13 @@ function sentence({ reason, score, threshold }) {
   return reason ? `${against} ${REASONS[reason] ?? reason}.` : against;
 }
 
+function scaleWarning({ image_warning: warning }) {
+  if (!warning) return null;
+  const state = warning === "out_of_range" ? "beyond the model's range" : warning.replace("_", " ");
+  const cure = "Scale it to its file's full range, or fit a model on such pictures.";
+  return el("p", { class: "outcome bad" }, `The picture is ${state}, and may be on another scale, such as 12 bits in a 16-bit file. ${cure}`);
+}
+
 function explanation(fileName, { image, result, by_alpha: outcomes }) {
   const row = (outcome) => {
     const alpha = outcome.alpha === result.alpha ? el("b", {}, `${outcome.alpha} (now)`) : String(outcome.alpha);
@@ -28,6 +35,7 @@ function explanation(fileName, { image, result, by_alpha: outcomes }) {
       "div",
       {},
       el("p", { class: "row" }, el("span", { class: "lead" }, result.label), decision(result), warningPill(result.warning)),
+      scaleWarning(result),
       el("p", {}, sentence(result)),
       el("p", { class: "quiet" }, `Standing: ${standing(result)}.`),
       el("table", {}, el("thead", {}, el("tr", {}, titles)), el("tbody", {}, outcomes.map(row))),

@@ -79,7 +79,9 @@ def reply(
         else:
             tensors.append(tensor | {"data": values})
     threshold = next((r.threshold for r in results if isinstance(r, Answer)), None)
-    facts = vars(prediction) | {"threshold": threshold, "results": None}
+    doubts = (r.image_warning for r in results if isinstance(r, Answer) and r.image_warning)
+    own = {"threshold": threshold, "image_warning": next(doubts, None), "results": None}
+    facts = vars(prediction) | own
     parameters = {name: value for name, value in facts.items() if value is not None}
     text = to_json(opening | {"parameters": parameters, "outputs": tensors})
     if not binary:

@@ -174,7 +174,9 @@ def get_picture(
 ) -> Response:
     """The file as it was sent."""
     content = service.review.content(id, caller.tenant)
-    content = preview(content, size) if size else content
+    if size:
+        steps = service.tenants.get(service.signer.open(id).tenant).runtime.preprocessing
+        content = preview(content, size, steps.sample_range)
     return Response(content, media_type=file_type(content).media_type, headers=_PRIVATE)
 
 

@@ -12,7 +12,7 @@ from rich.progress import Progress
 from trustlora.calibration.offline import OfflineRunner
 from trustlora.datasets.duplicates import fingerprint
 from trustlora.datasets.entries import Entry
-from trustlora.datasets.folders import read_image
+from trustlora.datasets.reader import read_view
 from trustlora.errors import InvalidInput, TrustLoraError
 from trustlora.images.preprocess import Pixels
 from trustlora.lora.adapter import Adapter
@@ -65,7 +65,7 @@ def sample_source(
     calibrated = set(read_fingerprints(model).calibrated.tolist())
     for row in np.random.default_rng(seed).permutation(len(entries)):
         try:
-            view = model.manifest.preprocessing.view(read_image(entries[row].path))
+            view = read_view(entries[row].path, model.manifest.preprocessing)
         except TrustLoraError as error:
             say(f"Skipped {entries[row].path}: {error}")
             continue
