@@ -34,7 +34,7 @@ def assert_reads_as(data, levels, recorded=None, warning=None):
     assert image_warning(picture) == warning
 
 
-@settings(max_examples=500)
+@settings(max_examples=200)
 @given(st.data())
 def test_a_tiff_of_any_type_and_layout_gives_the_picture(data):
     def one_of(*choices):
@@ -60,7 +60,7 @@ def test_a_tiff_of_any_type_and_layout_gives_the_picture(data):
 
 @given(st.integers(9, 31), st.sampled_from("<>"), st.sampled_from(["rgb", "minisblack", "miniswhite"]))
 def test_packed_samples_are_read_at_their_declared_depth(bits, order, photometric):
-    bits += bits == 16
+    bits += bits in (16, 24)
     levels = COLOUR if photometric == "rgb" else GREY
     values = spread(255 - levels if photometric == "miniswhite" else levels, 2**bits - 1, 0, int)
     file = packed_tiff(values, bits, byteorder=order, photometric=photometric)

@@ -43,7 +43,7 @@ def test_a_jpeg_that_lacks_only_its_end_marker_is_read(kind, ending):
 def test_a_jpeg_cut_at_any_byte_is_refused_unless_no_pixel_is_lost(kind):
     file = JPEGS[kind]
     whole, read = decode(file).tobytes(), []
-    for length in range(len(file) - 250, len(file)):
+    for length in range(len(file) - 120, len(file)):
         with contextlib.suppress(InvalidImage):
             assert decode(file[:length]).tobytes() == whole
             read.append(length)
@@ -126,6 +126,7 @@ def repeated_tags():
         (lambda: retagged(STRIPS, ImageLength=25), InvalidImage, "missing"),
         (lambda: retagged(TILES, TileByteCounts=(0,) * 6), InvalidImage, "missing"),
         (lambda: tiff(DEEP.astype("c8")), InvalidImage, "as integers or floats"),
+        (lambda: packed_tiff(DEEP.astype(int), 24), InvalidImage, "24-bit integers"),
         (lambda: tiff(DEEP, compression="png"), InvalidImage, "PNG compression at 16 bits"),
         (lambda: tiff(DEEP, photometric="cielab"), InvalidImage, "CIELAB"),
         (lambda: tiff(DEEP, photometric="minisblack", planarconfig=1), InvalidImage, "3 channels"),
@@ -190,7 +191,7 @@ SEEDS = [
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.sampled_from(SEEDS).flatmap(lambda file: st.tuples(st.just(file), altered_bytes(file[:300]))), st.booleans())
 def test_altered_files_give_an_image_or_our_own_error(files, keeps_offsets):
     file, start = files

@@ -35,9 +35,9 @@ def test_a_model_reads_them_on_the_range_that_fit_found(camera, small_dataset, t
         assert run_cli("evaluate", model, "--data", data).code != 0
 
     with serving(model, tmp_path / "state") as client:
-        client.policy(keep_images="review", audit_rate=1)
-        first, second = client.predict(deep.read_bytes(), twin.read_bytes())["results"]
-        assert first["score"] == pytest.approx(second["score"], abs=1e-4)
+        client.policy(keep_images="review", threshold=1, audit_rate=1)
+        (first,) = client.predict(deep.read_bytes())["results"]
+        assert [first["score"]] == pytest.approx(client.scores(twin.read_bytes()), abs=1e-4)
         assert first["image_warning"] is None
         preview = client.get(f"/v1/review/{first['id']}/image?size=16").raise_for_status()
     shown = np.asarray(Image.open(io.BytesIO(preview.content)), int)
@@ -48,7 +48,7 @@ def test_any_other_model_says_that_they_are_nearly_black(camera, small_dataset, 
     assert "sample_range" not in (model_folder / "model.json").read_text()
     deep, twin = camera / "red/0.png", small_dataset / "data/red/0.png"
     with Client(str(client.base_url)) as own:
-        results = own.predict([deep, twin]).results
+        results = own.predict(deep, twin).results
     assert [result.image_warning for result in results] == ["nearly_black", None]
 
     predicted = run_cli("predict", deep, twin, "--model", model_folder, "--format", "jsonl")

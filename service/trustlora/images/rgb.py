@@ -31,6 +31,8 @@ def tiles(size: tuple[int, int]) -> Iterator[tuple[int, int, int, int]]:
 
 
 def _on_white(tile: Image.Image) -> Image.Image:
+    if tile.mode == "La":  # Pillow converts it to nothing else.
+        tile = tile.convert("LA")
     layer = tile if tile.mode == "RGBA" else tile.convert("RGBA")
     result = Image.new("RGB", layer.size, "white")
     result.paste(layer, mask=layer)

@@ -64,8 +64,6 @@ class Samples:
             if self.white_is_zero:
                 bands[0] = 255 - bands[0]
             part = Image.merge(self.mode, [Image.fromarray(band) for band in bands])
-            if self.mode.endswith("a"):
-                part = part.convert(self.mode.upper())
             picture.paste(to_rgb(part), (left, top))
         picture.info |= self.info
         return picture, warning

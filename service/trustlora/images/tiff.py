@@ -129,6 +129,9 @@ def _mode(page: TiffPage) -> Mode:
     ):
         kind = f"{page.bitspersample}-bit samples of the format {_name(page.sampleformat)}"
         raise unsupported(kind, "as integers or floats")
+    if page.bitspersample == 24 and page.dtype.kind != "f":
+        # libtiff follows the file's byte order in them, and tifffile does not.
+        raise unsupported("24-bit integers, whose byte order varies by program", "with 32 bits")
     if (mode := _COLOURS.get(page.photometric)) is None:
         raise unsupported(f"the colour space {_name(page.photometric)}", "as grey or RGB")
     if page.compression not in _COMPRESSIONS:

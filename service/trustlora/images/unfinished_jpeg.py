@@ -16,7 +16,9 @@ from trustlora.images.rgb import tiles
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _START_OF_SCAN, _END = 0xDA, 0xD9
 _FRAMES, _PROGRESSIVE = (0xC0, 0xC1, 0xC2), 0xC2
-_FILLERS = (b"\x00" * 64, b"\xff\x00" * 64, bytes(range(0x35, 0xF5, 3)))
+# They start with the bits 0, 10, 110 and 1110, so that they cannot all be the same Huffman code.
+# They go on differing, since a first code may fall in a block outside the picture.
+_FILLERS = [bytes((first + 37 * n) % 255 for n in range(64)) for first in (0x00, 0x9B, 0xD6, 0xEC)]
 _MOST_SEGMENTS = 10_000
 # Samsung's phones write this name eight bytes into a trailer of their own.
 _SAMSUNG_TRAILER = b"Image_UTC_Data"
