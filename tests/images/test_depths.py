@@ -18,9 +18,10 @@ from trustlora.images.sample_range import SampleRange, common_range
 COLOUR = np.asarray(noise(37, 21))
 GREY = COLOUR[..., 1]
 TWELVE_BITS = SampleRange(white=4095)
+INTEGERS = [kind + size for kind in "ui" for size in "1248"]
 # A type, and the black and white that programs use in it.
 SCALES = [
-    *[(own, np.iinfo(own).min, np.iinfo(own).max) for own in "u1 i1 u2 i2 u4 i4 u8 i8".split()],
+    *[(own, np.iinfo(own).min, np.iinfo(own).max) for own in INTEGERS],
     *[("i2", 0, 32767), ("i4", 0, 2**31 - 1), ("i4", 0, 65535), ("i8", 0, 255), ("f2", 0, 1)],
     *[(own, *ends) for own in ("f4", "f8") for ends in ((0, 1), (-1, 1), (0, 255), (0, 65535))],
 ]
@@ -58,7 +59,9 @@ def test_a_tiff_of_any_type_and_layout_gives_the_picture(data):
     assert_reads_as(tiff(spread(stored, white, black, dtype), **options), levels)
 
 
-@given(st.integers(9, 31), st.sampled_from("<>"), st.sampled_from(["rgb", "minisblack", "miniswhite"]))
+@given(
+    st.integers(9, 31), st.sampled_from("<>"), st.sampled_from(["rgb", "minisblack", "miniswhite"])
+)
 def test_packed_samples_are_read_at_their_declared_depth(bits, order, photometric):
     bits += bits in (16, 24)
     levels = COLOUR if photometric == "rgb" else GREY
@@ -159,7 +162,9 @@ def test_16_bit_colour_has_exactly_the_pixels_that_pillow_gives(write, channels)
     assert decode(file).tobytes() == rgb.to_rgb(Image.open(io.BytesIO(file))).tobytes()
 
 
-@pytest.mark.parametrize(("white", "opaque", "dtype"), [(4095, 4095, "u2"), (4095, 65535, "u2"), (255, 1, "f4")])
+@pytest.mark.parametrize(
+    ("white", "opaque", "dtype"), [(4095, 4095, "u2"), (4095, 65535, "u2"), (255, 1, "f4")]
+)
 def test_alpha_is_laid_over_white_on_either_scale(monkeypatch, white, opaque, dtype):
     monkeypatch.setattr(rgb, "_TILE_PIXELS", 30)
     alpha = GREY[::-1, :, None]
@@ -205,7 +210,9 @@ def found_in(files):
         (0, 0.01, "f4", (0, 1 / 64)),
     ],
 )
-def test_a_data_sets_range_is_found_despite_dark_frames_and_an_odd_file(black, white, dtype, expected):
+def test_a_data_sets_range_is_found_despite_dark_frames_and_an_odd_file(
+    black, white, dtype, expected
+):
     files = [tiff(spread(GREY // n, white, black, dtype)) for n in (1, 2, 9)] * 20
     odd = tiff(spread(GREY, 65535, 0, dtype if dtype != "i2" else "u2"))
     found = found_in([*files, odd])

@@ -32,7 +32,9 @@ SAMSUNG = b"\0\0\1\n\x0e\0\0\0Image_UTC_Data1600000000000" + bytes(range(256)) +
 
 
 @pytest.mark.parametrize("kind", JPEGS)
-@pytest.mark.parametrize("ending", [b"", b"\xff", bytes(300), SAMSUNG, b"\xff\xd8\xff\xe0"], ids=len)
+@pytest.mark.parametrize(
+    "ending", [b"", b"\xff", bytes(300), SAMSUNG, b"\xff\xd8\xff\xe0"], ids=len
+)
 def test_a_jpeg_that_lacks_only_its_end_marker_is_read(kind, ending):
     for edge in (None, 8):
         whole = decode(JPEGS[kind], enough_edge=edge)
@@ -130,12 +132,26 @@ def repeated_tags():
         (lambda: tiff(DEEP, compression="png"), InvalidImage, "PNG compression at 16 bits"),
         (lambda: tiff(DEEP, photometric="cielab"), InvalidImage, "CIELAB"),
         (lambda: tiff(DEEP, photometric="minisblack", planarconfig=1), InvalidImage, "3 channels"),
-        (lambda: png(DEEP)[:8] + chunk(b"IHDR", struct.pack(">IIB4x", 50_000, 50_000, 16)) + png(DEEP)[33:], TooLarge, "pixels"),
-        (lambda: JPEGS["baseline"].replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"), InvalidImage, "8 bits"),
+        (
+            lambda: (
+                png(DEEP)[:8]
+                + chunk(b"IHDR", struct.pack(">IIB4x", 50_000, 50_000, 16))
+                + png(DEEP)[33:]
+            ),
+            TooLarge,
+            "pixels",
+        ),
+        (
+            lambda: JPEGS["baseline"].replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"),
+            InvalidImage,
+            "8 bits",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_is_too_large_or_unreadable_is_refused_from_its_header(monkeypatch, make, error, words):
+def test_what_is_too_large_or_unreadable_is_refused_from_its_header(
+    monkeypatch, make, error, words
+):
     file = make()
     monkeypatch.setattr(tifffile.TiffPage, "asarray", lambda *_, **__: pytest.fail("decoded"))
     with within(32), pytest.raises(error, match=words):
@@ -150,7 +166,9 @@ def test_a_png_cannot_show_one_size_and_have_another():
 
 @pytest.mark.parametrize("compression", ["zlib", "lzw", "packbits", "zstd", "lzma"])
 def test_a_strip_unpacks_to_its_own_size_at_most(compression):
-    bomb = retagged(tiff(np.zeros((1000, 2000), "u2"), compression=compression, rowsperstrip=1000), **square(4))
+    bomb = retagged(
+        tiff(np.zeros((1000, 2000), "u2"), compression=compression, rowsperstrip=1000), **square(4)
+    )
     with within(1), contextlib.suppress(InvalidImage):
         assert decode(bomb).size == (4, 4)
 
@@ -192,7 +210,12 @@ SEEDS = [
 
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=250)
-@given(st.sampled_from(SEEDS).flatmap(lambda file: st.tuples(st.just(file), altered_bytes(file[:300]))), st.booleans())
+@given(
+    st.sampled_from(SEEDS).flatmap(
+        lambda file: st.tuples(st.just(file), altered_bytes(file[:300]))
+    ),
+    st.booleans(),
+)
 def test_altered_files_give_an_image_or_our_own_error(files, keeps_offsets):
     file, start = files
     start = start.ljust(300)[:300] if keeps_offsets else start

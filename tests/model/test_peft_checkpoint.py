@@ -25,14 +25,20 @@ SIZES |= {"intermediate_size": 48, "image_size": 28, "patch_size": 7}
 PROCESSOR = transformers.ViTImageProcessor(size={"height": 28, "width": 28})
 PIXELS = torch.randn(3, 3, 28, 28, generator=torch.Generator().manual_seed(0))
 # As transformers 4 had them.
-OLD_NAMES = {"vit.layers.": "vit.encoder.layer.", "q_proj": "attention.query", "v_proj": "attention.value"}
+OLD_NAMES = {
+    "vit.layers.": "vit.encoder.layer.",
+    "q_proj": "attention.query",
+    "v_proj": "attention.value",
+}
 
 
 def train(root, base_labels=0, **options):
     """As PEFT's tutorial does, with random steps for training. Returns PEFT's model."""
     torch.manual_seed(0)
     kind = transformers.ViTForImageClassification if base_labels else transformers.ViTModel
-    kind(transformers.ViTConfig(**SIZES, num_labels=base_labels or 2)).save_pretrained(root / "base")
+    kind(transformers.ViTConfig(**SIZES, num_labels=base_labels or 2)).save_pretrained(
+        root / "base"
+    )
     PROCESSOR.save_pretrained(root / "base")
     module = transformers.AutoModelForImageClassification.from_pretrained(
         root / "base", num_labels=3, ignore_mismatched_sizes=True
@@ -63,7 +69,11 @@ def tutorial(tmp_path):
 @pytest.mark.parametrize("names", [{}, OLD_NAMES], ids=["present names", "older names"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"base_labels": 5}, {"bias": "lora_only", "modules_to_save": ["classifier", "layernorm_after"]}],
+    [
+        {},
+        {"base_labels": 5},
+        {"bias": "lora_only", "modules_to_save": ["classifier", "layernorm_after"]},
+    ],
     ids=["tutorial", "another head", "more than a head"],
 )
 def test_it_gives_pefts_logits(tmp_path, options, names):
@@ -73,7 +83,9 @@ def test_it_gives_pefts_logits(tmp_path, options, names):
     source = find_backbone(str(tmp_path / "adapter"))
     assert checkpoint_labels(source).names == ["0", "1", "2"]
     with torch.no_grad():
-        torch.testing.assert_close(Backbone(source, as_classifier=True)(PIXELS), model(PIXELS).logits)
+        torch.testing.assert_close(
+            Backbone(source, as_classifier=True)(PIXELS), model(PIXELS).logits
+        )
 
 
 def test_one_with_no_head_is_a_backbone(transformer, tmp_path):
@@ -97,12 +109,17 @@ def test_the_uploads_error_leads_to_a_model_that_needs_no_other_files(tutorial, 
     for used in (folder, folder.with_name("base")):
         shutil.rmtree(used)
 
-    model, picture = load_model(out, torch.device("cpu")), Image.open(small_dataset / "unknown/0.png")
+    model, picture = (
+        load_model(out, torch.device("cpu")),
+        Image.open(small_dataset / "unknown/0.png"),
+    )
     steps = model.manifest.preprocessing
     assert model.manifest.labels == labels
     with torch.no_grad():
         expected = peft_model(**PROCESSOR(picture, return_tensors="pt")).logits
-        np.testing.assert_allclose(model.network(steps.batch([steps.view(picture)]))[0], expected, atol=0.02)
+        np.testing.assert_allclose(
+            model.network(steps.batch([steps.view(picture)]))[0], expected, atol=0.02
+        )
 
 
 def test_what_cannot_be_merged_names_its_cure(tutorial):

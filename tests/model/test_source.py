@@ -26,7 +26,9 @@ def cached(monkeypatch, tmp_path):
     return add
 
 
-def test_offline_a_name_finds_the_latest_whole_download_unless_a_branch_says_which(cached, transformer):
+def test_offline_a_name_finds_the_latest_whole_download_unless_a_branch_says_which(
+    cached, transformer
+):
     with pytest.raises(InvalidModel, match="could not be downloaded"):
         find_backbone("someone/net")
     first = cached(transformer, "net", "b" * 40, 1)

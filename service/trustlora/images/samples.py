@@ -84,8 +84,11 @@ class Samples:
         with np.errstate(all="ignore"):
             levels = band.astype(np.result_type(band, np.float32))
             levels -= scale.black
-            levels *= 255
-            levels /= scale.span
+            # The factor is a whole number for the usual ranges, so it adds no error of its own.
+            if scale.span > 255:
+                levels /= scale.span / 255
+            else:
+                levels *= 255 / scale.span
             # Unlike `clip`, `fmax` also makes NaN black.
             return np.fmin(np.fmax(levels.round(), 0), 255).astype(np.uint8)
 
