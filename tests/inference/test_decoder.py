@@ -70,7 +70,7 @@ def test_tenants_take_turns_and_a_cancelled_request_is_not_decoded(submit):
 def test_a_defect_reaches_its_caller_and_the_pool_goes_on(start, monkeypatch, file):
     pool, submit = start(1)
     with monkeypatch.context() as patch:
-        patch.setattr(EncodedImage, "decode", lambda _: 1 / 0)
+        patch.setattr(EncodedImage, "decode", lambda *_: 1 / 0)
         assert isinstance(submit("a", [file]).exception(120), ZeroDivisionError)
     assert submit("a", [file]).result(120)[0].image.any()
     assert pool._small.held == pool._large.held == 0

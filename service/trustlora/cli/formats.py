@@ -12,7 +12,7 @@ Row = dict[str, Any]
 
 _CSV_COLUMNS = (
     *("path", "label", "decision", "reason", "confidence", "score", "threshold"),
-    *("alpha", "calibration", "error", "image_warning"),
+    *("alpha", "calibration", "error"),
 )
 
 
