@@ -81,7 +81,9 @@ def reply(
     # Labels with budgets of their own have other thresholds, and then no one speaks for all.
     thresholds = {r.threshold for r in results if isinstance(r, Answer)}
     threshold = thresholds.pop() if len(thresholds) == 1 else None
-    facts = vars(prediction) | {"threshold": threshold, "results": None}
+    doubts = (r.image_warning for r in results if isinstance(r, Answer) and r.image_warning)
+    own = {"threshold": threshold, "image_warning": next(doubts, None), "results": None}
+    facts = vars(prediction) | own
     parameters = {name: value for name, value in facts.items() if value is not None}
     text = to_json(opening | {"parameters": parameters, "outputs": tensors})
     if not binary:
