@@ -38,12 +38,16 @@ ENV HOME=/var/lib/trustlora TRUSTLORA_STATE_DIR=/var/lib/trustlora/state TRUSTLO
 ENV HF_HUB_DISABLE_PROGRESS_BARS=1
 USER 10001
 EXPOSE 8000
-HEALTHCHECK --start-period=10m --timeout=10s CMD ["python", "-c", "import httpx, os; httpx.get('http://127.0.0.1:%s/healthz' % os.getenv('TRUSTLORA_PORT', 8000), trust_env=False).raise_for_status()"]
+# The certificate is not checked, since it is seldom for 127.0.0.1.
+HEALTHCHECK --start-period=10m --timeout=10s CMD ["python", "-c", "import httpx, os; httpx.get('%s://127.0.0.1:%s/healthz' % ('https' if os.getenv('TRUSTLORA_SSL_CERTFILE') else 'http', os.getenv('TRUSTLORA_PORT', 8000)), trust_env=False, verify=False).raise_for_status()"]
 ENTRYPOINT ["trustlora"]
 CMD ["serve"]
 
 FROM runtime AS gpu
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# nvJPEG's hardware decoder is in the driver's video library.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 COPY --from=gpu-packages /opt/trustlora /opt/trustlora
 
 FROM runtime AS cpu

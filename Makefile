@@ -39,7 +39,7 @@ endif
 FROM_TORCH_INDEX := PIP_INDEX_URL='$(TORCH_INDEX)' PIP_EXTRA_INDEX_URL=' ' PIP_FIND_LINKS=' ' \
   $(PIP) --disable-pip-version-check
 
-.PHONY: install install-torch serve test lint gpu
+.PHONY: install install-torch serve test lint gpu rules
 
 install: $(INSTALLED)
 
@@ -83,6 +83,14 @@ gpu:
 	$(BIN)/python -m benchmarks.agreement $(DATA) $(WORK)
 	$(BIN)/python -m benchmarks.trust_cost $(DATA)
 	$(BIN)/python -m benchmarks.serving $(DATA)/photos $(WORK) --plot $(WORK)/speed.png
+
+# The Prometheus Operator takes rules only as a resource, which kustomize cannot make of plain files.
+rules:
+	{ echo '# `make rules` writes this from deploy/prometheus.'; \
+	  printf 'apiVersion: monitoring.coreos.com/v1\nkind: PrometheusRule\nmetadata:\n  name: trustlora\n'; \
+	  printf '  labels: {app.kubernetes.io/name: trustlora}\nspec:\n  groups:\n'; \
+	  sed -e '/^groups:/d' -e 's/^./  &/' deploy/prometheus/recording.yml deploy/prometheus/alerts.yml; \
+	} > deploy/kubernetes/base/prometheus-rule.yaml
 
 lint: install
 	$(BIN)/ruff check .

@@ -220,7 +220,8 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def program(request):
     def find(name, *, from_conda=False):
-        places = [os.environ["PATH"], *map(str, Path("/usr/lib/postgresql").glob("*/bin"))]
+        postgres = map(str, Path("/usr/lib/postgresql").glob("*/bin"))
+        places = [os.environ["PATH"], "/usr/sbin", *postgres]
         if not (path := shutil.which(name, path=os.pathsep.join(places))):
             can_be_had = not from_conda or shutil.which("micromamba")
             is_required = can_be_had and request.config.getoption("--require-programs")

@@ -1,15 +1,20 @@
 import asyncio
+import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
+import httpx
 import pytest
 
+from tests.support.certificates import trusting
 from tests.support.devices import admitted, held
 from tests.support.pictures import samples
 from tests.support.running import ADMIN_KEY, eventually, serving
-from trustlora.client import Answer, AsyncClient, Client, Failure, ServiceError
+from trustlora.client import Answer, AsyncClient, Client, Failure, ServiceError, messages
 
 IMAGES = samples(2)
 
@@ -77,6 +82,68 @@ def test_it_retries_a_429_as_often_as_it_is_told(connect, model_folder, tmp_path
         threading.Thread(target=open_after_a_second_refusal).start()
         with connect(admin) as own:
             assert isinstance(own.predict(IMAGES[0]).results[0], Answer)
+
+
+@pytest.fixture
+def flaky(client):
+    """A relay that serves every request, and closes the connection on the next `losses` replies."""
+    state = SimpleNamespace(losses=0, served=0)
+
+    class Relay(BaseHTTPRequestHandler):
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            reply = client.request(self.command, self.path, content=body, headers=self.headers.items())
+            state.served += 1
+            if state.losses:
+                state.losses -= 1
+                return
+            self.send_response_only(reply.status_code)
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+        do_GET = do_POST = do_PATCH = relay
+
+    with HTTPServer(("127.0.0.1", 0), Relay) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        state.base_url = f"http://127.0.0.1:{server.server_port}"
+        yield state
+        server.shutdown()
+
+
+def test_after_a_lost_reply_it_repeats_only_what_is_safe(connect, flaky):
+    with connect(flaky, tenant="default", retries=2, verify=trusting()) as own:
+        answer = own.predict(IMAGES[0]).results[0]
+        for call in (
+            own.policy,
+            lambda: own.predict(IMAGES[0]),
+            lambda: own.feedback({answer.id: None}),
+            lambda: own.update_policy(alpha=1, dry_run=True),
+        ):
+            flaky.losses, flaky.served = 2, 0
+            assert call()
+            assert flaky.served == 3
+        for call, sent in (
+            (own.policy, 3),
+            (lambda: own.update_policy(alpha=1), 1),
+            (lambda: own.rollback("default"), 1),
+        ):
+            flaky.losses, flaky.served = 9, 0
+            with pytest.raises(httpx.RemoteProtocolError):
+                call()
+            assert flaky.served == sent
+        flaky.losses = 0
+        assert own.policy().revision == 2
+
+
+def test_it_repeats_even_a_write_that_could_not_connect(connect, monkeypatch):
+    pause, pauses = messages.pause_after_failure, []
+    monkeypatch.setattr(messages, "pause_after_failure", lambda *a: pauses.append(a) or pause(*a))
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        closed = SimpleNamespace(base_url=f"http://127.0.0.1:{unused.getsockname()[1]}")
+        with connect(closed, retries=2, verify=trusting()) as own, pytest.raises(httpx.ConnectError):
+            own.rollback("default")
+    assert len(pauses) == 3
 
 
 @pytest.mark.parametrize("module", ["trustlora.client", "trustlora.api.front_ends.app"])

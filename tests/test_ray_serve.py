@@ -27,5 +27,7 @@ def test_settings_that_replicas_cannot_work_with_are_refused():
         app({"modle": "parts"})
     with pytest.raises(InvalidInput, match="TRUSTLORA_ADMIN_KEY"):
         replica_settings({})
+    with pytest.raises(InvalidInput, match="TLS"):
+        replica_settings({"admin_key": "key", "ssl_certfile": "cert.pem"})
     with pytest.raises(InvalidInput, match="PostgreSQL"):
         replica_settings({"admin_key": "key"})

@@ -7,7 +7,6 @@ They answer with a label and its softmax, and do none of the service's scoring o
 
 import argparse
 import io
-import os
 from pathlib import Path
 
 import litserve
@@ -18,6 +17,7 @@ from peft import PeftModel
 from PIL import Image
 
 from benchmarks.serving.load import alpha_of
+from trustlora.cores import usable_cores
 from trustlora.model.folder import load_model
 
 ON_GPU = torch.cuda.is_available()
@@ -67,7 +67,7 @@ class Api(litserve.LitAPI):
         self._folder, self._options = folder, options
 
     def setup(self, device: str) -> None:
-        torch.set_num_threads(max((os.cpu_count() or 1) // WORKERS, 1))
+        torch.set_num_threads(max(usable_cores() // WORKERS, 1))
         self._classifier = Classifier(self._folder, **self._options)
 
     def decode_request(self, request):  # noqa: ANN001, ANN201 - LitServe reads annotations

@@ -205,7 +205,7 @@ def open_service(settings: Settings) -> Iterator[Service]:
     """The running service: loaded, warm, and with its background threads started."""
     with ExitStack() as stack:
         location = locate(settings.state_dir, settings.database_url)
-        database = stack.enter_context(open_database(location))
+        database = stack.enter_context(open_database(location, timeout=settings.database_timeout))
         service = stack.enter_context(build_service(settings, database))
         tenants = service.tenants
         for notice in service.models.notices():

@@ -2,10 +2,11 @@
 
 import ipaddress
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic import Field, HttpUrl, PositiveInt, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 DEFAULT_TENANT = DEFAULT_MODEL = "default"
@@ -20,6 +21,7 @@ LogFormat = Literal["auto", "json", "text"]
 
 _Positive = Annotated[float, Field(ge=0.001, le=1e9)]
 _Days = Annotated[float, Field(gt=0, le=1e6)]
+_OWN_SEGMENTS = ("v1", "v2", "dashboard", "docs", "openapi.json", "healthz", "readyz", "metrics")
 
 
 def starter_folder() -> Path:
@@ -48,6 +50,10 @@ class Settings(BaseSettings):
     database_url: str | None = Field(None, repr=False)
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
+    root_path: str = ""
+    auth_proxy: HttpUrl | None = None
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
     device: Device = "auto"
     backend: Backend = "auto"
     precision: Precision = "auto"
@@ -91,6 +97,8 @@ class Settings(BaseSettings):
 
     body_timeout: _Positive = 30
     request_timeout: _Positive = 300
+    keep_alive_timeout: PositiveInt = 75
+    database_timeout: _Positive = 15
     worker_timeout: _Positive = 60
     unload_seconds: _Positive = 600
     drain_seconds: int = Field(2, ge=0, le=3600)
@@ -105,13 +113,37 @@ class Settings(BaseSettings):
             raise ValueError("The key is blank")
         return SecretStr(text)
 
+    @field_validator("root_path")
+    @classmethod
+    def _as_prefix(cls, given: str) -> str:
+        """The prefix with a slash before it and none after it, however it was typed."""
+        segments = [segment for segment in given.split("/") if segment]
+        if not all(re.fullmatch(r"[\w~-][\w.~-]*", own, re.ASCII) for own in segments):
+            raise ValueError("It must be a path such as /vision, of letters, digits and -_.~")
+        if segments and segments[0] in _OWN_SEGMENTS:
+            raise ValueError(f"/{segments[0]} is one of the service's own paths. Choose another")
+        return "".join(f"/{segment}" for segment in segments)
+
     @model_validator(mode="after")
-    def _fit_together(self) -> Self:
+    def _reachable_safely(self) -> Self:
         if self.admin_key is None and not is_loopback(self.host):
             raise ValueError(
                 f"Without TRUSTLORA_ADMIN_KEY everyone is the admin, so the service will not "
                 f"bind to {self.host}. Set that key, or use --host 127.0.0.1"
             )
+        if self.root_path and self.admin_key is None and self.auth_proxy is None:
+            raise ValueError(
+                "Without TRUSTLORA_ADMIN_KEY everyone who reaches the proxy at --root-path is the "
+                "admin. Set that key, or pass --auth-proxy if the proxy checks callers itself"
+            )
+        if self.auth_proxy and self.admin_key is not None:
+            raise ValueError("With TRUSTLORA_ADMIN_KEY every caller needs a key. Drop --auth-proxy")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        return self
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
         if self.metrics_key is not None and self.metrics_key == self.admin_key:
             raise ValueError("TRUSTLORA_METRICS_KEY must differ from TRUSTLORA_ADMIN_KEY")
         if self.front_ends and os.name != "posix":

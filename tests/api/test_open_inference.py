@@ -91,6 +91,23 @@ def test_it_finds_health_metadata_parameters_and_errors(standard):
             standard.infer(*arguments)
 
 
+def test_parameters_of_others_are_ignored_unless_they_ask_for_another_tensor(client, standard):
+    expected = column(standard.infer("default", inputs(IMAGES[0])), "label")
+    others = {"priority": 2, "sequence_id": 7, "parameters": {"camera": "left", "alpha": 0.5}}
+    assert column(standard.infer("default", inputs(IMAGES[0]), **others), "label") == expected
+    # As MLServer's client sends them.
+    own = {"parameters": {"content_type": "str", "headers": None}}
+    body = own | {"inputs": [AS_JSON["inputs"][0] | own], "outputs": [{"name": "label"} | own]}
+    assert client.post(INFER, json=body).json()["outputs"][0]["data"] == expected
+
+    ranked, shared = (triton.InferRequestedOutput("label", class_count=n) for n in (3, 0))
+    shared.set_shared_memory("region", 64)
+    for output, words in ((ranked, "classification"), (shared, "shared_memory_region")):
+        with pytest.raises(triton.InferenceServerException, match=words):
+            standard.infer("default", inputs(IMAGES[0]), outputs=[output])
+    assert_refused(client.post(INFER, json=body | {"parameters": {"alpha": "1"}}), 422, "alpha")
+
+
 def test_plain_json_works_and_a_mismatch_is_named(client):
     reply = client.post(INFER, json=AS_JSON).json()
     assert reply["outputs"][0]["data"] == [client.predict(IMAGES[0])["results"][0]["label"]]

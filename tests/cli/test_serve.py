@@ -9,6 +9,11 @@ from tests.support.running import run_cli
     ("options", "word"),
     [
         (["--host", "0.0.0.0"], "TRUSTLORA_ADMIN_KEY"),
+        (["--root-path", "/vision"], "--auth-proxy"),
+        (["--root-path", "https://shop.example/vision"], "such as /vision"),
+        (["--root-path", "/v1"], "own paths"),
+        (["--auth-proxy", "yes"], "--auth-proxy: Input should be a valid URL"),
+        (["--database-url", "postgresql://127.0.0.1,127.0.0.1/db?port=x"], "one:5432,two:5432"),
         (["--port", "70000"], "--port"),
         (["--queue-size", "8"], "cannot hold one request"),
         (["--model", "nowhere"], "not a model folder"),

@@ -9,6 +9,7 @@ from trustlora.settings import Settings
 
 FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"
 SECRET = yaml.safe_load((FOLDER / "secret.example.yaml").read_text())
+OPERATORS = {"ServiceMonitor", "PrometheusRule"}
 
 
 @pytest.fixture(params=["gpu", "cpu"])
@@ -23,10 +24,20 @@ def built(program, device):
 
 
 def test_they_fit_kubernetes_schemas(built):
-    own = [SECRET, *(built[kind] for kind in built.keys() - {"ServiceMonitor"})]
+    own = [SECRET, *(built[kind] for kind in built.keys() - OPERATORS)]
     assert len(own) == 6
     for manifest in own:
         kubernetes_validate.validate(manifest, "1.33", strict=True)
+
+
+def test_kube_prometheus_stack_selects_the_monitor_and_the_same_rules_as_compose(built):
+    assert {built[k]["metadata"]["labels"]["release"] for k in OPERATORS} == {"kube-prometheus-stack"}
+    selector = built["ServiceMonitor"]["spec"]["selector"]["matchLabels"]
+    assert selector == built["Service"]["metadata"]["labels"]
+    folder = FOLDER.with_name("prometheus")
+    names = yaml.safe_load((folder / "compose.yml").read_text())["rule_files"]
+    groups = [g for name in names for g in yaml.safe_load((folder / name).read_text())["groups"]]
+    assert built["PrometheusRule"]["spec"] == {"groups": groups}, "Run `make rules`."
 
 
 def test_they_name_what_the_service_has(built, device, client):

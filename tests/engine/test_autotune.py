@@ -80,6 +80,13 @@ def test_on_cuda_the_cpu_wheel_and_another_cuda_major_are_refused(monkeypatch):
     assert onnx_sessions.why_unusable(CUDA) is None
 
 
+def test_auto_says_why_it_passes_over_an_installed_onnx_runtime(model, monkeypatch, caplog):
+    monkeypatch.setattr(autotune, "_TINY_PARAMETERS", 0)
+    monkeypatch.setattr(autotune, "why_unusable", lambda _: "It is for CUDA 12.")
+    assert chosen(model, precision="float32") == ("torch", "float32")
+    assert caplog.messages == ["onnx is not used: It is for CUDA 12."]
+
+
 @pytest.fixture
 def network(model):
     return FastNetwork(model.network, torch.float32, torch.contiguous_format)

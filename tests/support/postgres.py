@@ -4,16 +4,25 @@ import contextlib
 import itertools
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
+from pathlib import Path
 
+import psutil
 import psycopg
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def _signal_each(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 class Postgres:
@@ -42,10 +51,23 @@ class Postgres:
         """With no checkpoint, so that the next start has to recover."""
         self.run("pg_ctl", "stop", "-w", "-D", "data", "-m", "immediate")
 
-    def new_database(self):
+    @contextlib.contextmanager
+    def stopped(self):
+        """Hangs this server's processes. Their kernel goes on accepting and acknowledging."""
+        main = int(Path(self._folder, "data/postmaster.pid").read_text().split()[0])
+        processes = [psutil.Process(main)]
+        processes[0].suspend()  # First, so that it starts no more.
+        try:
+            processes += processes[0].children()
+            _signal_each(processes, signal.SIGSTOP)
+            yield
+        finally:
+            _signal_each(processes, signal.SIGCONT)
+
+    def new_database(self, options=""):
         name, server = f"db{next(self._numbers)}", f"postgresql://tests@127.0.0.1:{self._port}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} {options}")
         return f"{server}/{name}"
 
 

@@ -4,7 +4,6 @@ import contextlib
 import io
 import re
 import socket
-import ssl
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from unittest import mock
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.certificates import trusting
 from tests.support.forking import ForkedCommand, start_parent
 from tests.support.shortcuts import timing_each_model_once
 from tests.support.versions import zipped
@@ -99,8 +99,7 @@ class Client(httpx.Client):
     service = None
 
     def __init__(self, **options):
-        # Nothing here speaks TLS, and loading the usual certificates is a tenth of a short test.
-        super().__init__(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), **options)
+        super().__init__(verify=trusting(), **options)
 
     def predict(self, *images, tenant="default", **query):
         files = [("file", ("image", image)) for image in images]

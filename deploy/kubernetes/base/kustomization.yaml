@@ -1,6 +1,14 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [deployment.yaml, service.yaml, autoscaler.yaml, disruption-budget.yaml, service-monitor.yaml]
+resources:
+  - deployment.yaml
+  - service.yaml
+  - autoscaler.yaml
+  - disruption-budget.yaml
+  - service-monitor.yaml
+  - prometheus-rule.yaml
+patches:
+  - {path: release-label.yaml, target: {group: monitoring.coreos.com}}
 configMapGenerator:
   - name: trustlora
     literals:

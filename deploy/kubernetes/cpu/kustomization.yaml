@@ -10,7 +10,7 @@ configMapGenerator:
     literals:
       - TRUSTLORA_DEVICE=cpu
       - TRUSTLORA_FRONT_ENDS=0
-      # torch would otherwise start a thread for each of the node's cores.
+      # As the pod's request. With no CPU limit, it has no quota for the thread counts to follow.
       - OMP_NUM_THREADS=4
 patches:
   - target: {kind: Deployment}

@@ -15,6 +15,7 @@ from trustlora.api.middleware.errors import ErrorMiddleware, replace_default_han
 from trustlora.api.middleware.limits import RequestLimitsMiddleware
 from trustlora.api.middleware.load_shedding import LoadSheddingMiddleware
 from trustlora.api.middleware.observability import ObservabilityMiddleware
+from trustlora.api.middleware.routing import RoutingMiddleware
 from trustlora.api.routes import (
     adapters,
     dashboard,
@@ -63,6 +64,7 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
         stack = LoadSheddingMiddleware(stack, service)
         stack = AuthMiddleware(stack, service)
         stack = ObservabilityMiddleware(ErrorMiddleware(stack), service, sends_request_id)
+        stack = RoutingMiddleware(stack, service.settings.root_path)
 
         async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
             await (stack if scope["type"] == "http" else routes)(scope, receive, send)

@@ -7,6 +7,9 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from trustlora.api.tls import server_context
+from trustlora.settings import Settings
+
 
 class NoUpgradeProtocol(HttpToolsProtocol):
     """A connection on which a request with an `Upgrade` header is served as if it had none.
@@ -48,8 +51,16 @@ class NoUpgradeProtocol(HttpToolsProtocol):
         return b""
 
 
-def uvicorn_config(app: ASGIApp, **options: Any) -> uvicorn.Config:
+def uvicorn_config(app: ASGIApp, settings: Settings, **options: Any) -> uvicorn.Config:
     """The configuration of every process that reads HTTP."""
+    if certfile := settings.ssl_certfile:
+        options["ssl_context_factory"] = lambda *_: server_context(certfile, settings.ssl_keyfile)
     return uvicorn.Config(
-        app, http=NoUpgradeProtocol, ws="none", log_config=None, access_log=False, **options
+        app,
+        http=NoUpgradeProtocol,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=settings.keep_alive_timeout,
+        **options,
     )

@@ -32,11 +32,12 @@ class HttpServer(uvicorn.Server):
     """The service's server. Told to stop, it first lets load balancers turn elsewhere."""
 
     def __init__(self, service: Service, listener: socket.socket) -> None:
-        super().__init__(uvicorn_config(app := create_app(service)))
+        super().__init__(uvicorn_config(app := create_app(service), service.settings))
         self.service = service
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        scheme = "https" if service.settings.ssl_certfile else "http"
+        self.address = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         self._listener = listener
         self._front_ends = FrontEndPool(app, service, listener)
 

@@ -1,6 +1,7 @@
 """What the commands that call a running service share."""
 
 import os
+import ssl
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
@@ -25,9 +26,12 @@ def connected(url: str, tenant: str | None = None) -> Iterator["Client"]:
     import httpx
 
     from trustlora.client import Client, ServiceError
+    from trustlora.client.messages import tls_failure
 
+    if (trusted := os.environ.get("SSL_CERT_FILE")) and not os.path.isfile(trusted):
+        raise InvalidInput(f"SSL_CERT_FILE names {trusted}, which is no file.")
+    address = url if "://" in url else f"http://{url}"
     try:
-        address = url if "://" in url else f"http://{url}"
         with Client(address, key=os.environ.get("TRUSTLORA_ADMIN_KEY"), tenant=tenant) as client:
             yield client
     except ServiceError as error:
@@ -38,7 +42,14 @@ def connected(url: str, tenant: str | None = None) -> Iterator["Client"]:
     except (httpx.InvalidURL, httpx.UnsupportedProtocol):
         raise InvalidInput(f"--url {url} is not like {DEFAULT_URL}.") from None
     except httpx.TransportError as error:
-        raise Unavailable(f"{url} did not answer ({error}). Is it running? See --url.") from None
+        cure = "Is it running? See --url."
+        if isinstance(failure := tls_failure(error), ssl.SSLCertVerificationError):
+            cure = "Use the name in its certificate, and set SSL_CERT_FILE to its issuer's file."
+        elif failure and isinstance(error, httpx.ConnectError):
+            cure = "If it has no TLS, begin --url with http://."
+        elif address.startswith("http:") and not isinstance(error, httpx.ConnectError):
+            cure = "If it has TLS, begin --url with https://."
+        raise Unavailable(f"{url} did not answer ({error}). {cure}") from None
 
 
 def print_impact(impact: Iterable["Impact"], hurt: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from trustlora import garbage_collection
+from trustlora.api.tls import server_context
 from trustlora.cli.options import build, option
 from trustlora.logs import logging_as
 from trustlora.settings import Backend, Decoder, Device, LogFormat, Precision, Settings
@@ -36,6 +37,18 @@ def serve(
         str | None, _setting("host", "Beyond loopback needs TRUSTLORA_ADMIN_KEY.")
     ] = None,
     port: Annotated[int | None, _setting("port", "0 picks a free one.")] = None,
+    root_path: Annotated[
+        str | None, option("root-path", "The prefix under which a proxy serves it, as /vision.")
+    ] = None,
+    auth_proxy: Annotated[
+        str | None, _setting("auth-proxy", "The URL of a proxy that checks callers, with no key.")
+    ] = None,
+    ssl_certfile: Annotated[
+        Path | None, _setting("ssl-certfile", "Serve HTTPS, with this certificate chain in PEM.")
+    ] = None,
+    ssl_keyfile: Annotated[
+        Path | None, _setting("ssl-keyfile", "Its key, unless that is in the same file.")
+    ] = None,
     device: Annotated[Device | None, _setting("device", "auto is CUDA if there is one.")] = None,
     backend: Annotated[Backend | None, _setting("backend", "auto takes the quicker.")] = None,
     precision: Annotated[Precision | None, _setting("precision", "auto takes the quicker.")] = None,
@@ -112,6 +125,12 @@ def serve(
     request_timeout: Annotated[
         float | None, _setting("request-timeout", "Seconds for an upload or an answer.")
     ] = None,
+    keep_alive_timeout: Annotated[
+        int | None, _setting("keep-alive-timeout", "Seconds until an idle connection is closed.")
+    ] = None,
+    database_timeout: Annotated[
+        float | None, _setting("database-timeout", "Seconds until PostgreSQL counts as hung.")
+    ] = None,
     worker_timeout: Annotated[
         float | None, _setting("worker-timeout", "Seconds until a batch counts as hung.")
     ] = None,
@@ -140,6 +159,8 @@ def serve(
 
 @contextmanager
 def listening(settings: Settings) -> Iterator["HttpServer"]:
+    if settings.ssl_certfile:  # So that a bad file fails before the model loads.
+        server_context(settings.ssl_certfile, settings.ssl_keyfile)
     _log.info("Loading %s ...", settings.model)
     with ExitStack() as opened:
         with garbage_collection.loading():

@@ -1,9 +1,12 @@
 """A client of the service, sync and async. It needs only httpx and pydantic."""
 
 import asyncio
+import itertools
 import os
+import ssl
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, closing
 from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -61,9 +64,13 @@ class _BaseClient(Generic[_Http]):
         tenant: str | None = None,
         timeout: float = 60,
         retries: int = 5,
+        verify: ssl.SSLContext | str | os.PathLike[str] | bool = True,
     ) -> None:
         self._http: _Http = self._kind(
-            base_url=url, headers=messages.headers(key, tenant), timeout=timeout
+            base_url=url,
+            headers=messages.headers(key, tenant),
+            timeout=timeout,
+            verify=messages.verification(verify),
         )
         self._tenant = tenant
         self._retries = retries
@@ -72,8 +79,9 @@ class _BaseClient(Generic[_Http]):
 class Client(_BaseClient[httpx.Client]):
     """A synchronous client of the service, which can be used as a context manager.
 
-    `tenant` names the tenant to act for with the admin key. A 429 is retried `retries` times, after
-    its Retry-After.
+    `tenant` names the tenant to act for with the admin key. A request is retried up to `retries`
+    times: after a 429, a failure to connect, or a lost connection where repeating it is safe.
+    `verify` may be a PEM file of the certificates to trust.
     """
 
     _kind = httpx.Client
@@ -192,13 +200,10 @@ class Client(_BaseClient[httpx.Client]):
     def export(self, file: str | os.PathLike[str]) -> None:
         """Saves the tenant's labelled pictures as a zip."""
         path = f"{self._policy_path()}/export"
-        with self._http.stream("GET", path, timeout=None) as response:
-            if not response.is_success:
-                response.read()
-                messages.check(response)
-            with Path(file).open("wb") as target:
-                for chunk in response.iter_bytes():
-                    target.write(chunk)
+        response = self._send("GET", path, stream=True, timeout=None)
+        with closing(response), Path(file).open("wb") as target:
+            for chunk in response.iter_bytes():
+                target.write(chunk)
 
     def improve(
         self, name: str = "default", *, quick: bool | None = None, tenants: list[str] | None = None
@@ -238,13 +243,24 @@ class Client(_BaseClient[httpx.Client]):
     def _call(self, method: str, path: str, **content: Any) -> dict[str, Any]:
         return self._send(method, path, **content).json()
 
-    def _send(self, method: str, path: str, **content: Any) -> httpx.Response:
-        response = self._http.request(method, path, **content)
-        for attempt in range(self._retries):
-            if response.status_code != 429:
-                break
-            time.sleep(messages.pause(response, attempt))
-            response = self._http.request(method, path, **content)
+    def _send(
+        self, method: str, path: str, *, stream: bool = False, **content: Any
+    ) -> httpx.Response:
+        for attempt in itertools.count():
+            request = self._http.build_request(method, path, **content)
+            try:
+                response = self._http.send(request, stream=stream)
+            except httpx.TransportError as error:
+                pause = messages.pause_after_failure(error, attempt)
+                if pause is None or attempt >= self._retries:
+                    raise
+            else:
+                if not response.is_success:
+                    response.read()
+                if response.status_code != 429 or attempt >= self._retries:
+                    break
+                pause = messages.pause(response, attempt)
+            time.sleep(pause)
         return messages.check(response)
 
 
@@ -341,10 +357,7 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
 
     async def export(self, file: str | os.PathLike[str]) -> None:
         path = f"{await self._policy_path()}/export"
-        async with self._http.stream("GET", path, timeout=None) as response:
-            if not response.is_success:
-                await response.aread()
-                messages.check(response)
+        async with aclosing(await self._send("GET", path, stream=True, timeout=None)) as response:
             with Path(file).open("wb") as target:
                 async for chunk in response.aiter_bytes():
                     target.write(chunk)
@@ -383,11 +396,22 @@ class AsyncClient(_BaseClient[httpx.AsyncClient]):
     async def _call(self, method: str, path: str, **content: Any) -> dict[str, Any]:
         return (await self._send(method, path, **content)).json()
 
-    async def _send(self, method: str, path: str, **content: Any) -> httpx.Response:
-        response = await self._http.request(method, path, **content)
-        for attempt in range(self._retries):
-            if response.status_code != 429:
-                break
-            await asyncio.sleep(messages.pause(response, attempt))
-            response = await self._http.request(method, path, **content)
+    async def _send(
+        self, method: str, path: str, *, stream: bool = False, **content: Any
+    ) -> httpx.Response:
+        for attempt in itertools.count():
+            request = self._http.build_request(method, path, **content)
+            try:
+                response = await self._http.send(request, stream=stream)
+            except httpx.TransportError as error:
+                pause = messages.pause_after_failure(error, attempt)
+                if pause is None or attempt >= self._retries:
+                    raise
+            else:
+                if not response.is_success:
+                    await response.aread()
+                if response.status_code != 429 or attempt >= self._retries:
+                    break
+                pause = messages.pause(response, attempt)
+            await asyncio.sleep(pause)
         return messages.check(response)

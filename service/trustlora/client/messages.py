@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import ssl
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import ExitStack
@@ -17,11 +18,18 @@ from trustlora.model.archive import pack
 
 Image = bytes | str | os.PathLike[str]
 _LONGEST_WAIT = 60
+_CUT_OFF = httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError
 
 
 def headers(key: str | None, tenant: str | None) -> dict[bytes, bytes]:
     named = {b"Authorization": key and f"Bearer {key.strip()}", b"X-Tenant": tenant}
     return {name: value.encode() for name, value in named.items() if value}
+
+
+def verification(verify: ssl.SSLContext | str | os.PathLike[str] | bool) -> ssl.SSLContext | bool:
+    if isinstance(verify, str | os.PathLike):
+        return ssl.create_default_context(cafile=verify)
+    return verify
 
 
 def path_of(tenant: str) -> str:
@@ -118,6 +126,34 @@ def pause(response: httpx.Response, attempt: int) -> float:
     asked = response.headers.get("retry-after", "")
     least = int(asked) if asked.isdecimal() else 1
     return min(least + random.uniform(0, 0.25 * 2 ** min(attempt, 8)), _LONGEST_WAIT)
+
+
+def pause_after_failure(error: httpx.TransportError, attempt: int) -> float | None:
+    """The seconds to wait before a retry, or None where one would be unsafe or futile."""
+    if isinstance(error, httpx.ConnectError):  # Nothing has been sent.
+        may_retry = tls_failure(error) is None
+    else:
+        may_retry = isinstance(error, _CUT_OFF) and _is_repeatable(error.request)
+    return random.uniform(0.5, 1) * 0.05 * 2 ** min(attempt, 8) if may_retry else None
+
+
+def _is_repeatable(request: httpx.Request) -> bool:
+    """Whether a request that may have been served can be sent again.
+
+    No change to a policy or a model can, since it might undo another caller's in between.
+    """
+    return (
+        request.method == "GET"
+        or request.url.path.endswith(("/v1/predict", "/v1/feedback"))
+        or request.url.params.get("dry_run") == "true"
+    )
+
+
+def tls_failure(error: BaseException | None) -> ssl.SSLError | None:
+    """The refusal by TLS behind an error, if there is one. httpx reports it as any other."""
+    while error and not isinstance(error, ssl.SSLError):
+        error = error.__cause__ or error.__context__
+    return error if isinstance(error, ssl.SSLError) else None
 
 
 def check(response: httpx.Response) -> httpx.Response:

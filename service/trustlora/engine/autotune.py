@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trustlora.engine import cpu
-from trustlora.engine.backends.cuda_graphs import GraphRunner, cuda_recorder
+from trustlora.engine.backends.cuda_graphs import BrokenCapture, GraphRunner, cuda_recorder
 from trustlora.engine.backends.eager import EagerRunner, Runner, warmed_sizes
 from trustlora.engine.backends.onnx import OnnxRunner
 from trustlora.engine.backends.onnx_sessions import installed_wheels, why_unusable
@@ -95,6 +95,8 @@ def _working_runners(
             runner = _build(candidate, network, torch.get_num_threads(), sizes)
             probe.check_merged(runner)
             runners[candidate] = runner
+        except BrokenCapture:
+            raise
         except Exception as error:  # Exporters and graphs fail in many ways on an unusual network.
             cause = str(error).strip().partition("\n")[0][:300]
             graphs = ", with CUDA graphs," * candidate.uses_graphs
@@ -116,14 +118,16 @@ def _candidates(network: Network, settings: Settings) -> Iterator[_Candidate]:
     if problem and (backend == "onnx" or (backend == "auto" and len(installed_wheels()) > 1)):
         raise InvalidInput(problem)
     is_tiny = sum(p.numel() for p in network.parameters()) < _TINY_PARAMETERS
+    is_onnx_wanted = backend == "onnx" or (backend == "auto" and not is_tiny)
+    if problem and is_onnx_wanted and installed_wheels():
+        _log.warning("onnx is not used: %s", problem)
     half = ["float16"] if on_cuda else ["bfloat16"] if cpu.has_bfloat16() else []
     for own in [precision] if precision != "auto" else ["float32", *([] if is_tiny else half)]:
         if backend != "onnx":
             if on_cuda and settings.cuda_graphs:
                 yield _Candidate("torch", own, uses_graphs=True)
             yield _Candidate("torch", own)
-        is_wanted = backend == "onnx" or (backend == "auto" and not is_tiny)
-        if is_wanted and not problem and own != "bfloat16":
+        if is_onnx_wanted and not problem and own != "bfloat16":
             yield _Candidate("onnx", own)
 
 
@@ -156,6 +160,8 @@ def _costs(
     runs = [merged, per_row]
     try:
         probe.check_per_row(runner, min(many, len(probe.pixels)))
+    except BrokenCapture:
+        raise
     except Exception as error:  # Such as a layer whose input has no row for each image.
         _log.info("Mixes will always be merged: %s", error)
         runs.remove(per_row)

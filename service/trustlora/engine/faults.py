@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from trustlora.engine.backends.cuda_graphs import BrokenCapture
 from trustlora.engine.cache import WeightCache
 from trustlora.engine.inputs import Image
 from trustlora.engine.jobs import Results, are_finite
@@ -22,9 +23,12 @@ _OUT_OF_MEMORY = (
 )
 # These poison the process's CUDA context. Only a new process gets another.
 _FATAL = (
-    *("illegal memory access", "illegal instruction", "misaligned address", "device-side assert"),
+    *("illegal memory access", "illegal instruction", "misaligned address", "hardware stack error"),
     *("launch failure", "launch timed out", "uncorrectable ecc", "cuda error: unknown error"),
-    "cublas_status_execution_failed",
+    *("global/shared address space", "invalid program counter", "invalid access of peer gpu"),
+    *("tensor memory not completely freed", "cublas_status_execution_failed"),
+    # In full, since torch ends any CUDA error with a line about "device-side assertions".
+    "device-side assert triggered",
 )
 _SECONDS_TO_DOUBLE = 60
 _NO_MEMORY = "The device has no memory even for one image. Lower --cache-bytes, or give it more."
@@ -39,7 +43,7 @@ def is_out_of_memory(error: object) -> bool:
 
 
 def is_fatal(error: object) -> bool:
-    return _says(error, _FATAL)
+    return isinstance(error, BrokenCapture) or _says(error, _FATAL)
 
 
 def _says(error: object, phrases: tuple[str, ...]) -> bool:

@@ -1,12 +1,12 @@
 """The decoder pool, which turns a request's files into a model's inputs."""
 
-import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import NamedTuple
 
+from trustlora.cores import usable_cores
 from trustlora.engine.inputs import Image
 from trustlora.errors import TooLarge, TrustLoraError
 from trustlora.images.decode import EncodedImage
@@ -15,7 +15,7 @@ from trustlora.inference.decoding_lane import DecodingLane
 from trustlora.registry.runtime import ModelRuntime
 from trustlora.settings import Settings
 
-_THREADS = min(os.cpu_count() or 1, 16)
+_THREADS = min(usable_cores(), 16)
 # The lane for small images has a quarter of the budget, in which eight of its largest fit.
 _SMALL_LANE_SHARE = 1 / 4
 _SMALL_IMAGE_SHARE = 1 / 32

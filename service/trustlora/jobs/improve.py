@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
+from trustlora.cores import usable_cores
 from trustlora.errors import Conflict, InvalidInput, TrustLoraError, some
 from trustlora.jobs.certify import Certifier
 from trustlora.jobs.messages import Order, Picture, Report
@@ -165,7 +166,7 @@ class ImproveJobs:
 def _run_worker(order: Order, run: Run) -> list[str]:
     """Runs the training process to its end, and returns its notes."""
     # Half of the cores, since torch's threads spin while they wait, and would starve serving's.
-    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // 2, 1))}
+    threads = {"OMP_NUM_THREADS": str(max(usable_cores() // 2, 1))}
     command, notes = [sys.executable, "-P", "-m", "trustlora.jobs.worker"], list[str]()
     # In a session of its own, Ctrl+C reaches only the service, which then queues the job again.
     with subprocess.Popen(

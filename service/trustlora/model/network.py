@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from trustlora.cores import limit_library_threads
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels, Preprocessing
 from trustlora.lora.adapter import Adapter
@@ -52,6 +53,8 @@ class Network(nn.Module):
 
 
 def pick_device(choice: str) -> torch.device:
+    """The device to run on, with the libraries set up for it. Every command begins here."""
+    limit_library_threads()
     if choice == "cuda" and not torch.cuda.is_available():
         raise InvalidInput("--device cuda was asked for, but torch finds no usable CUDA device.")
     if choice == "cpu" or not torch.cuda.is_available():

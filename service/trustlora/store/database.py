@@ -11,12 +11,13 @@ from typing import Any
 from sqlalchemy import Connection, Engine, Row, Table, exc
 from sqlalchemy.dialects import postgresql, sqlite
 
-from trustlora.errors import Unavailable
+from trustlora.errors import InvalidInput, Unavailable
 from trustlora.store.sqlite_file import FileDisplaced, SqliteFile
 
 # PostgreSQL's advisory locks. Every release must use these numbers.
 _WRITE_LOCK, _TURN_LOCK = 0x7472_7573_0001, 0x7472_7573_0002
 _DEFECTS = (exc.IntegrityError, exc.ProgrammingError, exc.DataError)
+_UNTRANSLATABLE_CHARACTER = "22P05"
 _SECONDS_BETWEEN_COMPLAINTS = 30
 _UNREACHABLE = "The database cannot be reached. Nothing changed. Retry shortly."
 
@@ -143,7 +144,12 @@ class Database:
     def _failing_clearly(self) -> Iterator[None]:
         try:
             yield
-        except _DEFECTS:
+        except _DEFECTS as error:
+            if getattr(error.orig, "sqlstate", None) == _UNTRANSLATABLE_CHARACTER:
+                raise InvalidInput(
+                    f"The database cannot store this text: {cause_of(error)}. Leave the character "
+                    "out, or back the database up and restore it into a UTF8 one."
+                ) from error
             raise
         except FileDisplaced as error:
             self._complain(str(error))

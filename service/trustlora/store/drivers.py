@@ -3,13 +3,17 @@
 from typing import Any
 
 from sqlalchemy import URL, Engine, QueuePool, create_engine, event
+from sqlalchemy.exc import ArgumentError
 
 from trustlora.errors import InvalidInput
+from trustlora.store.location import SEVERAL_HOSTS
 from trustlora.store.sqlite_file import SqliteFile
 
 # A server that vanishes without closing its connections is noticed within seconds.
 _LIBPQ_DEFAULTS = {
     "application_name": "trustlora",
+    # Otherwise a SQL_ASCII database hands back its text as bytes.
+    "client_encoding": "utf8",
     "connect_timeout": "3",
     "keepalives_idle": "3",
     "keepalives_interval": "1",
@@ -32,11 +36,17 @@ def connect(location: SqliteFile | URL) -> Engine:
         return create_engine(
             "sqlite://", creator=location.connect, poolclass=QueuePool, hide_parameters=True
         )
-    url = location.set(query=_LIBPQ_DEFAULTS | dict(location.query))
+    defaults, hosts = _LIBPQ_DEFAULTS, location.normalized_query.get("host", ())
+    if "," in ",".join(hosts):
+        # libpq would take the first that answers, even a standby.
+        defaults = defaults | {"target_session_attrs": "read-write"}
+    url = location.set(query=defaults | dict(location.query))
     try:
         engine = create_engine(url, hide_parameters=True, pool_pre_ping=True, pool_timeout=10)
     except ImportError:
         raise InvalidInput("PostgreSQL needs the `postgres` extra. Install that.") from None
+    except ArgumentError as error:
+        raise InvalidInput(f"--database-url is not like {SEVERAL_HOSTS}: {error}.") from None
     event.listen(engine, "connect", _set_up_postgres)
     return engine
 

@@ -20,12 +20,17 @@ from trustlora.store.sqlite_file import LOCK_SUFFIX, SqliteFile
 
 @contextmanager
 def open_database(
-    location: Location, *, exclusive: bool = True, schema: str | None = "head"
+    location: Location,
+    *,
+    exclusive: bool = True,
+    schema: str | None = "head",
+    timeout: float | None = None,
 ) -> Iterator[Database]:
     """Opens a database, and migrates it to `schema`. With None it is left as it is.
 
     `exclusive` locks a SQLite file against other processes. A service needs that, since SQLite has
-    no turns for replicas.
+    no turns for replicas. `timeout` limits PostgreSQL's silences once it has been migrated, which
+    may take any time.
     """
     name = name_of(location)
     with ExitStack() as stack:
@@ -39,6 +44,10 @@ def open_database(
             engine.connect().close()
             if schema:
                 _migrate(database, schema)
+            if timeout and database.is_shared:
+                from trustlora.store.deadline import limit_waits  # psycopg is an extra.
+
+                limit_waits(engine, timeout)
         except filelock.Timeout:
             raise Conflict(
                 f"Another trustlora is using {name}. Stop it, or pass another --state-dir. "

@@ -25,7 +25,7 @@ async def _serve(listener: socket.socket, end: socket.socket) -> None:
     if not isinstance(configuration := await anext(messages, None), Configure):
         return
     app = FrontEnd(link, configuration)
-    server = _Server(uvicorn_config(app, lifespan="off"))
+    server = _Server(uvicorn_config(app, configuration.settings, lifespan="off"))
 
     async def listen() -> None:
         async for message in messages:

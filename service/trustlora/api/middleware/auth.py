@@ -4,7 +4,7 @@ import secrets
 from functools import lru_cache, partial
 from urllib.parse import urlsplit
 
-from pydantic import SecretStr
+from pydantic import HttpUrl, SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -18,6 +18,10 @@ from trustlora.tenants.keys import KEY_PREFIX
 _ANYONE = Caller("admin")
 _ADMIN = Caller("admin", key_id="admin")
 _SCRAPER = Caller("metrics", key_id="metrics")
+_PROXY_HEADERS = (
+    *("x-forwarded-for", "x-forwarded-host", "x-forwarded-proto"),
+    *("forwarded", "x-real-ip", "via"),
+)
 
 
 class AuthMiddleware:
@@ -46,14 +50,14 @@ class AuthMiddleware:
 def _authorize(service: Service, scope: Scope) -> None:
     path, headers = route_path(scope), Headers(scope=scope)
     if service.settings.admin_key is None:
-        _check_local(headers)
+        _check_site(scope["scheme"], headers, service.settings.auth_proxy)
     if not is_open(path):
-        caller = scope["caller"] = _identify(service, headers.get("authorization", ""))
+        caller = scope["caller"] = _identify(service, headers)
         caller.check(scope["method"], path, headers.get("x-tenant"))
 
 
-def _identify(service: Service, authorization: str) -> Caller:
-    scheme, _, text = authorization.partition(" ")
+def _identify(service: Service, headers: Headers) -> Caller:
+    scheme, _, text = headers.get("authorization", "").partition(" ")
     given = text.strip(" \t").encode("latin-1") if scheme.lower() == "bearer" else b""
     if _is_key(given, service.settings.admin_key):
         return _ADMIN
@@ -64,6 +68,8 @@ def _identify(service: Service, authorization: str) -> Caller:
         if key := service.keys.key_for(given):
             return Caller(key.scope, key.tenant, key.id)
     elif service.settings.admin_key is None:
+        if service.settings.auth_proxy is None:
+            _check_direct(headers)
         return _ANYONE
     raise Unauthorized("The key is missing, wrong or revoked. Send `Authorization: Bearer KEY`.")
 
@@ -72,23 +78,36 @@ def _is_key(given: bytes, key: SecretStr | None) -> bool:
     return key is not None and secrets.compare_digest(given, key.get_secret_value().encode())
 
 
+def _check_direct(headers: Headers) -> None:
+    """Refuses a caller whom a proxy on this machine has let in, and who may be anywhere."""
+    for name in _PROXY_HEADERS:
+        if name in headers:
+            raise Forbidden(
+                f"The request came through a proxy ({name.title()}), and would be the admin's. Set "
+                "TRUSTLORA_ADMIN_KEY, or pass --auth-proxy if the proxy checks callers itself."
+            )
+
+
 @lru_cache(maxsize=16)
-def _is_local(host: str) -> bool:
+def _is_own(host: str, proxy_host: str | None) -> bool:
     try:
-        return is_loopback(urlsplit(f"//{host}").hostname or "")
+        name = urlsplit(f"//{host}").hostname or ""
     except ValueError:
         return False
+    return is_loopback(name) or name == proxy_host
 
 
-def _check_local(headers: Headers) -> None:
-    """Refuses a web page, which can reach loopback through its visitor's browser."""
-    host = headers.get("host", "localhost")
-    if not _is_local(host):
+def _check_site(scheme: str, headers: Headers, proxy: HttpUrl | None) -> None:
+    """Refuses a foreign web page, which can reach loopback through its visitor's browser."""
+    # HttpUrl writes a URL as browsers do: in lower case, and with no default port.
+    host, public = headers.get("host", "localhost"), urlsplit(str(proxy)) if proxy else None
+    if not _is_own(host, public.hostname if public else None):
         raise Forbidden(
-            f"The Host {host[:80]!r} is not loopback. Use 127.0.0.1, or set TRUSTLORA_ADMIN_KEY."
+            f"The Host {host[:80]!r} is neither loopback nor that of --auth-proxy. Use 127.0.0.1, "
+            "or set TRUSTLORA_ADMIN_KEY."
         )
     origin = headers.get("origin")
-    if origin is not None and origin != f"http://{host}":
+    if origin not in (None, f"{scheme}://{host}", public and f"{public.scheme}://{public.netloc}"):
         raise Forbidden(
-            f"The Origin {origin[:80]!r} is foreign, and no TRUSTLORA_ADMIN_KEY is set."
+            f"The Origin {origin!r:.80} is foreign, and no TRUSTLORA_ADMIN_KEY is set."
         )

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 class ObservabilityMiddleware:
-    """The outermost middleware, so that every reply has its id, its metric and its log line."""
+    """Sits outside all that can answer, so every reply has its id, its metric and its log line."""
 
     def __init__(self, app: ASGIApp, service: Service, sends_request_id: bool) -> None:
         self._app = app

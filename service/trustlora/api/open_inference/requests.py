@@ -2,9 +2,9 @@
 
 import math
 import struct
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from trustlora.api.bodies import check_count, check_values, decode_base64
 from trustlora.api.open_inference.replies import OutputName
@@ -16,11 +16,25 @@ _Size = Annotated[int, Field(ge=0, le=2**40)]
 
 
 class _Strict(BaseModel):
-    # Shared memory, sequences and the like are refused by name, not passed over.
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class InputParameters(_Strict):
+class _OpenParameters(_Strict):
+    """Parameters, to which the protocol lets a caller add any. Unknown ones are ignored."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_extensions(cls, given: Any) -> Any:
+        """Refuses those that ask for a tensor in another place or form than the caller will get."""
+        for name in ("shared_memory_region", "classification"):
+            if isinstance(given, dict) and given.get(name):
+                raise ValueError(f"The service lacks Triton's extension for `{name}`. Leave it out")
+        return given
+
+
+class InputParameters(_OpenParameters):
     """An input tensor's parameters."""
 
     binary_data_size: _Size | None = None
@@ -37,7 +51,7 @@ class Input(_Strict):
     data: list[str] | list[list[str]] | None = Field(None, description="Each file, in base64.")
 
 
-class OutputParameters(_Strict):
+class OutputParameters(_OpenParameters):
     """An output tensor's parameters."""
 
     binary_data: bool | None = None
@@ -50,7 +64,7 @@ class Output(_Strict):
     parameters: OutputParameters | None = None
 
 
-class Parameters(_Strict):
+class Parameters(_OpenParameters):
     """A request's parameters."""
 
     alpha: float | None = Field(None, ge=0, le=1, description="For this request only.")

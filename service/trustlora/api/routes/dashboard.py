@@ -45,8 +45,14 @@ def mount_on(app: FastAPI) -> None:
     files = _DashboardFiles(directory=_FOLDER)
 
     @app.get("/", include_in_schema=False)
-    async def home() -> RedirectResponse:
-        return RedirectResponse("dashboard")
+    async def home(request: Request) -> RedirectResponse:
+        root = request.scope.get("root_path")
+        return RedirectResponse(f"{root}/dashboard" if root else "dashboard")
+
+    @app.get("/dashboard/", include_in_schema=False)
+    async def without_slash() -> RedirectResponse:
+        """The page's links are relative, and would lead one level too deep."""
+        return RedirectResponse("../dashboard")
 
     @app.get("/dashboard", include_in_schema=False)
     async def page(request: Request) -> Response:

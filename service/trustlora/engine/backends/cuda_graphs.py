@@ -15,12 +15,20 @@ from torch import Tensor
 from trustlora.engine.banks import AdapterBank
 from trustlora.engine.fast_network import FastNetwork, Outputs
 from trustlora.engine.packed import PackedTensors
+from trustlora.errors import Unavailable
 
 Pass = Callable[[], Outputs]
 Record = Callable[[Pass], Pass]
 """Captures a pass and returns its replay, which always returns the same tensors."""
 
 _MOST_BANK_SHAPES = 8
+# In earlier releases, the allocator of a process whose capture CUDA has refused can go on believing
+# that it is under way, and abort later (github.com/pytorch/pytorch/pull/180395).
+_FIRST_TORCH_THAT_RECOVERS = "2.14"
+
+
+class BrokenCapture(Unavailable):
+    """A failed capture, after which this process cannot safely use CUDA."""
 
 
 def cuda_recorder() -> Record:
@@ -37,12 +45,25 @@ def cuda_recorder() -> Record:
             run()
             run()
         torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),  # A failed capture does not restore it.
-            torch.cuda.graph(graph, pool, capture, capture_error_mode="thread_local"),
-        ):
-            outputs = run()
+        graph, own_error = torch.cuda.CUDAGraph(), None
+        try:
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),  # A failure does not restore it.
+                torch.cuda.graph(graph, pool, capture, capture_error_mode="thread_local"),
+            ):
+                try:
+                    outputs = run()
+                except Exception as error:
+                    own_error = id(error)  # A reference would keep the graph alive in a cycle.
+                    raise
+        except Exception as error:
+            # The pass's own error, such as a lack of memory, gets here if the capture ended well.
+            if id(error) == own_error or torch.__version__ >= _FIRST_TORCH_THAT_RECOVERS:
+                raise
+            raise BrokenCapture(
+                f"A CUDA graph could not be captured, and torch {torch.__version__} cannot go on "
+                f"safely. Pass --no-cuda-graphs, or upgrade it to {_FIRST_TORCH_THAT_RECOVERS}."
+            ) from error
 
         def replay() -> Outputs:
             graph.replay()
