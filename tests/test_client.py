@@ -92,7 +92,9 @@ def flaky(client):
     class Relay(BaseHTTPRequestHandler):
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            reply = client.request(self.command, self.path, content=body, headers=self.headers.items())
+            reply = client.request(
+                self.command, self.path, content=body, headers=self.headers.items()
+            )
             state.served += 1
             if state.losses:
                 state.losses -= 1
@@ -141,7 +143,10 @@ def test_it_repeats_even_a_write_that_could_not_connect(connect, monkeypatch):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         closed = SimpleNamespace(base_url=f"http://127.0.0.1:{unused.getsockname()[1]}")
-        with connect(closed, retries=2, verify=trusting()) as own, pytest.raises(httpx.ConnectError):
+        with (
+            connect(closed, retries=2, verify=trusting()) as own,
+            pytest.raises(httpx.ConnectError),
+        ):
             own.rollback("default")
     assert len(pauses) == 3
 

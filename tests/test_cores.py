@@ -20,7 +20,9 @@ def container(monkeypatch):
     exists, real_open, files = os.path.exists, open, {}
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(os.path, "exists", lambda p: p in files if "cgroup" in str(p) else exists(p))
+    monkeypatch.setattr(
+        os.path, "exists", lambda p: p in files if "cgroup" in str(p) else exists(p)
+    )
 
     def opened(path, *more, **named):
         return io.StringIO(files[path]) if path in files else real_open(path, *more, **named)

@@ -101,7 +101,9 @@ def test_under_a_prefix_every_link_and_redirect_keeps_it_and_the_scheme(
                     # Over the megabyte that nginx allows by default.
                     assert own.predict(IMAGE + bytes(2 << 20)).results[0].label
         assert client.get("/vision", follow_redirects=True).url.path == "/vision/dashboard"
-        assert client.series()["trustlora_request_duration_seconds_count", "/v1/predict", "2xx"] == 2
+        assert (
+            client.series()["trustlora_request_duration_seconds_count", "/v1/predict", "2xx"] == 2
+        )
 
 
 @pytest.mark.one_path

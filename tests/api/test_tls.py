@@ -1,13 +1,19 @@
 import asyncio
+import socket
+import threading
 
 import httpx
 import pytest
+import uvicorn
 from cryptography.hazmat.primitives import serialization
+from starlette.responses import Response
 
 from tests.support.certificates import trusting, write_certificate
 from tests.support.pictures import samples
-from tests.support.running import run_cli, serving
+from tests.support.running import eventually, run_cli, serving
+from trustlora.api.http_protocol import uvicorn_config
 from trustlora.client import AsyncClient, Client
+from trustlora.settings import Settings
 
 (IMAGE,) = samples(1)
 
@@ -18,6 +24,7 @@ def files(tmp_path, monkeypatch):
     return write_certificate(tmp_path)
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_clients_and_commands_reach_it_once_they_trust_its_issuer(
     model_folder, tmp_path, files, monkeypatch
 ):
@@ -48,6 +55,24 @@ def test_clients_and_commands_reach_it_once_they_trust_its_issuer(
 
 
 @pytest.mark.one_path
+def test_a_stop_does_not_cut_short_a_reply_that_is_still_being_sent(files):
+    body, settings = bytes(16 << 20), Settings(ssl_certfile=files.both)
+    server = uvicorn.Server(uvicorn_config(Response(body), settings, lifespan="off"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
+        plain = socket.create_connection(listener.getsockname(), timeout=120)
+        with trusting().wrap_socket(plain, server_hostname="127.0.0.1") as caller:
+            caller.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            eventually(lambda: server.server_state.total_requests)
+            (connection,) = server.server_state.connections
+            server.should_exit = True
+            eventually(connection.transport.is_closing)
+            with caller.makefile("rb") as reply:
+                assert len(reply.read().partition(b"\r\n\r\n")[2]) == len(body)
+            thread.join()
+
+
+@pytest.mark.one_path
 def test_files_that_cannot_be_used_are_named_before_the_model_loads(files, tmp_path):
     (folder := tmp_path / "other").mkdir()
     key = serialization.load_pem_private_key(files.key.read_bytes(), None)
@@ -59,7 +84,10 @@ def test_files_that_cannot_be_used_are_named_before_the_model_loads(files, tmp_p
         (["--ssl-certfile", "gone.pem"], "gone.pem cannot be used (No such file"),
         (["--ssl-certfile", files.cert], "its own key"),
         (["--ssl-certfile", files.key, "--ssl-keyfile", files.cert], "in PEM"),
-        (["--ssl-certfile", files.cert, "--ssl-keyfile", write_certificate(folder).key], "MISMATCH"),
+        (
+            ["--ssl-certfile", files.cert, "--ssl-keyfile", write_certificate(folder).key],
+            "MISMATCH",
+        ),
         (["--ssl-certfile", files.cert, "--ssl-keyfile", locked], "has a password"),
         (["--ssl-certfile", files.both], "not a model folder"),
     ):

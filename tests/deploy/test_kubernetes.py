@@ -31,7 +31,9 @@ def test_they_fit_kubernetes_schemas(built):
 
 
 def test_kube_prometheus_stack_selects_the_monitor_and_the_same_rules_as_compose(built):
-    assert {built[k]["metadata"]["labels"]["release"] for k in OPERATORS} == {"kube-prometheus-stack"}
+    assert {built[k]["metadata"]["labels"]["release"] for k in OPERATORS} == {
+        "kube-prometheus-stack"
+    }
     selector = built["ServiceMonitor"]["spec"]["selector"]["matchLabels"]
     assert selector == built["Service"]["metadata"]["labels"]
     folder = FOLDER.with_name("prometheus")

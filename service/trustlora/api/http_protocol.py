@@ -1,5 +1,7 @@
-"""uvicorn's HTTP/1.1 protocol, made to ignore offers of another protocol."""
+"""uvicorn's HTTP/1.1 protocol, made to ignore offers of another protocol, and its settings."""
 
+import socket
+from contextlib import suppress
 from typing import Any
 
 import httptools
@@ -34,6 +36,15 @@ class NoUpgradeProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_message_complete()
+
+    def shutdown(self) -> None:
+        plain = self.transport.get_extra_info("socket") if self.scheme == "https" else None
+        super().shutdown()
+        if plain and self.transport.is_closing():
+            # TLS would wait 30 s for the farewell of an idle client, which is not reading. An end
+            # of input stops that wait, and unlike an abort, still lets the last reply drain.
+            with suppress(OSError), plain.dup() as own:  # uvloop's own has no `shutdown`.
+                own.shutdown(socket.SHUT_RD)
 
     def _parse(self, data: bytes) -> bytes:
         """Feeds the parser, and returns what must be fed to it again."""

@@ -108,6 +108,4 @@ def _check_site(scheme: str, headers: Headers, proxy: HttpUrl | None) -> None:
         )
     origin = headers.get("origin")
     if origin not in (None, f"{scheme}://{host}", public and f"{public.scheme}://{public.netloc}"):
-        raise Forbidden(
-            f"The Origin {origin!r:.80} is foreign, and no TRUSTLORA_ADMIN_KEY is set."
-        )
+        raise Forbidden(f"The Origin {origin!r:.80} is foreign, and no TRUSTLORA_ADMIN_KEY is set.")
