@@ -1,11 +1,16 @@
-"""uvicorn's HTTP/1.1 protocol, made to ignore offers of another protocol."""
+"""uvicorn's HTTP/1.1 protocol, made to ignore offers of another protocol, and its settings."""
 
+import socket
+from contextlib import suppress
 from typing import Any
 
 import httptools
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from trustlora.api.tls import server_context
+from trustlora.settings import Settings
 
 
 class NoUpgradeProtocol(HttpToolsProtocol):
@@ -32,6 +37,15 @@ class NoUpgradeProtocol(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             super().on_message_complete()
 
+    def shutdown(self) -> None:
+        plain = self.transport.get_extra_info("socket") if self.scheme == "https" else None
+        super().shutdown()
+        if plain and self.transport.is_closing():
+            # TLS would wait 30 s for the farewell of an idle client, which is not reading. An end
+            # of input stops that wait, and unlike an abort, still lets the last reply drain.
+            with suppress(OSError), plain.dup() as own:  # uvloop's own has no `shutdown`.
+                own.shutdown(socket.SHUT_RD)
+
     def _parse(self, data: bytes) -> bytes:
         """Feeds the parser, and returns what must be fed to it again."""
         try:
@@ -48,8 +62,16 @@ class NoUpgradeProtocol(HttpToolsProtocol):
         return b""
 
 
-def uvicorn_config(app: ASGIApp, **options: Any) -> uvicorn.Config:
+def uvicorn_config(app: ASGIApp, settings: Settings, **options: Any) -> uvicorn.Config:
     """The configuration of every process that reads HTTP."""
+    if certfile := settings.ssl_certfile:
+        options["ssl_context_factory"] = lambda *_: server_context(certfile, settings.ssl_keyfile)
     return uvicorn.Config(
-        app, http=NoUpgradeProtocol, ws="none", log_config=None, access_log=False, **options
+        app,
+        http=NoUpgradeProtocol,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=settings.keep_alive_timeout,
+        **options,
     )
