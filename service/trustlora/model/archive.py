@@ -1,15 +1,13 @@
 """A model folder as a self-contained set of files, and as a zip. It needs no torch."""
 
 import json
-import shutil
-import stat
 import zipfile
-import zlib
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from trustlora.errors import InvalidModel, TooLarge, some
+from trustlora.zips import UNREADABLE, Members, extract, safe_members, stays_inside, unpacked_size
 
 MANIFEST_FILE = "model.json"
 BACKBONE_FILES = ["config.json", "preprocessor_config.json", "model*.safetensors", "*.index.json"]
@@ -17,7 +15,6 @@ BACKBONE_FILES = ["config.json", "preprocessor_config.json", "model*.safetensors
 _ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _IMAGE_FILES = ["index.safetensors", "views.npy"]
 _MOST_ENTRIES = 20_000
-_ENCRYPTED = 0x1
 
 
 def model_files(folder: Path, *, confined: bool = False) -> dict[str, Path | bytes]:
@@ -30,7 +27,7 @@ def model_files(folder: Path, *, confined: bool = False) -> dict[str, Path | byt
 
     def take(path: str, patterns: Iterable[str] = ()) -> str:
         inside = PurePosixPath(path)
-        if not _stays_inside(path):
+        if not stays_inside(path):
             if confined:
                 raise InvalidModel(
                     f"{MANIFEST_FILE} names {path[:200]!r}, which is outside the upload. "
@@ -81,42 +78,25 @@ def unpack(file: IO[bytes], folder: Path, most_bytes: int) -> None:
     """Extracts a zip's model into an empty folder, however many folders the zip has around it."""
     try:
         with zipfile.ZipFile(file) as archive:
-            entries = _model_entries(archive.infolist())
-            # zipfile never reads past the size that an entry declares.
-            if (size := sum(entry.file_size for entry in entries.values())) > most_bytes:
+            entries = _model_entries(archive)
+            if (size := unpacked_size(entries)) > most_bytes:
                 raise TooLarge(
                     f"Unpacked, the model is {size:,} bytes, over the limit of {most_bytes:,}. "
                     "Raise --max-model-bytes."
                 )
-            for path, entry in entries.items():
-                (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                with archive.open(entry) as source, (folder / path).open("xb") as target:
-                    shutil.copyfileobj(source, target, 1 << 20)
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
+            extract(archive, entries, folder)
+    except UNREADABLE as error:
         raise InvalidModel(
             f"The upload is not a readable zip ({str(error)[:200] or 'it is cut off'}). "
             "Send a zip of a model folder as the body, or use `trustlora push`."
         ) from None
 
 
-def _stays_inside(path: str) -> bool:
-    # Windows' rules take both kinds of slash, and know drives too.
-    parsed = PureWindowsPath(path)
-    return not parsed.anchor and ".." not in parsed.parts
-
-
-def _model_entries(entries: list[zipfile.ZipInfo]) -> dict[PurePosixPath, zipfile.ZipInfo]:
+def _model_entries(archive: zipfile.ZipFile) -> Members:
     """The files in the folder that has the manifest, by their paths in it."""
-    if len(entries) > _MOST_ENTRIES:
+    if len(archive.infolist()) > _MOST_ENTRIES:
         raise TooLarge(f"The zip has over {_MOST_ENTRIES:,} files. Pack the model folder alone.")
-    files: dict[PurePosixPath, zipfile.ZipInfo] = {}
-    for entry in entries:
-        name = entry.filename.replace("\\", "/")  # As some of Windows' tools write them.
-        path = PurePosixPath(name)
-        if problem := _problem_with(entry) or ("is there twice" if path in files else None):
-            raise InvalidModel(f"In the zip, {name[:200]!r} {problem}.")
-        if not (name.endswith("/") or "__MACOSX" in path.parts or path.name.startswith("._")):
-            files[path] = entry
+    files = safe_members(archive, InvalidModel)
     manifests = [path for path in files if path.name == MANIFEST_FILE]
     depth = min((len(path.parts) for path in manifests), default=0)
     roots = [path.parent for path in manifests if len(path.parts) == depth]
@@ -126,16 +106,3 @@ def _model_entries(entries: list[zipfile.ZipInfo]) -> dict[PurePosixPath, zipfil
         raise InvalidModel(f"The zip has several models: {some([*map(str, roots)])}. Send one.")
     (root,) = roots
     return {path.relative_to(root): own for path, own in files.items() if root in path.parents}
-
-
-def _problem_with(entry: zipfile.ZipInfo) -> str | None:
-    if not _stays_inside(entry.filename):
-        return "leaves the folder"
-    if stat.S_ISLNK(entry.external_attr >> 16):
-        return "is a link. Pack the file itself"
-    if entry.flag_bits & _ENCRYPTED:
-        return "has a password. Pack it without one"
-    # zipfile puts no bound on what the other methods unpack at a time.
-    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        return "is compressed in an unusual way. Pack it with Deflate, or use `trustlora push`"
-    return None
