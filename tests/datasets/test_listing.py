@@ -82,7 +82,7 @@ def test_groups_splits_and_other_columns(root):
 def test_a_row_without_a_label_is_named_and_skipped(root):
     notes = []
     assert len(listed(root, "path,label\n\ndent/e.png,dent\ncafé/b.jpg,\n", notes)) == 1
-    assert "line 4: it has no label" in notes[0]
+    assert notes == [f"Skipped line 4 of {root / 'list.csv'}, with no label."]
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,8 @@ def test_a_row_without_a_label_is_named_and_skipped(root):
         ("path,label\n", "no labelled images"),
         ("path,label\ndent/c,d.png,dent\n", "line 2 has 3 cells"),
         ('path,label\ndent/e.png,"dent\ncafé/b.jpg,café\n', "line 2 runs on"),
-        ("path,label\nelsewhere/e.png,dent\n", "relative to the CSV"),
-        ("path,label,split\ndent/e.png,dent,holdout\n", "'holdout'"),
+        ("path,label\nelsewhere/e.png,dent\n", "relative to the file's"),
+        ("path,label,split\ndent/e.png,dent,spare\n", "'spare'"),
         (
             "path,label,group,split\ndent/e.png,a,7,train\ncafé/b.jpg,b,7,test\n",
             "group '7' in both",
@@ -117,12 +117,6 @@ def test_split_folders_in_any_case_share_their_classes(tmp_path):
     assert "extras" in notes[0]
 
 
-@pytest.mark.parametrize("other", ["bus/1.png", "test/1.png"])
-def test_a_class_may_be_called_train(tmp_path, other):
-    touch(tmp_path, "train/2.png", other)
-    assert {(e.label, e.split) for e in list_labelled(tmp_path, print)} >= {("train", None)}
-
-
 def test_labels_match_in_any_case_unless_the_case_tells_them_apart():
     assert match_labels(["CAT", "a", "A", "dog"], ["A", "a", "cat"]) == {"CAT": 2, "a": 1, "A": 0}
 
@@ -130,13 +124,6 @@ def test_labels_match_in_any_case_unless_the_case_tells_them_apart():
 def test_symbols_in_utf_8_stay_symbols(root):
     entries = listed(root, 'path,label\ndent/e.png,✓\n"dent/c,d.png",✗\n')
     assert [entry.label for entry in entries] == ["✓", "✗"]
-
-
-def test_a_lone_split_that_is_read_as_a_class_is_pointed_out(tmp_path):
-    touch(tmp_path, "train/cat/1.png", "train/dog/2.png", "holdout/cat/3.png")
-    notes = []
-    list_labelled(tmp_path, notes.append)
-    assert "as one class" in notes[0]
 
 
 PIECES = [b'"', b"\r", b"\n", b";", b"\t", b",", b"\xff\xfe", b"sep=", b"/", b"x" * 140_000]

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trustlora.datasets.class_names import read_class_names
-from trustlora.datasets.csv_file import read_text
 from trustlora.datasets.samples import CAT, shipped_photo
+from trustlora.datasets.text import read_text
 from trustlora.errors import InvalidInput
 
 MARK = "\ufeff"

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support import pictures
+from tests.support.layouts import write_zip
 from tests.support.pictures import COLOURS, samples
 from tests.support.running import run_cli, serving
 
@@ -59,6 +60,28 @@ def test_a_dry_run_gives_the_splits_the_time_and_the_floor_and_writes_nothing(
     assert "300 of them can certify. The smallest max_risk that so many could is 0.01," in usual
     assert "That should take" in usual
     assert not list(tmp_path.iterdir())
+
+
+def test_every_command_reads_a_zipped_export_and_a_dry_run_shows_its_layout(
+    fit, small_dataset, tmp_path
+):
+    files = {}
+    for file in (small_dataset / "data").glob("*/*.png"):
+        split = ("train", "valid", "test")[min(int(file.stem) // 8, 2)]
+        files[f"{split}/{(name := file.parent.name + file.name)}"] = file.read_bytes()
+        bits = ", ".join(str(int(own == file.parent.name)) for own in COLOURS)
+        listing = files.get(key := f"{split}/_classes.csv", f"filename, {', '.join(COLOURS)}\n")
+        files[key] = f"{listing}{name}, {bits}\n"
+    data, out = write_zip(tmp_path / "export.zip", files), tmp_path / "out"
+    shown = fit(data, "--dry-run").err
+    assert "valid/_classes.csv: a column for each class" in shown
+    assert "Classes: blue, green, red\n  Splits:  train 24, val 24, test 12" in shown
+    fit(data, "--held-out", 0.1, "--no-adapters")
+    assert manifest(out)["labels"] == list(COLOURS)
+    assert "Calibrating on 24 images" in run_cli("calibrate", out, "--data", data).err
+    assert "on 12 images" in run_cli("evaluate", out, "--data", data, "--resamples", 20).out
+    adapted = run_cli("adapt", out, "--data", data, "--out", tmp_path / "a", "--epochs", 0.1)
+    assert "on 24 images" in adapted.err
 
 
 def test_a_csv_gives_the_same_model_as_its_folders(fit, small_dataset, tmp_path):

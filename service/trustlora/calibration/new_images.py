@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trustlora.datasets.entries import Entry, Split
-from trustlora.datasets.listing import list_labelled, list_unlabelled, match_labels, one_split
+from trustlora.datasets.listing import list_unlabelled, match_labels, one_split, read_listing
 from trustlora.datasets.reader import Reader
 from trustlora.datasets.views import UNKNOWN, Examples
 from trustlora.errors import InvalidInput, some
@@ -35,7 +35,10 @@ def list_new_images(
     split: Split,
     say: Callable[[str], None],
 ) -> ListedImages:
-    entries = one_split(data, list_labelled(data, say), split)
+    classes = [*manifest.labels, *manifest.unknown_classes, *unknown_classes]
+    listing = read_listing(data, say, classes)
+    say(listing.describe())
+    entries = one_split(data, listing.entries, split)
     names = sorted({entry.label for entry in entries})
     labels = match_labels(names, manifest.labels)
     if own := match_labels(unknown_classes, manifest.labels):

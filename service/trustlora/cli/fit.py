@@ -24,7 +24,7 @@ def fit(
     data: Annotated[
         Path,
         typer.Argument(
-            help="A folder per class, or a CSV. For zero-shot, a .txt of names will do."
+            help="A folder, a label file or a zip. For zero-shot, a .txt of names will do."
         ),
     ],
     out: Annotated[Path, option("out", "Where to write the model.")],
@@ -84,7 +84,9 @@ def fit(
     seed: Seed = 0,
     device: DeviceOption = "auto",
     overwrite: Annotated[bool, option("overwrite", "Replace a model in OUT.")] = False,
-    dry_run: Annotated[bool, option("dry-run", "Print the splits and the time, and stop.")] = False,
+    dry_run: Annotated[
+        bool, option("dry-run", "Print the layout, splits and time, and stop.")
+    ] = False,
 ) -> None:
     """Train a model and calibrate it. If it is interrupted, the same command resumes."""
     from trustlora.cli.banner import describe_defaults

@@ -4,13 +4,15 @@ A class may have any name and a folder may not, so a file says which name each f
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from trustlora.datasets.entries import SPLIT_NAMES, Entry
+from trustlora.datasets.entries import Entry
 from trustlora.datasets.folders import find_images, subfolders
+from trustlora.datasets.split_names import plain_split
+from trustlora.datasets.text import read_text
 from trustlora.errors import InvalidInput
 
 CLASS_NAMES_FILE = "class-names.json"
@@ -31,18 +33,18 @@ def folder_names(labels: Collection[str]) -> dict[str, str]:
     return names
 
 
-def list_export(folder: Path) -> list[Entry]:
+def list_export(folder: Path, say: Callable[[str], None]) -> list[Entry]:
     """An export's entries. The folders are the truth, so pictures may be moved or added."""
     try:
-        names = TypeAdapter(dict[str, str]).validate_json((folder / CLASS_NAMES_FILE).read_bytes())
+        names = TypeAdapter(dict[str, str]).validate_json(read_text(folder / CLASS_NAMES_FILE, say))
     except ValidationError:
         raise InvalidInput(
             f"{folder / CLASS_NAMES_FILE} must be a JSON object, with a class's name by folder."
         ) from None
     return [
-        Entry(path, names.get(own.name, own.name), split=SPLIT_NAMES[split.name])
+        Entry(path, names.get(own.name, own.name), split=plain_split(split.name))
         for split in subfolders(folder)
-        if split.name in SPLIT_NAMES
+        if plain_split(split.name)
         for own in subfolders(split)
         for path in find_images(own)
     ]

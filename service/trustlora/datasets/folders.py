@@ -1,13 +1,15 @@
 """Functions that find and read image files on disk."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image
 
 from trustlora.errors import InvalidImage, InvalidInput
 from trustlora.images.decode import decode
+
+MOST_DEPTH = 64
 
 _SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"}
@@ -21,30 +23,38 @@ def is_stray(name: str) -> bool:
 
 
 def is_image_name(name: str) -> bool:
-    return Path(name).suffix.lower() in _SUFFIXES
+    return os.path.splitext(name)[1].lower() in _SUFFIXES
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not is_stray(path.name))
+    with os.scandir(folder) as found:
+        names = [own.name for own in found if own.is_symlink() or own.is_dir()]
+    return sorted(folder / own for own in names if not is_stray(own) and (folder / own).is_dir())
 
 
 def find_images(folder: Path) -> list[Path]:
     """Every image file at any depth, in a stable order. Hidden and other files are passed over."""
     if not folder.is_dir():
         raise InvalidInput(f"{folder} is not a folder.")
-    found = []
+    return sorted(_walk(folder))
+
+
+def holds_images(folder: Path) -> bool:
+    return any(_walk(folder))
+
+
+def _walk(folder: Path) -> Iterator[Path]:
     visited = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
+        if len(Path(parent).parts) - len(folder.parts) > MOST_DEPTH:
+            raise InvalidInput(f"{folder} is over {MOST_DEPTH} folders deep. Move its images up.")
         visited.add(os.path.realpath(parent))
         folders[:] = [
             name
             for name in sorted(folders)
             if not is_stray(name) and os.path.realpath(Path(parent, name)) not in visited
         ]
-        found += [
-            Path(parent, name) for name in files if not is_stray(name) and is_image_name(name)
-        ]
-    return sorted(found)
+        yield from (Path(parent, n) for n in files if not is_stray(n) and is_image_name(n))
 
 
 def find_classes(folder: Path) -> dict[str, list[Path]]:

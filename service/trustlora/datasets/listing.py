@@ -1,41 +1,75 @@
-"""Listings of labelled images, from class folders, perhaps under splits, or from a CSV file."""
+"""Listings of labelled images, from a folder, a label file or a zip."""
 
-import os
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
-from trustlora.datasets.csv_file import read_csv
-from trustlora.datasets.entries import SPLIT_NAMES, Entry, Split, fold, usual_spellings
-from trustlora.datasets.exported import CLASS_NAMES_FILE, list_export
-from trustlora.datasets.folders import find_classes, find_images, subfolders
-from trustlora.errors import InvalidInput
+from trustlora.datasets.class_names import CLASSES_FILE, stated_classes
+from trustlora.datasets.entries import Entry, Split, name_key, usual_spellings
+from trustlora.datasets.folders import find_images
+from trustlora.datasets.label_files.locator import Locator
+from trustlora.datasets.label_files.reading import read_label_file
+from trustlora.datasets.layouts import Layout, read_layout
+from trustlora.datasets.split_names import split_in
+from trustlora.datasets.zipped import is_zip, unpacked
+from trustlora.errors import InvalidInput, some
+
+_OTHER_ARCHIVES = (".7z", ".rar", ".tar", ".gz", ".tgz", ".xz", ".bz2")
+
+_Say = Callable[[str], None]
 
 
-def list_labelled(source: Path, say: Callable[[str], None]) -> list[Entry]:
-    """The entries of a folder or a CSV file, in an order that does not depend on which it is."""
-    if source.is_file():
-        entries = _one_spelling(read_csv(source, say), say)
-        _check_groups(source, entries)
-    elif (source / CLASS_NAMES_FILE).is_file():
-        entries = list_export(source)
-    elif source.is_dir():
-        entries = _from_folder(source, say)
-    else:
-        raise InvalidInput(f"{source} is not a folder or a CSV file.")
-    if not entries:
-        raise InvalidInput(f"{source} lists no labelled images.")
-    if not any(os.path.exists(entry.path) for entry in entries):
-        raise InvalidInput(
-            f"None of the images in {source} exists, starting with {entries[0].path}. "
-            "Paths are relative to the CSV file's folder."
+@dataclass(frozen=True)
+class Listing:
+    """A data set's labelled images, in an order that does not depend on its layout."""
+
+    source: Path
+    entries: list[Entry]
+    layout: list[str]
+    """Each file or folder that gave labels, and in what way."""
+
+    def describe(self) -> str:
+        """The layout, classes and splits, for the user to check."""
+        classes = sorted({entry.label for entry in self.entries})
+        sizes = Counter(entry.split for entry in self.entries)
+        splits = [f"{split} {sizes[split]:,}" for split in get_args(Split) if sizes[split]]
+        return "\n".join(
+            [
+                f"Found {len(self.entries):,} labelled images in {self.source}.",
+                f"  Layout:  {'; '.join(self.layout[:6])}{'; and more' * (len(self.layout) > 6)}",
+                f"  Classes: {some(classes, 20)}",
+                f"  Splits:  {', '.join(splits) or 'none'}",
+            ]
         )
-    return sorted(entries, key=lambda entry: (entry.label, entry.path))
+
+
+def read_listing(source: Path, say: _Say, classes: Collection[str] = ()) -> Listing:
+    """Lists a folder, a label file or a zip. `say` is told of all that is skipped.
+
+    `classes` are those already known, such as a model's. They settle an ambiguous layout.
+    """
+    if not is_zip(source):
+        return _read_listing(source, source, say, classes)
+    folder = unpacked(source)
+
+    def in_zip(text: str) -> str:
+        return text.replace(str(folder), str(source))
+
+    try:
+        return _read_listing(source, folder, lambda text: say(in_zip(text)), classes)
+    except InvalidInput as error:
+        raise InvalidInput(f"{in_zip(str(error))} To change or pass a part, unpack it.") from None
+
+
+def list_labelled(source: Path, say: _Say, classes: Collection[str] = ()) -> list[Entry]:
+    return read_listing(source, say, classes).entries
 
 
 def list_unlabelled(folder: Path) -> list[Entry]:
-    """An entry with an empty label for each image under `folder`."""
-    if not (paths := find_images(folder)):
+    """An entry with an empty label for each image under `folder`, or in a zip."""
+    if not (paths := find_images(unpacked(folder) if is_zip(folder) else folder)):
         raise InvalidInput(f"{folder} holds no images.")
     return [Entry(path, "") for path in paths]
 
@@ -48,44 +82,78 @@ def one_split(source: Path, entries: list[Entry], wanted: Split) -> list[Entry]:
 
 
 def match_labels(names: Collection[str], labels: Sequence[str]) -> dict[str, int]:
-    """The place in `labels` of each name that has one. Letter case matters only where it must."""
+    """The place in `labels` of each name that has one.
+
+    Letter case, and `1` or `1.0`, matter only where they must.
+    """
     exact = {label: index for index, label in enumerate(labels)}
-    folded = {fold(label): index for index, label in enumerate(labels)}
-    return {n: exact.get(n, folded[fold(n)]) for n in names if fold(n) in folded}
+    keyed = {name_key(label): index for index, label in enumerate(labels)}
+    return {n: exact.get(n, keyed[name_key(n)]) for n in names if name_key(n) in keyed}
 
 
-def _from_folder(folder: Path, say: Callable[[str], None]) -> list[Entry]:
-    classes = find_classes(folder)
-    splits = {name: SPLIT_NAMES[fold(name)] for name in classes if fold(name) in SPLIT_NAMES}
-    # `train` alone among other names is as likely a vehicle.
-    names_splits = len(splits) == len(classes) or len(set(splits.values())) > 1
-    with_classes = [n for n in splits if any(map(find_images, subfolders(folder / n)))]
-    if not (names_splits and with_classes):
-        for name in with_classes:
-            say(
-                f"Reading {folder / name} as one class, since the folders beside it are not val "
-                "or test. If it is a split, pass that folder itself, or rename the others."
-            )
-        return [Entry(path, label) for label, paths in classes.items() for path in paths]
-    for name in sorted(classes.keys() - with_classes):
-        say(f"Skipped {folder / name}: it is not a split with a folder for each class.")
-    by_split = {name: find_classes(folder / name) for name in with_classes}
-    entries = [
-        Entry(path, label, split=splits[name])
-        for name, own in by_split.items()
-        for label, paths in own.items()
-        for path in paths
+def _read_listing(source: Path, path: Path, say: _Say, classes: Collection[str]) -> Listing:
+    if path.is_dir():
+        classes = {*classes, *stated_classes(path)}
+        layout = read_layout(path, classes)
+        layout.notes += [*layout.skipped.values(), *_unlisted(path, layout)]
+    elif not path.is_file():
+        raise InvalidInput(f"{source} is not a folder, a label file or a zip.")
+    elif path.suffix.lower() in _OTHER_ARCHIVES:
+        raise InvalidInput(f"{source} is packed, but not as a zip. Unpack it first.")
+    else:
+        classes = {*classes, *stated_classes(path.parent)}
+        file = read_label_file(path, classes, Locator())
+        layout = Layout(file.entries, {path: file.description}, file.notes)
+    for note in layout.notes:
+        say(note)
+    if not (entries := layout.entries):
+        raise InvalidInput(f"{source} lists no labelled images.")
+    if not layout.keeps_spellings:
+        entries = _one_spelling(entries, say)
+        _check_no_split_is_a_class(source, entries, classes)
+    splits = {entry.split for entry in entries}
+    if path.is_dir() and splits == {split_in(source.absolute().name)} != {None}:
+        # The user has picked this split, as with `val`, which holds `val_annotations.txt`.
+        entries = [replace(entry, split=None) for entry in entries]
+    elif None in splits and len(splits) > 1:
+        entries = [entry if entry.split else replace(entry, split="train") for entry in entries]
+    _check_groups(source, entries)
+    ways = [
+        how if place == path else f"{place.relative_to(path)}: {how}"
+        for place, how in layout.sources.items()
     ]
-    # Folders `A` and `a` side by side were made on purpose.
-    case_matters = any(len(set(map(fold, own))) < len(own) for own in by_split.values())
-    return entries if case_matters else _one_spelling(entries, say)
+    return Listing(source, sorted(dict.fromkeys(entries), key=lambda e: (e.label, e.path)), ways)
 
 
-def _one_spelling(entries: list[Entry], say: Callable[[str], None]) -> list[Entry]:
+def _unlisted(folder: Path, layout: Layout) -> list[str]:
+    """A note on the images in a folder that nothing gave a label, if there are any."""
+    listed = layout.explained.union(
+        (entry.path for entry in layout.entries), *map(find_images, layout.skipped)
+    )
+    if not (left := [path for path in find_images(folder) if path not in listed]):
+        return []
+    places = some(sorted({str(path.parent) for path in left}), 3)
+    return [f"Skipped {len(left):,} images with no label in {places}, such as {left[0].name}."]
+
+
+def _check_no_split_is_a_class(
+    source: Path, entries: list[Entry], classes: Collection[str]
+) -> None:
+    labels = sorted({entry.label for entry in entries})
+    splits = set(map(split_in, labels))
+    if None not in splits and len(splits) > 1 and not match_labels(labels, list(classes)):
+        raise InvalidInput(
+            f"The labels in {source} are {some(labels)}, which look like splits. List the images "
+            f"in a CSV file with the columns path, label and split, or name the classes in "
+            f"{CLASSES_FILE}."
+        )
+
+
+def _one_spelling(entries: list[Entry], say: _Say) -> list[Entry]:
     usual = usual_spellings(entry.label for entry in entries)
     for label in sorted(label for label in usual if label != usual[label]):
         say(f"Read the label {label!r} as {usual[label]!r}.")
-    return [replace(entry, label=usual[entry.label]) for entry in entries]
+    return [e if e.label == usual[e.label] else replace(e, label=usual[e.label]) for e in entries]
 
 
 def _check_groups(source: Path, entries: list[Entry]) -> None:

@@ -73,8 +73,10 @@ class Reader:
 
     def _all_fingerprints(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         named = {
-            fingerprint(np.frombuffer(name.encode(), np.uint8)): index
+            fingerprint(np.frombuffer(spelling.encode(), np.uint8)): index
             for name, index in self._group_leaders.items()
+            # Models of earlier releases know a numbered group as their CSV file spelt it.
+            for spelling in ((name, f"{name}.0") if name.isdigit() else (name,))
         }
         index_of = self._index_of | self._index_of_file | named
         return np.fromiter(index_of, np.int64), self._group_of[list(index_of.values())]

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trustlora.datasets.class_names import SUFFIX, read_class_names
-from trustlora.datasets.entries import Entry
-from trustlora.datasets.listing import list_labelled, list_unlabelled, match_labels, one_split
+from trustlora.datasets.class_names import is_class_list, read_class_names
+from trustlora.datasets.entries import Entry, NotALabelFile
+from trustlora.datasets.listing import list_unlabelled, match_labels, one_split, read_listing
 from trustlora.errors import InvalidInput, some
 from trustlora.training.options import FitOptions
 
@@ -30,15 +30,19 @@ def list_inputs(options: FitOptions, say: Callable[[str], None]) -> Inputs:
     if options.has_names_alone:
         return Inputs(read_class_names(options.data, say), [], [], [], [], [], [], [])
     try:
-        entries = list_labelled(options.data, say)
-    except InvalidInput as error:
-        if options.data.suffix.lower() != SUFFIX:
+        listing = read_listing(options.data, say, options.unknown_class)
+    except NotALabelFile as error:
+        if not is_class_list(options.data):
             raise
         raise InvalidInput(f"{error} For class names alone, pass --method zero-shot.") from None
+    say(listing.describe())
+    entries = listing.entries
     names = sorted({entry.label for entry in entries})
     calibration = []
     if source := options.calibration:
-        calibration = one_split(source, list_labelled(source, say), "val")
+        listing = read_listing(source, say, [*names, *options.unknown_class])
+        say(listing.describe())
+        calibration = one_split(source, listing.entries, "val")
 
     everywhere = sorted({*names, *(entry.label for entry in calibration)})
     matched = match_labels(options.unknown_class, everywhere)

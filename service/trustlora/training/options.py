@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from trustlora.datasets.class_names import SUFFIX
+from trustlora.datasets.class_names import is_class_list
 from trustlora.model.manifest import Defaults
 from trustlora.settings import Device
 
@@ -62,7 +62,7 @@ class FitOptions(BaseModel):
 
     @property
     def has_names_alone(self) -> bool:
-        return self.uses_prompt and self.data.suffix.lower() == SUFFIX and self.data.is_file()
+        return self.uses_prompt and is_class_list(self.data)
 
     @model_validator(mode="before")
     @classmethod
