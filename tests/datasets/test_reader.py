@@ -55,6 +55,15 @@ def test_an_exact_copy_is_dropped_but_joins_the_two_groups_and_its_label_is_quer
     assert "with another label" in read.notes[0]
 
 
+def test_a_numbered_group_is_recognised_as_an_earlier_release_stored_it(tmp_path):
+    noise(64, 64).save(tmp_path / "1.png")
+    with contextlib.closing(ViewFile.temporary(64)) as file:
+        reader = Reader(PREPROCESSING, file, Progress(disable=True), print)
+        (examples,) = reader.read({"": [Entry(tmp_path / "1.png", "a", "100")]}, {"a": 0}).values()
+        stored = [np.array([fingerprint(np.frombuffer(n, np.uint8))]) for n in (b"100.0", b"10.0")]
+        assert [len(reader.without(examples, own)) for own in stored] == [0, 1]
+
+
 def test_a_fixed_cameras_many_look_alikes_are_not_copies():
     random, scene = np.random.default_rng(0), np.asarray(noise(64, 64))
     views = [random.normal(scene, 3).clip(0, 255).astype(np.uint8) for _ in range(30)]

@@ -79,7 +79,7 @@ def read_label_file(file: Path, classes: Collection[str], locator: Locator) -> L
     written_labels = [_written_labels(table, columns, row) for row in rows]
     distinct = {label for labels in written_labels for label in labels}
     meanings, names_file = _meanings(table, columns, distinct, classes, notes.append)
-    labels = [{own for label in each if (own := meanings[label])} for each in written_labels]
+    labels = [set(filter(None, map(meanings.get, each))) for each in written_labels]
     # An image may have several rows: one for each annotator, tag or box.
     labels_of: dict[Path, set[str]] = defaultdict(set)
     for row, own in zip(rows, labels, strict=True):
