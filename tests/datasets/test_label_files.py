@@ -41,6 +41,7 @@ def test_a_missing_label_is_named_and_skipped(folder, mark):
         (["1", "2", "None", "-", "inf"], ["1", "2"]),
         (["dent", "None", "Na", "-", "+"], ["+", "-", "Na", "None", "dent"]),
         (["1.0", "1.5", "1.10", "1.1"], ["1.0", "1.1", "1.10", "1.5"]),
+        (["cat", "Cat.", "cat", "misc."], ["cat", "misc."]),
         (["007", "7", "1E5", "-1"], ["-1", "007", "1E5", "7"]),
         (
             ['["a"]', "['b']", '{"choices": ["c"]}', "[0, 5)", '["a", "b"]'],
@@ -66,6 +67,8 @@ def test_groups_are_one_in_either_spelling_and_none_where_missing(folder):
     assert [entry.group for entry in list_labelled(folder / "l.csv", print)] == ["100", None, None]
     with pytest.raises(InvalidInput, match="group '100' in both"):
         read(write(folder, {"l.csv": rows + "4.jpg,a,100.0,val\n"}) / "l.csv")
+    with pytest.raises(InvalidInput, match="group '1045' in both"):
+        read(write(folder, {"l.csv": rows + "4.jpg,a,1045,val\n5.jpg,a,1 045,test"}) / "l.csv")
 
 
 @pytest.mark.parametrize(
@@ -77,6 +80,7 @@ def test_groups_are_one_in_either_spelling_and_none_where_missing(folder):
         ",image_id,class\n0,1.0,cat\n1,002,a ship\n",
         "Bild;Klasse\n1.jpg;cat\n2.jpg;a ship\n1.jpg;cat\n2.jpg;a ship\n",
         "cat,1.jpg\na ship,2.jpg\n",
+        "March,,,,,\n1.jpg,cat,0,0,9,9\n2.jpg,a ship,0,0,9,9\n",
         "# March\n1.jpg   cat\r\n2.jpg\ta ship\n\n",
         "1.jpg cat 0 0 9 9\n2.jpg a ship\n",
         "path label\n1.jpg cat\n2.jpg a ship\n",
@@ -118,7 +122,7 @@ CARD = (
     ("labels", "files"),
     [
         (["0", "1"], {"classes.txt": "no\r\n10 mm\r\n"}),
-        (["1", "2"], {"classes.txt": "no\n10 mm\n"}),
+        (["1", "2"], {"Classes.TXT": "no\n10 mm\n"}),
         (["1", "2"], {"classes.txt": "2 10 mm\n1 no\n3 other"}),
         (["1", "2"], {"synsets.txt": "other\nno\n10 mm\nmore\n"}),
         (["0.0", "1.0", "-1"], {"README.md": CARD % "[no, 10 mm]"}),

@@ -245,6 +245,18 @@ def test_a_split_whose_labels_are_withheld_is_skipped(tmp_path):
     assert "Skipped the split" in notes
 
 
+def test_a_dummy_class_of_test_images_is_skipped_unless_it_is_known(tmp_path):
+    write(tmp_path, pictures("train/{label}/{id}.jpg", TRAIN) | {"test/unknown/1.jpg": ""})
+    found, notes = read(tmp_path)
+    assert found == expected(TRAIN)
+    assert "has only unknown" in notes
+    assert "unknown" in labels_of(tmp_path, ["unknown"])
+
+
+def test_a_class_with_a_splits_name_is_pointed_out(tmp_path):
+    assert "test as a class" in read(write(tmp_path, ["test/1.jpg", "apprentissage/1.jpg"]))[1]
+
+
 @pytest.mark.parametrize("name", ["no_label", "Unlabeled"])
 def test_a_tools_folder_for_no_label_is_skipped_unless_it_is_a_known_class(tmp_path, name):
     write(tmp_path, pictures("{label}/{id}.jpg", TRAIN) | {f"{name}/9.jpg": ""})
@@ -315,7 +327,8 @@ def test_classes_may_have_folders_of_their_own(tmp_path):
             "names '.', which may be .*Write each path in full",
         ),
         (
-            pictures("images/{id}.jpg", TRAIN) | {"l.csv": "image_id,dx,sex\n1,a,f\n2,b,m\n"},
+            pictures("images_part_{id}/{id}.jpg", TRAIN)
+            | {"l.csv": "image_id,dx,sex\n1,a,f\n2,b,m\n"},
             "columns image_id, dx, sex.*Rename that one to `label`",
         ),
         (

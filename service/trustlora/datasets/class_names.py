@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trustlora.datasets.entries import fold
-from trustlora.datasets.folders import is_image_name
+from trustlora.datasets.folders import file_named, is_image_name
 from trustlora.datasets.text import read_text
 from trustlora.errors import InvalidInput
 
@@ -23,7 +23,7 @@ def is_class_list(file: Path) -> bool:
 
 def stated_classes(folder: Path) -> set[str]:
     """The classes that a folder's `classes.txt` names, if it has one."""
-    if not (file := folder / CLASSES_FILE).is_file():
+    if not (file := file_named(folder, CLASSES_FILE)):
         return set()
     try:
         return {line.strip() for line in read_text(file, lambda _: None).splitlines()} - {""}

@@ -32,6 +32,12 @@ def subfolders(folder: Path) -> list[Path]:
     return sorted(folder / own for own in names if not is_stray(own) and (folder / own).is_dir())
 
 
+def file_named(folder: Path, name: str) -> Path | None:
+    """The folder's file of that name, in any letter case."""
+    names = (own for own in sorted(os.listdir(folder)) if own.lower() == name.lower())
+    return next((folder / own for own in names if (folder / own).is_file()), None)
+
+
 def find_images(folder: Path) -> list[Path]:
     """Every image file at any depth, in a stable order. Hidden and other files are passed over."""
     if not folder.is_dir():

@@ -17,6 +17,7 @@ from trustlora.datasets.split_names import is_container, plain_split, split_in
 from trustlora.errors import InvalidInput, some
 
 _LABEL_AND_NUMBER = re.compile(r"([^\W\d][^.]*)\.\d+\.\w+")
+_NUMBERED_PART = re.compile(r"(part|batch|fold|images)[ _-]?\d+$", re.IGNORECASE)
 _PACKED = (".zip", ".7z", ".rar", ".tar", ".gz", ".tgz")
 _COLUMNAR = (".parquet", ".arrow")
 
@@ -73,7 +74,9 @@ class _LayoutReader:
                 is_vague = isinstance(error, NoLabels) and nearby.problems
                 raise (nearby.damage or nearby.problems[0] if is_vague else error) from None
             by_folders = Layout()
-        has_classes = len({entry.label for entry in by_folders.entries}) > 1
+        labels = {entry.label for entry in by_folders.entries}
+        # Beside a file that names their images, `part_1` and `part_2` are only storage.
+        has_classes = len(labels) > 1 and not all(map(_NUMBERED_PART.search, labels))
         if not (has_classes or nearby.files or self._knows(by_folders)) and nearby.problems:
             raise nearby.damage or nearby.problems[0]
         layout = _choose(folder.path, by_folders, nearby) if nearby.files else by_folders
@@ -105,7 +108,7 @@ class _LayoutReader:
         known = [child for child in children if self._is_class(child.name)]
         hold_known = [own for own in children if any(map(self._is_class, own.inner_names))]
         if len(known) == len(children) and not hold_known:
-            return self._class_folders(folder)
+            return self._class_folders(folder, split)
         if len(children) == 1 and split and split_in(children[0].name) in (None, split):
             return self._only_child(folder, split)
         with_labels = [own for own in children if split_in(own.name) and self._has_own_labels(own)]
@@ -119,7 +122,7 @@ class _LayoutReader:
             if all(map(self._has_own_labels, children)):
                 return self._parts(folder, dict.fromkeys(children))
             check_are_classes(folder)
-        return self._class_folders(folder)
+        return self._class_folders(folder, split)
 
     def _only_child(self, folder: Folder, split: Split | None) -> Layout:
         """A lone folder is a wrapper, as in most zips, unless it is all of one class."""
@@ -131,16 +134,19 @@ class _LayoutReader:
             except NoLabels:
                 if is_wrapper or self._label_files(child).problems or _has_splits(child):
                     raise
-        return self._class_folders(folder)
+        return self._class_folders(folder, split)
 
     def _parts(self, folder: Folder, splits: Mapping[Folder, Split | None]) -> Layout:
         layout, unlabelled = Layout(), []
-        for child, split in splits.items():
+        for child, split in sorted(splits.items(), key=lambda own: own[1] != "train"):
             try:
-                layout.add(self.read(child, split), split)
+                part = self.read(child, split)
+                if split == "test" and layout.entries:
+                    self._check_is_labelled(child, part, layout)
+                layout.add(part, split)
             except NoLabels as error:
                 unlabelled.append((split, child, error))
-        for split, child, problem in sorted(unlabelled, key=lambda own: own[0] != "train"):
+        for split, child, problem in unlabelled:
             # Test images often come without labels, but then those for training do not.
             if not layout.entries or (split == "train" and self._label_files(child).problems):
                 raise problem
@@ -152,7 +158,14 @@ class _LayoutReader:
                 )
         return layout
 
-    def _class_folders(self, folder: Folder) -> Layout:
+    def _check_is_labelled(self, folder: Folder, test: Layout, others: Layout) -> None:
+        """Keras reads images only from class folders, so unlabelled ones are put in a dummy."""
+        labels = set(map(fold, {entry.label for entry in test.entries}))
+        usual = self._folded.union(map(fold, {entry.label for entry in others.entries}))
+        if len(labels) == 1 and not labels & usual:
+            raise NoLabels(f"{folder.path} has only {labels.pop()}, which is none of the classes.")
+
+    def _class_folders(self, folder: Folder, split: Split | None) -> Layout:
         layout = Layout(sources={folder.path: "a folder for each class"})
         names = [child.name for child in folder.children]
         layout.keeps_spellings = len(set(map(fold, names))) < len(names)
@@ -165,11 +178,15 @@ class _LayoutReader:
                     "If it is a class, rename it."
                 )
                 continue
+            if plain_split(child.name) and not (split or self._is_class(child.name)):
+                layout.notes.append(
+                    f"Reading {child.path} as a class, since no folder beside it is a split."
+                )
             depth = len(child.path.parts)
             for path in find_images(child.path):
                 is_within = has_splits_within and len(path.parts) > depth + 1
-                split = plain_split(path.parts[depth]) if is_within else None
-                layout.entries.append(Entry(path, child.name, split=split))
+                own = plain_split(path.parts[depth]) if is_within else None
+                layout.entries.append(Entry(path, child.name, split=own))
         return layout
 
 

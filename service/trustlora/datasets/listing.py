@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from trustlora.datasets.class_names import CLASSES_FILE, stated_classes
-from trustlora.datasets.entries import Entry, Split, name_key, usual_spellings
+from trustlora.datasets.entries import Entry, Split, fold, name_key, usual_spellings
 from trustlora.datasets.folders import find_images
 from trustlora.datasets.label_files.locator import Locator
 from trustlora.datasets.label_files.reading import read_label_file
@@ -151,6 +151,9 @@ def _check_no_split_is_a_class(
 
 def _one_spelling(entries: list[Entry], say: _Say) -> list[Entry]:
     usual = usual_spellings(entry.label for entry in entries)
+    # A full stop or a comma that was typed after a label makes no class of its own.
+    by_key = {fold(label): own for label, own in usual.items()}
+    usual = {label: by_key.get(fold(label).rstrip(".,;"), own) for label, own in usual.items()}
     for label in sorted(label for label in usual if label != usual[label]):
         say(f"Read the label {label!r} as {usual[label]!r}.")
     return [e if e.label == usual[e.label] else replace(e, label=usual[e.label]) for e in entries]

@@ -110,7 +110,7 @@ def _candidates(folder: Path) -> list[Path]:
         for name in names:
             stem, suffix = os.path.splitext(name)
             # Kaggle's sample submission has a made-up label for each test image.
-            is_other = stem in images or name in NAME_FILES or "submission" in name.lower()
+            is_other = stem in images or name.lower() in NAME_FILES or "submission" in name.lower()
             if suffix.lower() in PARSERS and not is_other and (own / name).is_file():
                 paths.append(own / name)
     if len(paths) > _MOST_FILES:  # So many are most likely one for each image.

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from trustlora.datasets.class_names import CLASSES_FILE
 from trustlora.datasets.entries import fold
+from trustlora.datasets.folders import file_named
 from trustlora.datasets.label_files.locator import LABEL_FOLDERS
 from trustlora.datasets.split_names import split_in
 from trustlora.datasets.text import read_text
@@ -32,14 +33,12 @@ def class_names_for(
     """The file that names a label file's numbered classes, and its names, if there is one."""
     for folder in _folders(label_file):
         for name in (*NAME_FILES, _CARD):
-            if not (file := folder / name).is_file():
+            if not (file := file_named(folder, name)):
                 continue
-            text = read_text(file, say)
-            names = (
-                _from_card(file, text, heading)
-                if name == _CARD
-                else _from_lines(file, text, numbers)
-            )
+            if name == _CARD:
+                names = _from_card(file, heading)
+            else:
+                names = _from_lines(file, read_text(file, say), numbers)
             if not names:
                 continue
             # Hugging Face gives -1 to an image that has no label.
@@ -66,7 +65,7 @@ def _from_lines(file: Path, text: str, numbers: Collection[int]) -> dict[int, st
     # Names such as `10 mm` begin with a number too, but those do not count up.
     if sorted(numbered) in ([*range(len(lines))], [*range(1, len(lines) + 1)]):
         return numbered
-    if file.name != CLASSES_FILE or 0 in numbers:
+    if not lines or file.name.lower() != CLASSES_FILE or 0 in numbers:
         return dict(enumerate(lines))
     if len(lines) in numbers:
         return dict(enumerate(lines, 1))
@@ -76,9 +75,10 @@ def _from_lines(file: Path, text: str, numbers: Collection[int]) -> dict[int, st
     )
 
 
-def _from_card(file: Path, text: str, heading: str) -> dict[int, str]:
+def _from_card(file: Path, heading: str) -> dict[int, str]:
     """The names of a `ClassLabel` column, from a Hugging Face dataset card's front matter."""
-    header = text.partition("\n---")[0]
+    with file.open(encoding="utf-8-sig", errors="replace") as card:
+        header = card.read(_MOST_CARD_LENGTH + 1).partition("\n---")[0]
     if not (header.startswith("---") and "class_label" in header):
         return {}
     if len(header) > _MOST_CARD_LENGTH:

@@ -23,6 +23,7 @@ from trustlora.errors import InvalidInput
 
 _SEPARATORS = ",;\t| "
 _MOST_TITLE_ROWS = 50
+_MOST_START_LINES = 1000
 _MOST_COLUMNS = 10_000
 _MOST_LINE_LENGTH = 1 << 20
 _SUFFIX_AND_SPACE = re.compile(r'\.\w{3,4}"?(?=\s|$)')
@@ -56,7 +57,8 @@ def _quote(separator: str) -> str:
 
 def _layout(file: Path, text: str) -> tuple[str, Row | None, int]:
     """The separator, the header if there is one, and how many cells a row has."""
-    starts = {s: list(islice(_rows(text, s), _MOST_TITLE_ROWS)) for s in _SEPARATORS}
+    start = "".join(islice(_lines(text), _MOST_START_LINES))
+    starts = {s: list(islice(_rows(start, s), _MOST_TITLE_ROWS)) for s in _SEPARATORS}
     for separator, rows in starts.items():
         for row in rows:
             if _has_path_heading(row) and columns_named(row.cells, LABEL_HEADINGS):
@@ -70,7 +72,9 @@ def _layout(file: Path, text: str) -> tuple[str, Row | None, int]:
             continue
         if data and (width := _usual_width(data)) > 1:
             above = [row for row in rows[: rows.index(data[0])] if len(row.cells) == width]
-            headers = [*filter(_has_path_heading, above)] or above
+            # A spreadsheet pads a title to the table's width.
+            filled = [row for row in above if sum(map(bool, row.cells)) > 1]
+            headers = [*filter(_has_path_heading, above)] or filled
             return separator, headers[-1] if headers else None, width
     # What is left has ids with no suffix.
     for separator, rows in starts.items():

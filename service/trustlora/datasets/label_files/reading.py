@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trustlora.datasets.entries import Entry, NoLabels, Split, fold, name_key, whole_number
+from trustlora.datasets.entries import Entry, NoLabels, Split, fold, whole_number
 from trustlora.datasets.folders import is_stray
 from trustlora.datasets.label_files.class_numbers import class_names_for
 from trustlora.datasets.label_files.columns import Columns, find_columns, find_path_column
@@ -16,6 +16,7 @@ from trustlora.datasets.label_files.locator import Locator, names_an_image
 from trustlora.datasets.label_files.table import Row, Table
 from trustlora.datasets.label_files.values import (
     as_bit,
+    clean_groups,
     clean_labels,
     is_missing,
     is_number,
@@ -84,6 +85,7 @@ def read_label_file(file: Path, classes: Collection[str], locator: Locator) -> L
     labels_of: dict[Path, set[str]] = defaultdict(set)
     for row, own in zip(rows, labels, strict=True):
         labels_of[paths[row[column]]] |= own
+    groups = clean_groups({row[columns.group] for row in rows})
     entries = []
     for row, own in zip(rows, labels, strict=True):
         path = paths[row[column]]
@@ -92,7 +94,9 @@ def read_label_file(file: Path, classes: Collection[str], locator: Locator) -> L
         elif len(labels_of[path]) > 1 and len(set(map(fold, labels_of[path]))) > 1:
             skipped["several labels for one image"].append(row)
         else:
-            entries.append(Entry(path, min(own), _group(row, columns), _split(table, row, columns)))
+            entries.append(
+                Entry(path, min(own), groups[row[columns.group]], _split(table, row, columns))
+            )
     _check_enough(table, entries, skipped.get("several labels for one image", []))
     notes += [_skipped(table, reason, own) for reason, own in skipped.items()]
     description = _describe(table, columns, names_file)
@@ -161,10 +165,6 @@ def _meanings(
 
 def _why_unlabelled(cell: str) -> str:
     return f"{cell!r} for a label" if 0 < len(cell) < 20 else "no label"
-
-
-def _group(row: Row, columns: Columns) -> str | None:
-    return None if is_missing(name := row[columns.group]) else name_key(name)
 
 
 def _split(table: Table, row: Row, columns: Columns) -> Split | None:

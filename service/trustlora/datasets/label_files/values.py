@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from trustlora.datasets.entries import fold, whole_number
+from trustlora.datasets.entries import fold, name_key, whole_number
 
 # What pandas reads as missing, in these letter cases only: `Na` may be sodium.
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "-NaN", "-nan", "NULL", "null"})
@@ -15,6 +15,7 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/?A|N/A N/A|NV|[A-Z]+(/0)?[!?])")
 _MISSING_AMONG_NUMBERS = frozenset({"none", "na", "n/a", "-", "?", "inf", "-inf", "infinity"})
 _UNLABELLED = frozenset({"no_label", "unlabeled", "unlabelled"})
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?(e[+-]\d+)?", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[0-9]{1,3}([ ,.'][0-9]{3})+")
 _BITS = {"0": False, "1": True, "false": False, "true": True}
 
 
@@ -49,6 +50,17 @@ def labels_in(cell: str) -> list[str]:
                 return []
             return [str(own).strip() for own in values if own is not None]
     return [cell]
+
+
+def clean_groups(names: Collection[str]) -> dict[str, str | None]:
+    """The group that each distinct name stands for: none for `NA`, and `1045` for `1,045`."""
+
+    def clean(name: str) -> str | None:
+        if _THOUSANDS.fullmatch(fold(name)) and (digits := re.sub(r"\D", "", name)) in names:
+            return digits
+        return None if is_missing(name) else name_key(name)
+
+    return {name: clean(name) for name in names}
 
 
 def clean_labels(labels: Collection[str], classes: Collection[str]) -> dict[str, str | None]:
