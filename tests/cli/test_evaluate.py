@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import pictures
+from tests.support.layouts import write
 from tests.support.running import run_cli, serving
 from trustlora.datasets.corruptions import CORRUPTIONS
 
@@ -97,7 +98,8 @@ def test_a_risk_too_small_to_certify_is_measured_and_marked(evaluate):
 def test_mistakes_are_refused_before_the_work(model_folder, dataset, fresh, tmp_path):
     for options, cause in [
         (("--data", dataset / "data"), "not trained or calibrated on"),
-        (("--data", fresh), "has the class data, outliers, unknown"),
+        (("--data", fresh), "may be one class beside outliers, unknown"),
+        (("--data", write(tmp_path / "new", ["pink/1.png"])), "has the class pink"),
         (("--data", fresh / "data", "--html", tmp_path / "no/report.html"), "cannot be written"),
         (("--data", fresh / "data", "--accept-label", "pink"), "'pink'"),
         (("--data", fresh / "data", "--alpha", 2), "alpha"),

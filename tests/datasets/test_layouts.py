@@ -312,6 +312,11 @@ def test_classes_may_have_folders_of_their_own(tmp_path):
         (["a/cat/1.jpg", "a/dog/1.jpg", "b/cat/1.jpg", "b/dog/1.jpg"], "a, b each hold cat, dog"),
         (["data/train-00000-of-00001.parquet"], "parquet cannot be read"),
         (["train/1.jpg", "train/metadata.parquet"], "parquet cannot be read"),
+        (["a/cat/1.jpg", "a/dog/1.jpg", "b/c/cat/1.jpg", "b/c/dog/1.jpg"], "a, b each hold"),
+        (
+            pictures("a/b/{id}.jpg", TRAIN) | {"a/b/_classes.csv": one_hot(TRAIN), "c/1.jpg": ""},
+            "a has a label file, but some folders beside it do not",
+        ),
         (["train.zip", "test1.zip"], "Unpack test1.zip, train.zip first"),
         (
             {"a/1.jpg": "", "a/2.jpg": "", "b/3.jpg": "", "b/4.jpg": ""}

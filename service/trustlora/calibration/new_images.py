@@ -37,7 +37,8 @@ def list_new_images(
 ) -> ListedImages:
     classes = [*manifest.labels, *manifest.unknown_classes, *unknown_classes]
     listing = read_listing(data, say, classes)
-    say(listing.describe())
+    if not listing.is_plain:
+        say(listing.describe())
     entries = one_split(data, listing.entries, split)
     names = sorted({entry.label for entry in entries})
     labels = match_labels(names, manifest.labels)

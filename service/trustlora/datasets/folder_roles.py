@@ -40,7 +40,8 @@ class Folder:
         names: set[str] = set()
         for child in self.children:
             is_wrapper = plain_split(child.name) or is_container(child.name)
-            if is_wrapper or child.name == self.name:
+            is_lone_parent = len(self.children) == 1 and len(child.inner_names) > 1
+            if is_wrapper or is_lone_parent or child.name == self.name:
                 names |= child.inner_names
             else:
                 names.add(fold(child.name))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trustlora.datasets.class_names import stated_classes
+from trustlora.datasets.class_names import CLASSES_FILE, stated_classes
 from trustlora.datasets.entries import Entry, NoLabels, Split, fold
 from trustlora.datasets.exported import CLASS_NAMES_FILE, list_export
 from trustlora.datasets.folder_roles import Folder, check_are_classes, split_folders
@@ -15,6 +15,8 @@ from trustlora.datasets.label_files.values import is_unlabelled
 from trustlora.datasets.nearby_labels import NearbyLabels, find_label_files, merge_entries
 from trustlora.datasets.split_names import is_container, plain_split, split_in
 from trustlora.errors import InvalidInput, some
+
+CLASS_FOLDERS = "a folder for each class"
 
 _LABEL_AND_NUMBER = re.compile(r"([^\W\d][^.]*)\.\d+\.\w+")
 _NUMBERED_PART = re.compile(r"(part|batch|fold|images)[ _-]?\d+$", re.IGNORECASE)
@@ -94,7 +96,9 @@ class _LayoutReader:
         """Whether files in the folder divide its images into classes, so that it is not one."""
         nearby = self._label_files(folder)
         labels = {entry.label for file in nearby.files for entry in file.entries}
-        return len(labels) > 1 and not nearby.are_guesses
+        if len(labels) > 1 and not nearby.are_guesses:
+            return True
+        return bool(folder.children) and all(map(self._has_own_labels, folder.children))
 
     def _is_class(self, name: str) -> bool:
         return fold(name) in self._folded
@@ -116,11 +120,19 @@ class _LayoutReader:
             return self._parts(folder, splits)
         if len(children) == 1:
             return self._only_child(folder, split)
-        if hold_known and (not known or len(hold_known) == len(children) > len(known)):
+        # Only the user's own statement is reason enough to leave some of the folders out.
+        is_stated = bool(hold_known and not known and stated_classes(folder.path))
+        if is_stated or len(hold_known) == len(children) > len(known):
             return self._parts(folder, {child: split_in(child.name) for child in hold_known})
         if not known:
-            if all(map(self._has_own_labels, children)):
+            labelled = [child for child in children if self._has_own_labels(child)]
+            if len(labelled) == len(children):
                 return self._parts(folder, dict.fromkeys(children))
+            if labelled:
+                raise InvalidInput(
+                    f"{labelled[0].path} has a label file, but some folders beside it do not. "
+                    f"Pass that folder itself, or name the classes in {folder.path / CLASSES_FILE}."
+                )
             check_are_classes(folder)
         return self._class_folders(folder, split)
 
@@ -166,7 +178,7 @@ class _LayoutReader:
             raise NoLabels(f"{folder.path} has only {labels.pop()}, which is none of the classes.")
 
     def _class_folders(self, folder: Folder, split: Split | None) -> Layout:
-        layout = Layout(sources={folder.path: "a folder for each class"})
+        layout = Layout(sources={folder.path: CLASS_FOLDERS})
         names = [child.name for child in folder.children]
         layout.keeps_spellings = len(set(map(fold, names))) < len(names)
         inner = {plain_split(own.name) for child in folder.children for own in child.children}

@@ -11,7 +11,7 @@ from trustlora.datasets.entries import Entry, Split, fold, name_key, usual_spell
 from trustlora.datasets.folders import find_images
 from trustlora.datasets.label_files.locator import Locator
 from trustlora.datasets.label_files.reading import read_label_file
-from trustlora.datasets.layouts import Layout, read_layout
+from trustlora.datasets.layouts import CLASS_FOLDERS, Layout, read_layout
 from trustlora.datasets.split_names import split_in
 from trustlora.datasets.zipped import is_zip, unpacked
 from trustlora.errors import InvalidInput, some
@@ -29,6 +29,11 @@ class Listing:
     entries: list[Entry]
     layout: list[str]
     """Each file or folder that gave labels, and in what way."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is class folders alone, which left nothing to work out."""
+        return self.layout == [CLASS_FOLDERS] and not self.entries[0].split
 
     def describe(self) -> str:
         """The layout, classes and splits, for the user to check."""

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from trustlora.datasets.class_names import is_class_list, read_class_names
 from trustlora.datasets.entries import Entry, NotALabelFile
-from trustlora.datasets.listing import list_unlabelled, match_labels, one_split, read_listing
+from trustlora.datasets.listing import (
+    Listing,
+    list_unlabelled,
+    match_labels,
+    one_split,
+    read_listing,
+)
 from trustlora.errors import InvalidInput, some
 from trustlora.training.options import FitOptions
 
@@ -35,13 +41,13 @@ def list_inputs(options: FitOptions, say: Callable[[str], None]) -> Inputs:
         if not is_class_list(options.data):
             raise
         raise InvalidInput(f"{error} For class names alone, pass --method zero-shot.") from None
-    say(listing.describe())
+    _show(listing, options, say)
     entries = listing.entries
     names = sorted({entry.label for entry in entries})
     calibration = []
     if source := options.calibration:
         listing = read_listing(source, say, [*names, *options.unknown_class])
-        say(listing.describe())
+        _show(listing, options, say)
         calibration = one_split(source, listing.entries, "val")
 
     everywhere = sorted({*names, *(entry.label for entry in calibration)})
@@ -76,3 +82,8 @@ def list_inputs(options: FitOptions, say: Callable[[str], None]) -> Inputs:
         list_unlabelled(options.outliers) if options.outliers else [],
         list_unlabelled(options.unknown) if options.unknown else [],
     )
+
+
+def _show(listing: Listing, options: FitOptions, say: Callable[[str], None]) -> None:
+    if options.dry_run or not listing.is_plain:
+        say(listing.describe())
