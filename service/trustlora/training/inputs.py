@@ -3,9 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trustlora.datasets.class_names import SUFFIX, read_class_names
-from trustlora.datasets.entries import Entry
-from trustlora.datasets.listing import list_labelled, list_unlabelled, match_labels, one_split
+from trustlora.datasets.class_names import is_class_list, read_class_names
+from trustlora.datasets.entries import Entry, NotALabelFile
+from trustlora.datasets.listing import (
+    Listing,
+    list_unlabelled,
+    match_labels,
+    one_split,
+    read_listing,
+)
 from trustlora.errors import InvalidInput, some
 from trustlora.training.options import FitOptions
 
@@ -30,15 +36,19 @@ def list_inputs(options: FitOptions, say: Callable[[str], None]) -> Inputs:
     if options.has_names_alone:
         return Inputs(read_class_names(options.data, say), [], [], [], [], [], [], [])
     try:
-        entries = list_labelled(options.data, say)
-    except InvalidInput as error:
-        if options.data.suffix.lower() != SUFFIX:
+        listing = read_listing(options.data, say, options.unknown_class)
+    except NotALabelFile as error:
+        if not is_class_list(options.data):
             raise
         raise InvalidInput(f"{error} For class names alone, pass --method zero-shot.") from None
+    _show(listing, options, say)
+    entries = listing.entries
     names = sorted({entry.label for entry in entries})
     calibration = []
     if source := options.calibration:
-        calibration = one_split(source, list_labelled(source, say), "val")
+        listing = read_listing(source, say, [*names, *options.unknown_class])
+        _show(listing, options, say)
+        calibration = one_split(source, listing.entries, "val")
 
     everywhere = sorted({*names, *(entry.label for entry in calibration)})
     matched = match_labels(options.unknown_class, everywhere)
@@ -72,3 +82,8 @@ def list_inputs(options: FitOptions, say: Callable[[str], None]) -> Inputs:
         list_unlabelled(options.outliers) if options.outliers else [],
         list_unlabelled(options.unknown) if options.unknown else [],
     )
+
+
+def _show(listing: Listing, options: FitOptions, say: Callable[[str], None]) -> None:
+    if options.dry_run or not listing.is_plain:
+        say(listing.describe())
