@@ -427,3 +427,9 @@ def test_a_split_never_becomes_a_class(tmp_path_factory, words, forms, splits, l
     truth = {content: (label, split) for content, label, split in expected(images)}
     assert all(label == truth[content][0] for content, label, _ in found)
     assert len(found) == len(images) or "Skipped" in notes
+
+
+@pytest.mark.parametrize("inner", [("cam1", "cam2"), ("2024-05-01", "2024-05-02")])
+def test_cameras_and_dates_within_class_folders_are_no_classes(tmp_path, inner):
+    write(tmp_path, {f"{label}/{own}/1.jpg": "" for label in ("ok", "dent") for own in inner})
+    assert {entry.label for entry in read_listing(tmp_path, print).entries} == {"ok", "dent"}

@@ -1,5 +1,6 @@
 """What the folders within a folder are: splits, classes, or something that cannot be told."""
 
+import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from itertools import combinations
@@ -10,6 +11,11 @@ from trustlora.datasets.entries import Split, fold
 from trustlora.datasets.folders import MOST_DEPTH, holds_images, is_image_name, is_stray, subfolders
 from trustlora.datasets.split_names import is_container, plain_split, split_in, split_name
 from trustlora.errors import InvalidInput, some
+
+_SOURCE = re.compile(
+    r"(cam|camera|batch|day|line|run|session|site|station)[ _-]?\d+|\d{4}-\d\d(-\d\d)?",
+    re.IGNORECASE,
+)
 
 
 class Folder:
@@ -97,9 +103,15 @@ def check_are_classes(folder: Folder) -> None:
     alike = [child for child in nested if len(child.inner_names) > 1 and not child.images]
     fullest = max((child.inner_names for child in alike), key=len, default=frozenset())
     alike = [child for child in alike if child.inner_names <= fullest]
-    if len(alike) > 1 and 2 * len(alike) > len(folder.children):
+    is_grid = len(alike) > 1 and 2 * len(alike) > len(folder.children)
+    if is_grid and not (_are_sources(fullest) and not _are_sources({own.name for own in alike})):
         raise InvalidInput(
             f"In {folder.path}, the folders {some([child.name for child in alike])} each hold "
             f"{some(sorted(fullest))}, so either may be the classes. {renaming} "
             f"Otherwise pass one of them, or {stating}."
         )
+
+
+def _are_sources(names: Collection[str]) -> bool:
+    """Whether names are those of cameras, batches or days, which are never classes or splits."""
+    return all(map(_SOURCE.fullmatch, names))
