@@ -99,7 +99,9 @@ def test_what_would_be_idle_or_lose_files_is_refused(model_folder, site, tmp_pat
         finished = adapt(model_folder, site / "data", out, *more)
         assert finished.code == 1
         assert words in finished.err
-    assert "the model's labels are" in adapt(model_folder, site, tmp_path / "a").err
+    strange = shutil.copytree(site / "data", tmp_path / "strange")
+    shutil.copytree(site / "unknown", strange / "pink")
+    assert "the model's labels are" in adapt(model_folder, strange, tmp_path / "a").err
 
 
 def test_a_stopped_run_replaces_only_what_it_wrote(model_folder, site, tmp_path, monkeypatch):

@@ -66,7 +66,7 @@ def test_a_folder_of_the_users_is_never_taken_for_checkpoints(fit, tmp_path):
 def test_an_interrupted_run_resumes_to_the_same_model(fit, tmp_path, monkeypatch):
     assert fit("straight").code == 0
     monkeypatch.setattr(resuming, "_SECONDS_BETWEEN", 0)
-    for name in ("task_loss", "covariate_loss", "semantic_loss"):
+    for name in ("task_loss", "damage_loss", "semantic_loss"):
         loss = getattr(stages, name)
 
         def interrupted(*arguments, loss=loss):
@@ -81,6 +81,14 @@ def test_an_interrupted_run_resumes_to_the_same_model(fit, tmp_path, monkeypatch
     assert "Resuming" in fit("stopped").err
     assert contents(tmp_path / "stopped") == contents(tmp_path / "straight")
     assert not (tmp_path / "stopped.partial").exists()
+
+
+def test_the_papers_recipe_is_augmix_at_rank_4_and_either_reports_its_gain(fit, tmp_path):
+    for recipe, rank, unused in (("paper", 4, "damage_loss"), ("default", 8, "covariate_loss")):
+        with mock.patch.object(stages, unused, pytest.fail):
+            assert "accuracy on corrupted images went from" in fit(recipe, "--recipe", recipe).err
+        config = tmp_path / recipe / "adapters/covariate/adapter_config.json"
+        assert f'"r": {rank},' in config.read_text()
 
 
 def test_saved_outputs_keep_their_order_and_an_earlier_releases_are_not_read(tmp_path):

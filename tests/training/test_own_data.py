@@ -57,7 +57,7 @@ def test_a_dry_run_gives_the_splits_the_time_and_the_floor_and_writes_nothing(
     usual, strict = (fit(dataset / "data", "--dry-run", "--max-risk", r).err for r in (0.05, 0.01))
     assert "Calibrating on 450 images" in usual
     assert "Calibrating on 720 images" in strict
-    assert "300 of them can certify. The smallest max_risk that so many could is 0.01," in usual
+    assert "375 of them can certify. The smallest max_risk that so many could is 0.008," in usual
     assert "That should take" in usual
     assert not list(tmp_path.iterdir())
 

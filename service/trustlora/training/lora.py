@@ -37,10 +37,10 @@ class TrainableLora(nn.Module):
             self.b.append(nn.Parameter(torch.zeros(outputs, layer_rank)))
 
     @contextmanager
-    def attached(self, backbone: Backbone, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    def attached(self, backbone: Backbone, dtype: torch.dtype | None = None) -> Iterator[None]:
         """Runs the backbone with these factors, and with gradients for them.
 
-        It lasts for one optimiser step, since layers are merged as it is entered. Another `dtype`
+        It lasts for one optimiser step, since layers are merged as it is entered. A `dtype`
         is for forward passes under autocast.
         """
         with ExitStack() as undo:
