@@ -109,6 +109,12 @@ class Conflict(TrustLoraError):
     code = "conflict"
 
 
+class AlreadyLabelled(Conflict):
+    """A reviewer's label for a kept picture that someone else has labelled."""
+
+    code = "already_labelled"
+
+
 class StaleRevision(TrustLoraError):
     """A change that expected another revision."""
 

@@ -168,3 +168,31 @@ def test_no_key_reaches_another_tenants_pictures(model_folder, tmp_path):
         (label,) = client.get("/v1/feedback", headers={"X-Tenant": "shop"}).json()["items"]
         assert label["key"] == issued.json()["id"]
         assert client.get("/v1/tenants/shop/keys").json()["keys"][-1]["name"] == "Desk 1"
+
+
+@pytest.mark.one_path
+def test_a_reviewer_replaces_and_undoes_only_their_own_labels(client):
+    shop = Shop(client, audit_rate=1)
+    ids = [own["id"] for own in shop.send(4)]
+
+    def label(chosen, label, **query):
+        body = {"items": [{"id": id, "label": label} for id in chosen]}
+        results = client.post("/v1/feedback", params=query, json=body).json()["results"]
+        return [own.get("error", {}).get("code") for own in results]
+
+    def reopen(**body):
+        body |= {"ids": ids, "only_own": True}
+        client.post(f"{QUEUE}/reopen", json=body).raise_for_status()
+        return {own["id"] for own in shop.queue()}
+
+    client.post(f"{QUEUE}/claim", json={"reviewer": "ann", "count": 4}).raise_for_status()
+    label(ids[:1], "blue")
+    label(ids[1:2], "green", reviewer="bob")
+    for own in ("green", "red", "red"):
+        assert label(ids[:3], own, reviewer="ann") == ["already_labelled"] * 2 + [None]
+    given = client.get("/v1/feedback").json()["items"]
+    assert [own["label"] for own in given] == ["blue", "green", "red"]
+    client.post(f"{QUEUE}/skip", json={"ids": ids}).raise_for_status()
+    assert reopen() == {ids[3]}
+    assert reopen(reviewer="ann") == set(ids[2:])
+    assert label(ids[1:2], "blue") == [None], "with no reviewer, the last label wins"

@@ -188,3 +188,25 @@ def test_trouble_comes_first_is_counted_under_a_filter_and_names_its_cause(
         page.reload()
         expect(page.locator("#loading")).to_be_visible()
         page.close()
+
+
+def test_a_label_that_someone_else_gave_meanwhile_stays_in_both_views(client, visit):
+    shop = Shop(client, audit_rate=0, threshold=1)
+    shop.send(60)
+    page = visit(client, "#/review/default")
+    outcome, theirs = page.locator("#review-outcome"), {shown(page): "blue"}
+    shop.give(theirs)
+    page.keyboard.press("3")
+    expect(outcome).to_contain_text("Not saved for 1 picture. Someone else")
+    expect(page.locator("#review-undo")).to_be_disabled()
+
+    group = shop.get("/groups")["groups"][0]["ids"]
+    page.get_by_role("button", name="Groups").click()
+    expect(page.locator("#group-pictures img[src]")).to_have_count(len(group))
+    shop.give(theirs := theirs | dict.fromkeys(group[:2], "green"))
+    page.keyboard.press("3")
+    expect(outcome).to_contain_text("Not saved for 2 pictures")
+    assert labels(shop) == dict.fromkeys(group, "red") | theirs
+    shop.give(theirs := theirs | {group[2]: "blue"})
+    page.keyboard.press("u")
+    eventually(lambda: page.wait_for_timeout(50) or labels(shop) == theirs)

@@ -122,13 +122,15 @@ def latest_labels(connection: Connection, most: int, *chosen: _Condition) -> Lab
     return Labels.of(connection.execute(newest_first.limit(most)).all()[::-1])
 
 
-def label_kept_pictures(connection: Connection, rows: Sequence[Mapping[Any, Any]]) -> None:
+def label_kept_pictures(
+    connection: Connection, rows: Sequence[Mapping[Any, Any]], reviewer: str | None = None
+) -> None:
     """Takes the pictures of these labels, where they are kept, out of the review queue."""
     kept, names = kept_pictures.c, ("tenant", "nonce", "label")
     own = kept.tenant == bindparam("own_tenant"), kept.nonce == bindparam("own_nonce")
     change = update(kept_pictures).where(*own, kept.status != "erased")
     connection.execute(
-        change.values(status="labelled", label=bindparam("own_label")),
+        change.values(status="labelled", label=bindparam("own_label"), reviewer=reviewer),
         [{f"own_{name}": row[name] for name in names} for row in rows],
     )
 
@@ -139,7 +141,7 @@ class LabelStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, rows: Sequence[dict[str, Any]]) -> None:
+    def add(self, rows: Sequence[dict[str, Any]], reviewer: str | None = None) -> None:
         """Stores one tenant's labels. A later one for a prediction replaces the earlier one.
 
         Of the labels for one picture under one reference, the last to come is the one that counts.
@@ -163,9 +165,16 @@ class LabelStore:
             first = max((connection.scalar(latest) or 0) + 1, time.time_ns() // 1000)
             numbered = [row | {"arrival": first + n} for n, row in enumerate(marked)]
             upsert(connection, feedback, numbered, *_REPLACED)
-            label_kept_pictures(connection, rows)
+            label_kept_pictures(connection, rows, reviewer)
             if audited := [row["tenant"] for row in rows if row["audit"]]:
                 announce(connection, "labels", audited)
+
+    def is_labelled_by_another(self, tenant: str, nonce: str, reviewer: str) -> bool:
+        """Whether a kept picture has a label that is not this reviewer's."""
+        own = select(kept_pictures.c.nonce).filter_by(tenant=tenant, nonce=nonce, status="labelled")
+        query = own.where(kept_pictures.c.reviewer.is_distinct_from(reviewer))
+        with self._database.reading() as connection:
+            return connection.scalar(query) is not None
 
     def arrived(self, tenant: str, after: tuple[int, str], most: int) -> Sequence[AnyRow]:
         """A tenant's labels, audited or not, in order of arrival. A corrected one comes again."""

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from trustlora.datasets.entries import fold
 from trustlora.errors import (
+    AlreadyLabelled,
     ForeignId,
     InvalidInput,
     NotFound,
@@ -96,12 +97,20 @@ class LabelRecorder:
         self._catalog = tenants.registry.catalog
 
     def record(
-        self, items: Sequence[Any], only_for: str | None, key: str | None = None
+        self,
+        items: Sequence[Any],
+        only_for: str | None,
+        key: str | None = None,
+        reviewer: str | None = None,
     ) -> tuple[list[Recorded | TrustLoraError], dict[str, Audit]]:
-        """An outcome in each item's place, and the audits of the tenants that got labels."""
+        """An outcome in each item's place, and the audits of the tenants that got labels.
+
+        A `reviewer` may replace only their own label of a kept picture.
+        """
         outcomes: list[Recorded | TrustLoraError] = []
         rows, checked = {}, list(map(_checked, items))
         spellings: dict[str, dict[str, str]] = {}
+        store = self._feedback.label_store
         # So that no tenant is deleted between the check of an id and its write.
         with self._tenants.writing():
             if only_for is not None:
@@ -113,6 +122,10 @@ class LabelRecorder:
                 try:
                     row = self._row(item, only_for, spellings)
                     row["key"] = key
+                    if reviewer and store.is_labelled_by_another(
+                        row["tenant"], row["nonce"], reviewer
+                    ):
+                        raise AlreadyLabelled("Someone else gave a label first, and it stays.")
                 except TrustLoraError as error:
                     outcomes.append(error)
                     continue
@@ -122,7 +135,7 @@ class LabelRecorder:
             for row in rows.values():
                 by_tenant[row["tenant"]].append(row)
             for name, own in by_tenant.items():
-                self._store(name, own, key)
+                self._store(name, own, key, reviewer)
             audits = {name: self._feedback.audit(self._tenants.get(name)) for name in by_tenant}
         return outcomes, audits
 
@@ -131,11 +144,13 @@ class LabelRecorder:
         self._feedback.follow_labels(tenant)
         self._tenants.follow(tenant)
 
-    def _store(self, tenant: str, rows: list[dict[str, Any]], key: str | None) -> None:
+    def _store(
+        self, tenant: str, rows: list[dict[str, Any]], key: str | None, reviewer: str | None
+    ) -> None:
         # The correction goes first, so that a failure between the two leaves no false certificate.
         audited = [row for row in rows if row["audit"]]
         self._recalibrator.correct(tenant, {row["image"]: row["label"] for row in audited}, key)
-        self._feedback.label_store.add(rows)
+        self._feedback.label_store.add(rows, reviewer)
         if audited:
             self.follow(tenant)
 

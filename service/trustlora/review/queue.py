@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from sqlalchemy import or_, select, tuple_, update
+from sqlalchemy import ColumnElement, or_, select, tuple_, update
 
 from trustlora.errors import Forbidden, InvalidId, NotFound, Unavailable
 from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
@@ -88,13 +88,21 @@ class ReviewQueue:
 
     def skip(self, tenant: str, ids: Sequence[str]) -> int:
         """Sets open pictures aside. Returns how many were open."""
-        return self._change(tenant, ids, ["open"], status="skipped")
+        return self._change(tenant, ids, kept.c.status == "open", status="skipped")
 
-    def reopen(self, tenant: str, ids: Sequence[str], reviewer: str | None) -> int:
-        """Puts pictures back in the queue. They train and certify nothing until labelled anew."""
+    def reopen(
+        self, tenant: str, ids: Sequence[str], reviewer: str | None, *, only_own: bool = False
+    ) -> int:
+        """Puts pictures back in the queue. They train and certify nothing until labelled anew.
+
+        With `only_own`, those that anyone but `reviewer` has labelled keep their labels.
+        """
         lease = time.time() + LEASE_SECONDS if reviewer else 0
         changes = {"status": "open", "label": None, "reviewer": reviewer, "leased_until": lease}
-        return self._change(tenant, ids, ["skipped", "labelled"], **changes)
+        chosen: ColumnElement[bool] = kept.c.status.in_(["skipped", "labelled"])
+        if only_own:
+            chosen &= (kept.c.status == "skipped") | (kept.c.reviewer == (reviewer or ""))
+        return self._change(tenant, ids, chosen, **changes)
 
     def content(self, token: str, only_for: str | None) -> bytes:
         record = self._open(token, only_for)
@@ -115,12 +123,14 @@ class ReviewQueue:
         self._keeper.flush()
         self.store.erase(tenant)
 
-    def _change(self, tenant: str, ids: Sequence[str], before: list[Status], **changes: Any) -> int:
+    def _change(
+        self, tenant: str, ids: Sequence[str], chosen: ColumnElement[bool], **changes: Any
+    ) -> int:
         nonces = [self._open(token, tenant, named=True).nonce for token in ids]
         own = update(kept).filter_by(tenant=tenant).where(kept.c.nonce.in_(nonces))
         self.catch_up()
         with self.store.database.transaction() as connection:
-            return connection.execute(own.where(kept.c.status.in_(before)).values(changes)).rowcount
+            return connection.execute(own.where(chosen).values(changes)).rowcount
 
     def _open(self, token: str, only_for: str | None, *, named: bool = False) -> PredictionRecord:
         try:

@@ -4,7 +4,7 @@ import { call } from "./api.js";
 
 const RETRY_MS = 2000;
 
-/** `onChange` gets a refusal's message, if there was one. */
+/** `onChange` gets a refusal, if there was one: its `message`, and the `ids` that it is about. */
 export function outbox(storageKey, onChange) {
   const waiting = JSON.parse(sessionStorage.getItem(storageKey) ?? "[]");
   const save = () => sessionStorage.setItem(storageKey, JSON.stringify(waiting));
@@ -15,10 +15,13 @@ export function outbox(storageKey, onChange) {
     if (isSending) return;
     isSending = true;
     while (waiting.length) {
+      const { path, json } = waiting[0];
+      const ids = json.ids ?? json.items.map((item) => item.id);
       let refusal;
       try {
-        const reply = await call("POST", waiting[0].path, { json: waiting[0].json });
-        refusal = reply.results?.find((result) => result.error)?.error.message;
+        const reply = await call("POST", path, { json });
+        const errors = reply.results?.map((result) => result.error) ?? [];
+        if (errors.some(Boolean)) refusal = { message: errors.find(Boolean).message, ids: ids.filter((_, place) => errors[place]) };
       } catch (error) {
         isStuck = [0, 401, 429].includes(error.status) || error.status >= 500;
         if (isStuck) {
@@ -26,7 +29,7 @@ export function outbox(storageKey, onChange) {
           await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
           continue;
         }
-        refusal = error.message;
+        refusal = { message: error.message, ids };
       }
       isStuck = false;
       waiting.shift();

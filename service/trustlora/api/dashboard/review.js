@@ -31,7 +31,11 @@ export function reviewPage(refresh) {
   const path = (verb) => `${tenantPath(name)}/review/${verb}`;
 
   function onSent(refusal) {
-    if (refusal) tell(outcome, "bad", `That was not saved. ${refusal}`);
+    if (refusal) {
+      tell(outcome, "bad", `Not saved for ${plural(refusal.ids.length, "picture")}. ${refusal.message}${isGrouped ? " Press Groups to see what is still waiting." : ""}`);
+      const saved = done.map((own) => ({ ...own, ids: own.ids.filter((id) => !refusal.ids.includes(id)) }));
+      if (name) remember(saved.filter((own) => own.ids.length));
+    }
     byId("review-unsaved").hidden = !sending.isStuck;
     show(byId("review-unsaved"), `${plural(sending.length, "decision")} not saved yet. Keep this tab open: they are sent once the service answers.`);
     if (!sending.length && !section.hidden) refresh();
@@ -95,7 +99,7 @@ export function reviewPage(refresh) {
   function label(fields) {
     const ids = take();
     if (!ids.length) return;
-    sending.post("feedback", { items: ids.map((id) => ({ id, ...fields })) });
+    sending.post(`feedback?reviewer=${reviewer}`, { items: ids.map((id) => ({ id, ...fields })) });
     tell(outcome, "", `${plural(ids.length, "picture")} labelled: ${fields.label ?? fields.new_class ?? "none of these"}.`);
   }
 
@@ -111,7 +115,7 @@ export function reviewPage(refresh) {
     if (!done.length) return;
     const { ids, item } = done.at(-1);
     remember(done.slice(0, -1));
-    sending.post(path("reopen"), { ids, reviewer: item && reviewer });
+    sending.post(path("reopen"), { ids, reviewer, only_own: true });
     if (item) items = [item, ...items];
     else groups.putBack(ids);
     setMode(!item);
@@ -120,7 +124,7 @@ export function reviewPage(refresh) {
 
   async function reopenSkipped() {
     const page = await call("GET", `${tenantPath(name)}/review?status=skipped&limit=1000`).catch((error) => tell(outcome, "bad", error.message));
-    if (page) sending.post(path("reopen"), { ids: page.items.map((item) => item.id) });
+    if (page) sending.post(path("reopen"), { ids: page.items.map((item) => item.id), only_own: true });
   }
 
   function setMode(grouped) {

@@ -36,7 +36,7 @@ export function groupsView() {
         "button",
         { type: "button", "aria-pressed": own === present, "aria-label": `Group ${place + 1}`, onclick: () => open(own) },
         el("span", { class: "covers" }, own.ids.slice(0, COVERS).map(thumbnail)),
-        el("small", {}, `${count(own.ids.length)}, nearest ${own.nearest_label}`),
+        el("small", {}, `${count(own.ids.length)}, ${own.isUndone ? "undone" : `nearest ${own.nearest_label}`}`),
       );
     const tile = (id, place) =>
       el("button", { type: "button", "aria-pressed": true, "aria-label": `Picture ${place + 1}`, onclick: (event) => toggle(id, event.currentTarget) }, thumbnail(id));
@@ -64,7 +64,7 @@ export function groupsView() {
       return taken;
     },
     putBack(ids) {
-      groups.unshift({ ids, nearest_label: "undone" });
+      groups.unshift({ ids, isUndone: true });
       open(groups[0]);
     },
   };

@@ -20,6 +20,7 @@ from trustlora.api.stats_schemas import (
 from trustlora.api.writes import TheWrite, only
 from trustlora.errors import InvalidInput, TooLarge, TrustLoraError
 from trustlora.feedback.labels import Item
+from trustlora.tenants.policy import NAME_PATTERN
 
 router = APIRouter(prefix="/v1", tags=["Monitoring"])
 
@@ -35,6 +36,13 @@ async def give_feedback(
     caller: TheCaller,
     service: TheService,
     x_tenant: Annotated[str | None, Header()] = None,
+    reviewer: Annotated[
+        str | None,
+        Query(
+            pattern=NAME_PATTERN,
+            description="Who labels. A kept picture that someone else has labelled is refused.",
+        ),
+    ] = None,
 ) -> FeedbackReply:
     """Label predictions by their ids. The last label for an id wins.
 
@@ -43,7 +51,7 @@ async def give_feedback(
     items = _items(await read_object(request, most_bytes=_MOST_ITEMS * 1024))
     only_for = caller.tenant or x_tenant
     outcomes, audits = await run_in_threadpool(
-        service.labels.record, items, only_for, caller.key_id
+        service.labels.record, items, only_for, caller.key_id, reviewer
     )
     results = [Failure.of(o) if isinstance(o, TrustLoraError) else o for o in outcomes]
     refused = sum(isinstance(result, Failure) for result in results)

@@ -83,6 +83,7 @@ class Reopening(Chosen):
     """Pictures to put back in the queue."""
 
     reviewer: _Reviewer | None = Field(None, description="Who gets them first.")
+    only_own: bool = Field(False, description="Leave those that anyone but `reviewer` labelled.")
 
 
 class Changed(BaseModel):
