@@ -1,5 +1,7 @@
 """The dashboard's Models page, in real Chromium."""
 
+from functools import partial
+
 import pytest
 from playwright.sync_api import expect
 
@@ -65,3 +67,35 @@ def test_a_harmful_promotion_names_who_it_hurts_and_a_phone_can_delete_a_model(
     page.get_by_role("button", name="Delete the model").click()
     answer(page, "Delete", "erased for good")
     expect(page.locator("#model-links a")).to_have_text(["default"])
+
+
+def test_a_question_that_someone_else_has_outdated_does_nothing(
+    client, visit, good_version, uploads
+):
+    for number in (2, 3):
+        client.push(good_version)
+        client.promote(number)
+    for files in (*uploads[:2], uploads[0]):
+        client.upload("night", files)
+    page = visit(client, "#/models")
+
+    def outdate(button, verb, outcome, meanwhile):
+        page.get_by_role("button", name=button).click()
+        expect(page.get_by_role("dialog")).to_be_visible()
+        meanwhile().raise_for_status()
+        answer(page, verb)
+        expect(page.locator(outcome)).to_contain_text("someone else changed this")
+
+    for button, outcome, path, field in (
+        ("Roll back to version 2", "#model-outcome", "/v1/models/default", "live"),
+        ("Roll back night", "#adapter-outcome", "/v1/adapters/night", "version"),
+    ):
+        outdate(button, "Roll back", outcome, partial(client.post, f"{path}/rollback"))
+        assert client.get(path).json()[field] == 2
+        page.goto(f"{client.base_url}/dashboard#/tenants/default")
+
+    page.get_by_role("navigation").get_by_role("link", name="Tenants").click()
+    page.locator("#create-name").fill("shop")
+    theirs = partial(client.put, "/v1/tenants/shop", json={"audit_rate": 0.4})
+    outdate("Create", "Create", "#create-outcome", theirs)
+    assert client.get("/v1/tenants/shop").json()["audit_rate"] == 0.4

@@ -1,6 +1,6 @@
 // Negation for one tenant; upload and rollback for all.
 
-import { caller, ownModel, tenantPath } from "./api.js";
+import { caller, lookUp, ownModel, tenantPath } from "./api.js";
 import { WAITING, change, report } from "./changes.js";
 import { byId, el, rowButton, show, tell } from "./dom.js";
 import { plural } from "./format.js";
@@ -13,6 +13,11 @@ export function adaptersPanel(refresh) {
 
   const act = (request, describe) => report(outcome, request, describe, WAITING).then(refresh);
 
+  function staysAt(adapter, version) {
+    const path = `adapters/${encodeURIComponent(adapter)}?${new URLSearchParams(model)}`;
+    return async () => (await lookUp(path))?.version === version;
+  }
+
   function negate(adapter, isNegated) {
     const [method, verb] = isNegated ? ["DELETE", "Restore"] : ["PUT", "Negate"];
     const request = change(method, `${tenantPath(name)}/negate/${adapter.name}`, { question: `${verb} ${adapter.name} for ${name}?`, verb });
@@ -22,7 +27,8 @@ export function adaptersPanel(refresh) {
   function rollBack(adapter) {
     const { previous } = adapter.versions.find((own) => own.version === adapter.version);
     const question = `Roll ${adapter.name} back from version ${adapter.version} to ${previous}, for every tenant that uses it?`;
-    act(change("POST", `adapters/${adapter.name}/rollback`, { query: model, question, verb: "Roll back" }), (reply) => `${reply.name} is back at version ${reply.version}.`);
+    const asking = { query: model, question, verb: "Roll back", isStillSo: staysAt(adapter.name, adapter.version) };
+    act(change("POST", `adapters/${adapter.name}/rollback`, asking), (reply) => `${reply.name} is back at version ${reply.version}.`);
   }
 
   function weigh(tenant, adapter, input) {
@@ -34,14 +40,14 @@ export function adaptersPanel(refresh) {
   }
 
   function remove(adapter) {
-    const asking = { query: model, question: `Delete every version of ${adapter.name}?`, verb: "Delete", waits: false };
+    const asking = { query: model, question: `Delete every version of ${adapter.name}?`, verb: "Delete", isStillSo: staysAt(adapter.name, adapter.version), waits: false };
     act(change("DELETE", `adapters/${adapter.name}`, asking), () => `${adapter.name} is deleted.`);
   }
 
   byId("upload").addEventListener("submit", (event) => {
     event.preventDefault();
     const [adapter, body] = [byId("upload-name").value, new FormData(event.target)];
-    const request = change("PUT", `adapters/${encodeURIComponent(adapter)}`, { body, query: model, question: `Upload ${adapter}${versions[adapter] ? `, in place of its version ${versions[adapter]}` : ""}?`, verb: "Upload" });
+    const request = change("PUT", `adapters/${encodeURIComponent(adapter)}`, { body, query: model, question: `Upload ${adapter}${versions[adapter] ? `, in place of its version ${versions[adapter]}` : ""}?`, verb: "Upload", isStillSo: staysAt(adapter, versions[adapter]) });
     act(request, (reply) => `${reply.name} is at version ${reply.version}.${reply.tenants ? "" : " Name it in a policy's weights to use it."}`);
   });
 

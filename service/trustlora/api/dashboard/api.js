@@ -50,6 +50,9 @@ export async function call(method, path, { json, body, revision, asFile = false,
   return reply;
 }
 
+/** Resolves to undefined where there is no such thing. */
+export const lookUp = (path) => call("GET", path).catch((error) => (error.status === 404 ? undefined : Promise.reject(error)));
+
 /** A PUT that reports the share sent so far, which `fetch` cannot. */
 export function upload(path, file, onProgress) {
   return new Promise((resolve, reject) => {

@@ -47,10 +47,19 @@ export function ask(question, words, impact, verb, tone) {
   });
 }
 
-async function tryThenMake(method, path, { question, verb, words = null, isPreviewed = false, waits = true, query = {}, ...content }) {
+/** Refuses to go on if what a question said has stopped being true while it was open. */
+export async function confirmStill(isStillSo) {
+  if (!(await isStillSo())) throw new Error("Nothing was done, since someone else changed this while you were deciding. Look again.");
+}
+
+async function tryThenMake(method, path, { question, verb, isStillSo = () => true, words = null, isPreviewed = false, waits = true, query = {}, ...content }) {
   const place = location.hash;
   const send = (more) => call(method, `${path}?${new URLSearchParams({ ...query, ...more })}`, content);
-  const agrees = (...parts) => place === location.hash && ask(question, ...parts);
+  async function agrees(...parts) {
+    if (place !== location.hash || !(await ask(question, ...parts))) return false;
+    await confirmStill(isStillSo);
+    return true;
+  }
   const safely = waits ? { wait: "certified" } : {};
   try {
     if (!isPreviewed) {
@@ -75,6 +84,7 @@ export function once(subject, work) {
 /**
  * Resolves to the write's reply, or to null if the person declines it.
  * With `isPreviewed` the caller has shown the impact, so only a refusal asks the question.
+ * `isStillSo` checks what the question says, such as a version, once the person has agreed.
  */
 export const change = (method, path, options) => once(`${method} ${path} ${options.question}`, () => tryThenMake(method, path, options));
 

@@ -1,7 +1,7 @@
 // The models, and one model's versions: upload, comparison, promotion and rollback.
 
 import { call, modelPath, tenantPath, upload } from "./api.js";
-import { ask, change, once, report } from "./changes.js";
+import { ask, change, confirmStill, once, report } from "./changes.js";
 import { comparisonView } from "./comparison.js";
 import { byId, el, pill, rowButton, show, table, tell } from "./dom.js";
 import { count, megabytes, moment, plural } from "./format.js";
@@ -27,11 +27,14 @@ export function modelsPage(refresh) {
 
   async function tryThenSwitch(action, verb, json) {
     const [place, path] = [location.hash, `${modelPath(name)}/${action}`];
-    const tried = await call("POST", `${path}?dry_run=true`, { json });
+    const tryIt = () => call("POST", `${path}?dry_run=true`, { json });
+    const gist = (reply) => JSON.stringify([reply.live, reply.previous, reply.hurt.toSorted()]);
+    const tried = await tryIt();
     const hurts = tried.hurt.length > 0;
     const words = hurts && `${some(tried.hurt)} would lose the certificate, or reject everything.`;
     const question = `Make version ${tried.live} of ${name} live, in place of version ${tried.previous}?`;
     if (place !== location.hash || !(await ask(question, words, tried.impact, hurts ? `${verb} anyway` : verb, hurts ? "bad" : ""))) return null;
+    await confirmStill(async () => gist(await tryIt()) === gist(tried));
     return call("POST", path, { json: json && { ...json, force: hurts } });
   }
 

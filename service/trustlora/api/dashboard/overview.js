@@ -1,9 +1,9 @@
 // Every tenant, one to a row.
 
-import { call, caller, tenantPath } from "./api.js";
+import { call, caller, lookUp, tenantPath } from "./api.js";
 import { change, report } from "./changes.js";
 import { sparkline } from "./charts.js";
-import { byId, el, show } from "./dom.js";
+import { byId, el, show, tell } from "./dom.js";
 import { STANDINGS, count, expectedAccuracy, expectedRejection, firstSteps, healthPill, percent, plural, rule, servedBy, standing } from "./format.js";
 
 function row(summary) {
@@ -30,9 +30,9 @@ function row(summary) {
 
 async function create(name, model) {
   // A PUT would replace the policy of one that exists.
-  const exists = await call("GET", tenantPath(name)).then(() => true, (error) => error.status !== 404 && Promise.reject(error));
-  if (exists) throw new Error(`There is a tenant named ${name} already.`);
-  return change("PUT", tenantPath(name), { json: { model }, question: `Create ${name}, on the model ${model}?`, verb: "Create", waits: false });
+  const isFree = async () => !(await lookUp(tenantPath(name)));
+  if (!(await isFree())) throw new Error(`There is a tenant named ${name} already.`);
+  return change("PUT", tenantPath(name), { json: { model }, question: `Create ${name}, on the model ${model}?`, verb: "Create", isStillSo: isFree, waits: false });
 }
 
 byId("create").addEventListener("submit", (event) => {
@@ -43,6 +43,8 @@ byId("create").addEventListener("submit", (event) => {
 
 export const overviewPage = {
   section: byId("overview"),
+
+  open: () => tell(byId("create-outcome"), ""),
 
   load: (span) => call("GET", `stats?${new URLSearchParams({ span, name: byId("filter").value.trim() })}`),
 
