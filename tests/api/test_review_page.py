@@ -50,11 +50,11 @@ def test_a_reviewer_works_by_keyboard_through_a_reload_and_an_outage(client, vis
     assert shown(page) == present
     page.keyboard.press("u")
     assert shown(page, present) == skipped
-    page.route("**/v1/feedback", lambda route: route.abort())
+    page.route("**/v1/feedback?*", lambda route: route.abort())
     expect(page.locator("#classes button").last).to_contain_text(MARKUP)
     page.keyboard.press("4")
     expect(page.locator("#review-unsaved")).to_contain_text("1 decision not saved")
-    page.unroute("**/v1/feedback")
+    page.unroute("**/v1/feedback?*")
     page.reload()
     eventually(lambda: page.wait_for_timeout(50) or labels(shop) == given | {skipped: MARKUP})
     assert page.locator("img[src=x], [onerror]").count() == 0
@@ -210,3 +210,39 @@ def test_a_label_that_someone_else_gave_meanwhile_stays_in_both_views(client, vi
     shop.give(theirs := theirs | {group[2]: "blue"})
     page.keyboard.press("u")
     eventually(lambda: page.wait_for_timeout(50) or labels(shop) == theirs)
+
+
+def test_keys_keep_their_meaning_and_no_decision_is_forgotten_unasked(
+    model_folder, tmp_path, visit
+):
+    with serving(model_folder, tmp_path, admin_key=ADMIN_KEY) as client:
+        shop = Shop(client, "shop", audit_rate=0, threshold=1)
+        shop.send(12)
+        page = visit(client, viewport={"width": 375, "height": 667})
+        page.locator("#key").fill(client.issue("shop", "review")["key"])
+        page.keyboard.press("Enter")
+        given = {(last := shown(page)): "zebra"}
+        expect(page.locator("#classes button").first).to_be_in_viewport(ratio=1)
+        page.locator("#class-search").fill("zebra")
+        page.keyboard.press("Shift+Enter")
+        given[last := shown(page, last)] = "ant"
+        page.locator("#class-search").fill("ant")
+        page.keyboard.press("Shift+Enter")
+        eventually(lambda: page.wait_for_timeout(50) or labels(shop) == given)
+        page.reload()
+        given[last := shown(page, last)] = "zebra"
+        page.keyboard.press("4")
+        given[last := shown(page, last)] = "ant"
+        page.get_by_role("button", name="ant", exact=True).click()
+        last = shown(page, last)
+        given[last] = next(own["answer"] for own in shop.queue() if own["id"] == last)
+        page.keyboard.press("Enter")
+        eventually(lambda: page.wait_for_timeout(50) or len(labels(shop)) == len(given))
+        assert labels(shop) == given
+
+        page.route("**/v1/feedback?*", lambda route: route.abort())
+        shown(page, last)
+        page.keyboard.press("x")
+        page.get_by_role("button", name="Forget key").click()
+        answer(page, "Cancel", "1 decision not saved")
+        page.close()

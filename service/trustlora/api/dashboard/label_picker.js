@@ -12,17 +12,29 @@ export function labelPicker(choose) {
   const search = byId("class-search");
   let labels = [];
   let added = [];
+  // Each class that this tab has offered, at the place of its key. One that has gone leaves a gap.
+  let places = [];
+  let storageKey;
+
+  function givePlaces() {
+    places = [...new Set([...places, ...labels, ...added])];
+    if (storageKey) sessionStorage.setItem(storageKey, JSON.stringify(places));
+  }
 
   function pick(name) {
     search.value = "";
     search.blur();
     const isKnown = name === null || labels.includes(name);
     if (!isKnown && !added.includes(name)) added.push(name);
+    givePlaces();
     choose(isKnown ? { label: name } : { label: null, new_class: name });
     draw();
   }
 
-  const everything = () => [...labels, ...added];
+  function everything() {
+    const offered = new Set([...labels, ...added]);
+    return places.filter((name) => offered.has(name));
+  }
 
   function matches() {
     const typed = fold(search.value);
@@ -34,12 +46,12 @@ export function labelPicker(choose) {
 
   function draw() {
     const found = matches();
-    const keyOf = (place) => (fold(search.value) ? (place ? null : "↵") : KEYS[place]);
+    const keyOf = (name, place) => (fold(search.value) ? (place ? null : "↵") : (KEYS[places.indexOf(name)] ?? null));
     const button = (name, text, key) =>
       el("button", { type: "button", "data-key": `class ${name}`, onclick: singly(() => pick(name)) }, key && el("kbd", { "aria-hidden": true }, key), text);
     show(
       byId("classes"),
-      found.slice(0, KEYS.length).map((name, place) => button(name, name, keyOf(place))),
+      found.slice(0, KEYS.length).map((name, place) => button(name, name, keyOf(name, place))),
       isNewName() && button(search.value.trim(), `New class “${search.value.trim()}”`, "⇧↵"),
       found.length > KEYS.length && el("small", {}, `Search for the other ${count(found.length - KEYS.length)}.`),
     );
@@ -57,19 +69,22 @@ export function labelPicker(choose) {
     pick,
     /** Returns whether the key was one of its own. */
     press(key) {
-      const name = matches()[KEYS.indexOf(key)];
+      const name = places[KEYS.indexOf(key)];
       if (key === "/" || key === "n") search.focus();
-      else if (key.length === 1 && name !== undefined) pick(name);
+      else if (key.length === 1 && everything().includes(name)) pick(name);
       else return false;
       return true;
     },
     open() {
-      [labels, added, search.value] = [[], [], ""];
+      [labels, added, places, storageKey, search.value] = [[], [], [], undefined, ""];
     },
     /** Classes keep their places, so that a key never changes its meaning under a reviewer's hands. */
-    render(summary) {
+    render(tenant, summary) {
+      storageKey = `classes ${tenant} ${summary.model}`;
+      places = JSON.parse(sessionStorage.getItem(storageKey) ?? "[]");
       labels = summary.labels;
       added = [...new Set([...added, ...summary.new_classes])].filter((name) => !labels.includes(name));
+      givePlaces();
       draw();
     },
   };

@@ -1,6 +1,7 @@
 // Picks the page from the address, and keeps it fresh.
 
 import { Refusal, call, caller, hasKey, useKey } from "./api.js";
+import { ask } from "./changes.js";
 import { byId, show } from "./dom.js";
 import { plural } from "./format.js";
 import { modelsPage } from "./models.js";
@@ -10,10 +11,11 @@ import { tenantPage } from "./tenant.js";
 
 const REFRESH_MS = 2000;
 const WEAK_KEY = "That key cannot use these pages. Use a reviewer's key, a tenant's full key, or the admin key.";
+const review = reviewPage(refresh);
 /** Each page, with the addresses that show it. The last takes all others. */
 const ROUTES = [
   [/^#\/tenants\/(\w[\w.-]*)$/, tenantPage(refresh)],
-  [/^#\/review\/(\w[\w.-]*)$/, reviewPage(refresh)],
+  [/^#\/review\/(\w[\w.-]*)$/, review],
   [/^#\/models(?:\/(\w[\w.-]*)(?:\/(\d+)\/(\w[\w.-]*))?)?$/, modelsPage(refresh)],
   [/^/, overviewPage],
 ];
@@ -109,7 +111,9 @@ byId("sign-in").addEventListener("submit", (event) => {
   hasMoved = true;
   refresh();
 });
-byId("sign-out").addEventListener("click", () => {
+byId("sign-out").addEventListener("click", async () => {
+  const unsaved = review.countUnsaved();
+  if (unsaved && !(await ask("Forget the key?", `${plural(unsaved, "decision")} not saved yet would be lost.`, null, "Forget it", "bad"))) return;
   sessionStorage.clear();
   location.reload();
 });

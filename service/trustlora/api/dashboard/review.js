@@ -146,6 +146,8 @@ export function reviewPage(refresh) {
     setMode(true);
     groups.load(name).catch((error) => tell(outcome, "bad", error.message));
   });
+  // A clicked button that kept the focus would take the next Enter, which is meant to agree with the model.
+  section.addEventListener("click", (event) => event.detail > 0 && document.activeElement.matches("button") && document.activeElement.blur());
   addEventListener("keydown", (event) => {
     const isTyping = event.target.matches("input, select");
     if (section.hidden || isTyping || event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
@@ -158,6 +160,7 @@ export function reviewPage(refresh) {
 
   return {
     section,
+    countUnsaved: () => sending.length,
 
     open(tenant) {
       [name, items, claimedAt, summary] = [tenant, [], 0, undefined];
@@ -181,7 +184,7 @@ export function reviewPage(refresh) {
       Object.assign(byId("review-skipped"), { hidden: !skipped, textContent: `Bring back ${count(skipped)} skipped` });
       show(byId("review-empty"), el("p", { class: "lead" }, open ? "Other reviewers hold all that is waiting" : "Nothing is waiting"));
       show(byId("review-advice"), advice.text);
-      picker.render(summary);
+      picker.render(name, summary);
     },
   };
 }
