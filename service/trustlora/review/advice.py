@@ -86,7 +86,7 @@ class Advisor:
             )
             advice = Advice("certify", text, tenant.serving_version)
         else:
-            advice = self._to_improve(tenant, counts[True, "labelled"], both("open"), fresh)
+            advice = self._to_improve(tenant, counts, fresh)
         totals = self._store.totals(name)
         return QueueSummary(
             open=both("open"),
@@ -101,17 +101,20 @@ class Advisor:
             advice=advice,
         )
 
-    def _to_improve(self, tenant: Tenant, audited: int, waiting: int, fresh: int) -> Advice:
-        policy = tenant.plan.policy
+    def _to_improve(self, tenant: Tenant, counts: Counter[tuple[bool, str]], fresh: int) -> Advice:
+        """`counts` has its kept pictures, by whether they are audited and by their status."""
+        policy, waiting = tenant.plan.policy, counts[True, "open"] + counts[False, "open"]
         if policy.keep_images == "none" and not (waiting or fresh):
-            return Advice("keep", "Set keep_images to `review`, to label rejected pictures here.")
-        if (more := self._labels_needed(tenant) - audited) > 0:
+            return Advice("keep", "Set keep_images to review, to label rejected pictures here.")
+        if (more := self._labels_needed(tenant) - counts[True, "labelled"]) > 0:
             goal = f"{100 * policy.max_risk:g}%" if policy.max_risk else "its coverage"
             text = f"About {_rounded(more)} more audited labels would certify {goal}."
+            if (to_come := more - counts[True, "open"]) <= 0:
+                return Advice("label", f"{text} Enough audited pictures are waiting.")
             if not policy.audit_rate:
                 return Advice("audit", f"{text} No answer is being audited: raise audit_rate.")
-            answers = f"{_rounded(more / policy.audit_rate)} answers"
-            return Advice("label", f"{text} At this audit rate, that is {answers}' worth.")
+            answers = f"{_rounded(to_come / policy.audit_rate)} more answers"
+            return Advice("label", f"{text} At this audit rate, that takes {answers}.")
         if fresh >= _FEWEST_NEW_LABELS:
             return Advice(
                 "improve", f"{fresh:,} new labels are ready. Improve the model with them."

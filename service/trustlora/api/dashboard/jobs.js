@@ -9,7 +9,8 @@ export const startJob = (model, kind, json) => once("job", () => call("POST", `$
 export const latestJob = async (model) => (await call("GET", `jobs?${new URLSearchParams({ model, limit: 1 })}`)).jobs[0];
 export const isUnderWay = (job) => ["queued", "running"].includes(job?.state);
 
-export function jobView(job, refresh) {
+/** With `tenant`, it leaves out the others' certificates. */
+export function jobView(job, refresh, tenant) {
   if (!job) return null;
   const title = job.kind === "improve" ? "Improving" : `Testing version ${job.version}`;
   if (isUnderWay(job)) {
@@ -22,6 +23,6 @@ export function jobView(job, refresh) {
   const made = job.kind === "improve" ? `Version ${job.version} was made.` : `Version ${job.version} was tested.`;
   return [
     el("p", { class: `outcome ${job.error ? "bad" : ""}` }, job.error ? `${title} failed. ${job.error}` : [made, ...job.notes].join(" "), el("small", {}, moment(job.created_at))),
-    ...job.certificates.slice(0, 10).map((own) => el("p", { class: `outcome ${own.certified ? "good" : "warn"}` }, `${own.tenant}: ${own.summary}`)),
+    ...job.certificates.filter((own) => !tenant || own.tenant === tenant).slice(0, 10).map((own) => el("p", { class: `outcome ${own.certified ? "good" : "warn"}` }, `${own.tenant}: ${own.summary}`)),
   ];
 }

@@ -72,7 +72,7 @@ export function loopPanel(refresh) {
       show(byId("loop-advice"), advice.text);
       show(byId("loop-counts"), size + dropped > 0 && `${count(labelled)} labelled, ${count(audited)} of them audited. ${count(skipped)} skipped, ${count(dropped)} dropped. ${megabytes(size)} kept.`);
       show(byId("loop-buttons"), buttons(summary));
-      show(byId("loop-job"), jobView(job, refresh));
+      show(byId("loop-job"), jobView(job, refresh, name));
       show(byId("automated"), automated(versions));
     },
   };

@@ -136,7 +136,10 @@ export function modelsPage(refresh) {
       if (!chosen) return { models, model, job };
       const { tenants } = await call("GET", `tenants?${new URLSearchParams({ model: name, limit: 500 })}`);
       show(compared, tenants.map((tenant) => el("option", {}, tenant.name)));
-      if (tenants.some((tenant) => tenant.name === wanted)) compared.value = wanted;
+      const tested = job?.version === chosen ? job.certificates.map((own) => own.tenant) : [];
+      const hasPictures = (own) => own.shadow === chosen || tested.includes(own.name);
+      const preferred = tenants.find((own) => own.name === wanted) ?? tenants.find(hasPictures);
+      if (preferred) compared.value = preferred.name;
       const tenant = tenants.find((own) => own.name === compared.value);
       return { models, model, job, tenant, comparison: tenant ? await loadComparison() : { error: new Error("No tenant uses this model.") } };
     },
