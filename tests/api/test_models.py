@@ -52,6 +52,8 @@ def test_the_commands_and_both_clients_push_promote_and_roll_back(
     assert "default: certified, accepts" in refused.out
     assert run_cli("promote", "default", 2, "--dry-run", *url).code == 1
     assert "Version 2 of default is live" in run_cli("promote", "default", 2, "--force", *url).out
+    tried = run_cli("rollback", "default", "--dry-run", *url).out
+    assert "Version 1 of default would be live, in the place of 2" in tried
     assert "Version 1 of default is live" in run_cli("rollback", "default", *url).out
     assert "not a model folder" in run_cli("push", good_version.parent, *url).err
 

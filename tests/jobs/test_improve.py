@@ -143,7 +143,9 @@ def test_skipped_erased_and_corrected_pictures_never_flatter_a_certificate(clien
 
 def test_no_picture_trains_and_certifies_through_export_fit_and_push(client, transformer, tmp_path):
     shop, url = reviewed_shop(client, 500), ("--url", client.base_url)
-    assert "kept to certify" in run_cli("export", "--out", tmp_path / "out", *url).out
+    saved = run_cli("export", "--out", tmp_path / "out", *url).out
+    assert "kept to certify" in saved
+    assert f"--outliers {tmp_path / 'out/unknown-train'}" in saved
     assert "not an empty folder" in run_cli("export", "--out", tmp_path / "out", *url).err
     shutil.copytree(tmp_path / "out/train", tmp_path / "all")
     shutil.copytree(tmp_path / "out/test", tmp_path / "all", dirs_exist_ok=True)

@@ -75,7 +75,7 @@ def test_a_bad_upload_is_refused_with_its_cause_and_leaves_nothing(
         (files | {"head.safetensors": b"junk"}, 422, "head.safetensors is missing or damaged"),
         (files | {"head.safetensors": safetensors.torch.save(narrow)}, 422, "other weights"),
         (files | {table: (bad_version / table).read_bytes()}, 422, "made for other weights"),
-        (edited(files, "model.json", backbone=local), 422, "outside the upload"),
+        (edited(files, "model.json", backbone=local), 422, "outside the model's folder"),
         (edited(files, "model.json", head=str(model_folder / "head.safetensors")), 422, "outside"),
         (edited(files, "model.json", format_version=99), 422, "Upgrade trustlora"),
         (edited(files, config, auto_map={"AutoModel": "mine.Model"}), 422, "auto_map"),

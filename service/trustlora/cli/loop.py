@@ -38,7 +38,9 @@ def export(
             tops = [name.partition("/")[0] for name in archive.namelist()]
     trains, tests = (tops.count(own) + tops.count(f"unknown-{own}") for own in ("train", "test"))
     print(f"Saved {trains:,} pictures that may train, and {tests:,} that are kept to certify.")
-    print(printable(f"Train on them with: trustlora fit {shlex.quote(str(out))} --out MODEL"))
+    outliers = ["--outliers", str(out / "unknown-train")] if "unknown-train" in tops else []
+    command = shlex.join(["trustlora", "fit", str(out), *outliers, "--out", "MODEL"])
+    print(printable(f"Train on them with: {command}"))
 
 
 def improve(

@@ -56,5 +56,7 @@ def _outlook(outlook: "Outlook | None") -> str:
     if outlook is None:
         return "none"
     standing = "no guarantee" if outlook.calibration == "none" else outlook.calibration
+    if outlook.warning:
+        standing += f" ({outlook.warning})"
     share = outlook.expected_coverage
     return f"{standing}, accepts {'an unknown share' if share is None else f'{share:.0%}'}"

@@ -56,9 +56,10 @@ def rollback(name: _Name, dry_run: _DryRun = False, url: Url = DEFAULT_URL) -> N
 
 def _report(done: "Switch", dry_run: bool) -> None:
     print_impact(done.impact, done.hurt)
+    version = f"Version {done.live} of {done.name}"
+    if done.live == done.previous:
+        print(f"{version} was live already.")
+    else:
+        print(f"{version} {'would be' if dry_run else 'is'} live, in the place of {done.previous}.")
     if dry_run:
         print("Nothing changed, since this is a dry run.")
-    elif done.live == done.previous:
-        print(f"Version {done.live} of {done.name} was live already.")
-    else:
-        print(f"Version {done.live} of {done.name} is live, in the place of {done.previous}.")

@@ -33,7 +33,7 @@ def model_files(folder: Path, *, confined: bool = False) -> dict[str, Path | byt
         if not _stays_inside(path):
             if confined:
                 raise InvalidModel(
-                    f"{MANIFEST_FILE} names {path[:200]!r}, which is outside the upload. "
+                    f"{MANIFEST_FILE} names {path[:200]!r}, which is outside the model's folder. "
                     "Send the model with `trustlora push`, which packs such files too."
                 )
             inside = PurePosixPath("packed", str(len(files)), (folder / path).resolve().name)
