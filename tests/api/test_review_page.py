@@ -111,6 +111,7 @@ def test_the_page_leads_from_keeping_pictures_to_a_promotion(client, visit):
     page.get_by_role("link", name="Models").click()
     page.get_by_role("button", name="Compare version 2").click()
     expect(page.locator("#compared-tenant")).to_have_value("default")
+    client.delete("/v1/tenants/another").raise_for_status()
     page.goto(f"{client.base_url}/dashboard#/tenants/default")
     page.get_by_role("link", name="Compare version 2").click()
     expect(page.locator("#comparison")).to_contain_text("makes fewer errors")

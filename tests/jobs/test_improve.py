@@ -162,6 +162,8 @@ def test_no_picture_trains_and_certifies_through_export_fit_and_push(client, tra
     assert tests & trained_on(client, 3)
     assert "default: Certified on" in outputs[0]
     assert "takes at least 100" in outputs[1]
+    tried = run_cli("promote", "default", 2, "--dry-run", *url).out
+    assert "default: estimated (broken), accepts" in tried
     client.promote(2)
     assert shop.claim() == ("certified", None)
 
