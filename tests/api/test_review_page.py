@@ -50,11 +50,11 @@ def test_a_reviewer_works_by_keyboard_through_a_reload_and_an_outage(client, vis
     assert shown(page) == present
     page.keyboard.press("u")
     assert shown(page, present) == skipped
-    page.route("**/v1/feedback", lambda route: route.abort())
+    page.route("**/v1/feedback?*", lambda route: route.abort())
     expect(page.locator("#classes button").last).to_contain_text(MARKUP)
     page.keyboard.press("4")
     expect(page.locator("#review-unsaved")).to_contain_text("1 decision not saved")
-    page.unroute("**/v1/feedback")
+    page.unroute("**/v1/feedback?*")
     page.reload()
     eventually(lambda: page.wait_for_timeout(50) or labels(shop) == given | {skipped: MARKUP})
     assert page.locator("img[src=x], [onerror]").count() == 0
@@ -94,7 +94,9 @@ def test_the_page_leads_from_keeping_pictures_to_a_promotion(client, visit):
     page.get_by_role("button", name="Keep pictures").click()
     answer(page, "Keep them", "stored in the database")
     expect(advice).to_contain_text("more audited labels would certify 20%")
+    expect(advice).to_contain_text("more answers")
     shop.send(600)
+    expect(advice).to_contain_text("Enough audited pictures are waiting")
     shop.label_queue()
     expect(advice).to_contain_text("Improve the model")
     with page.expect_download() as saved:
@@ -102,6 +104,15 @@ def test_the_page_leads_from_keeping_pictures_to_a_promotion(client, visit):
     assert saved.value.suggested_filename == "default.zip"
     page.get_by_role("button", name="Improve").dblclick()
     expect(page.locator("#loop-job")).to_contain_text("default: Certified on")
+    client.put("/v1/tenants/another").raise_for_status()
+    page.goto(f"{client.base_url}/dashboard#/tenants/another")
+    expect(page.locator("#loop-advice")).to_contain_text("Set keep_images")
+    expect(page.locator("#loop-job")).not_to_contain_text("Certified")
+    page.get_by_role("link", name="Models").click()
+    page.get_by_role("button", name="Compare version 2").click()
+    expect(page.locator("#compared-tenant")).to_have_value("default")
+    client.delete("/v1/tenants/another").raise_for_status()
+    page.goto(f"{client.base_url}/dashboard#/tenants/default")
     page.get_by_role("link", name="Compare version 2").click()
     expect(page.locator("#comparison")).to_contain_text("makes fewer errors")
     page.get_by_role("button", name="Promote version 2").click()
@@ -187,4 +198,62 @@ def test_trouble_comes_first_is_counted_under_a_filter_and_names_its_cause(
         page.route("**/v1/**", lambda route: None)
         page.reload()
         expect(page.locator("#loading")).to_be_visible()
+        page.close()
+
+
+def test_a_label_that_someone_else_gave_meanwhile_stays_in_both_views(client, visit):
+    shop = Shop(client, audit_rate=0, threshold=1)
+    shop.send(60)
+    page = visit(client, "#/review/default")
+    outcome, theirs = page.locator("#review-outcome"), {shown(page): "blue"}
+    shop.give(theirs)
+    page.keyboard.press("3")
+    expect(outcome).to_contain_text("Not saved for 1 picture. Someone else")
+    expect(page.locator("#review-undo")).to_be_disabled()
+
+    group = shop.get("/groups")["groups"][0]["ids"]
+    page.get_by_role("button", name="Groups").click()
+    expect(page.locator("#group-pictures img[src]")).to_have_count(len(group))
+    shop.give(theirs := theirs | dict.fromkeys(group[:2], "green"))
+    page.keyboard.press("3")
+    expect(outcome).to_contain_text("Not saved for 2 pictures")
+    assert labels(shop) == dict.fromkeys(group, "red") | theirs
+    shop.give(theirs := theirs | {group[2]: "blue"})
+    page.keyboard.press("u")
+    eventually(lambda: page.wait_for_timeout(50) or labels(shop) == theirs)
+
+
+def test_keys_keep_their_meaning_and_no_decision_is_forgotten_unasked(
+    model_folder, tmp_path, visit
+):
+    with serving(model_folder, tmp_path, admin_key=ADMIN_KEY) as client:
+        shop = Shop(client, "shop", audit_rate=0, threshold=1)
+        shop.send(12)
+        page = visit(client, viewport={"width": 375, "height": 667})
+        page.locator("#key").fill(client.issue("shop", "review")["key"])
+        page.keyboard.press("Enter")
+        given = {(last := shown(page)): "zebra"}
+        expect(page.locator("#classes button").first).to_be_in_viewport(ratio=1)
+        page.locator("#class-search").fill("zebra")
+        page.keyboard.press("Shift+Enter")
+        given[last := shown(page, last)] = "ant"
+        page.locator("#class-search").fill("ant")
+        page.keyboard.press("Shift+Enter")
+        eventually(lambda: page.wait_for_timeout(50) or labels(shop) == given)
+        page.reload()
+        given[last := shown(page, last)] = "zebra"
+        page.keyboard.press("4")
+        given[last := shown(page, last)] = "ant"
+        page.get_by_role("button", name="ant", exact=True).click()
+        last = shown(page, last)
+        given[last] = next(own["answer"] for own in shop.queue() if own["id"] == last)
+        page.keyboard.press("Enter")
+        eventually(lambda: page.wait_for_timeout(50) or len(labels(shop)) == len(given))
+        assert labels(shop) == given
+
+        page.route("**/v1/feedback?*", lambda route: route.abort())
+        shown(page, last)
+        page.keyboard.press("x")
+        page.get_by_role("button", name="Forget key").click()
+        answer(page, "Cancel", "1 decision not saved")
         page.close()

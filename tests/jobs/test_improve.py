@@ -143,7 +143,9 @@ def test_skipped_erased_and_corrected_pictures_never_flatter_a_certificate(clien
 
 def test_no_picture_trains_and_certifies_through_export_fit_and_push(client, transformer, tmp_path):
     shop, url = reviewed_shop(client, 500), ("--url", client.base_url)
-    assert "kept to certify" in run_cli("export", "--out", tmp_path / "out", *url).out
+    saved = run_cli("export", "--out", tmp_path / "out", *url).out
+    assert "kept to certify" in saved
+    assert f"--outliers {tmp_path / 'out/unknown-train'}" in saved
     assert "not an empty folder" in run_cli("export", "--out", tmp_path / "out", *url).err
     shutil.copytree(tmp_path / "out/train", tmp_path / "all")
     shutil.copytree(tmp_path / "out/test", tmp_path / "all", dirs_exist_ok=True)
@@ -160,6 +162,8 @@ def test_no_picture_trains_and_certifies_through_export_fit_and_push(client, tra
     assert tests & trained_on(client, 3)
     assert "default: Certified on" in outputs[0]
     assert "takes at least 100" in outputs[1]
+    tried = run_cli("promote", "default", 2, "--dry-run", *url).out
+    assert "default: estimated (broken), accepts" in tried
     client.promote(2)
     assert shop.claim() == ("certified", None)
 

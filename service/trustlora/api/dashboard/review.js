@@ -31,7 +31,11 @@ export function reviewPage(refresh) {
   const path = (verb) => `${tenantPath(name)}/review/${verb}`;
 
   function onSent(refusal) {
-    if (refusal) tell(outcome, "bad", `That was not saved. ${refusal}`);
+    if (refusal) {
+      tell(outcome, "bad", `Not saved for ${plural(refusal.ids.length, "picture")}. ${refusal.message}${isGrouped ? " Press Groups to see what is still waiting." : ""}`);
+      const saved = done.map((own) => ({ ...own, ids: own.ids.filter((id) => !refusal.ids.includes(id)) }));
+      if (name) remember(saved.filter((own) => own.ids.length));
+    }
     byId("review-unsaved").hidden = !sending.isStuck;
     show(byId("review-unsaved"), `${plural(sending.length, "decision")} not saved yet. Keep this tab open: they are sent once the service answers.`);
     if (!sending.length && !section.hidden) refresh();
@@ -95,7 +99,7 @@ export function reviewPage(refresh) {
   function label(fields) {
     const ids = take();
     if (!ids.length) return;
-    sending.post("feedback", { items: ids.map((id) => ({ id, ...fields })) });
+    sending.post(`feedback?reviewer=${reviewer}`, { items: ids.map((id) => ({ id, ...fields })) });
     tell(outcome, "", `${plural(ids.length, "picture")} labelled: ${fields.label ?? fields.new_class ?? "none of these"}.`);
   }
 
@@ -111,7 +115,7 @@ export function reviewPage(refresh) {
     if (!done.length) return;
     const { ids, item } = done.at(-1);
     remember(done.slice(0, -1));
-    sending.post(path("reopen"), { ids, reviewer: item && reviewer });
+    sending.post(path("reopen"), { ids, reviewer, only_own: true });
     if (item) items = [item, ...items];
     else groups.putBack(ids);
     setMode(!item);
@@ -120,7 +124,7 @@ export function reviewPage(refresh) {
 
   async function reopenSkipped() {
     const page = await call("GET", `${tenantPath(name)}/review?status=skipped&limit=1000`).catch((error) => tell(outcome, "bad", error.message));
-    if (page) sending.post(path("reopen"), { ids: page.items.map((item) => item.id) });
+    if (page) sending.post(path("reopen"), { ids: page.items.map((item) => item.id), only_own: true });
   }
 
   function setMode(grouped) {
@@ -142,6 +146,8 @@ export function reviewPage(refresh) {
     setMode(true);
     groups.load(name).catch((error) => tell(outcome, "bad", error.message));
   });
+  // A clicked button that kept the focus would take the next Enter, which is meant to agree with the model.
+  section.addEventListener("click", (event) => event.detail > 0 && document.activeElement.matches("button") && document.activeElement.blur());
   addEventListener("keydown", (event) => {
     const isTyping = event.target.matches("input, select");
     if (section.hidden || isTyping || event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
@@ -154,6 +160,7 @@ export function reviewPage(refresh) {
 
   return {
     section,
+    countUnsaved: () => sending.length,
 
     open(tenant) {
       [name, items, claimedAt, summary] = [tenant, [], 0, undefined];
@@ -177,7 +184,7 @@ export function reviewPage(refresh) {
       Object.assign(byId("review-skipped"), { hidden: !skipped, textContent: `Bring back ${count(skipped)} skipped` });
       show(byId("review-empty"), el("p", { class: "lead" }, open ? "Other reviewers hold all that is waiting" : "Nothing is waiting"));
       show(byId("review-advice"), advice.text);
-      picker.render(summary);
+      picker.render(name, summary);
     },
   };
 }
