@@ -64,7 +64,8 @@ def test_a_folder_of_the_users_is_never_taken_for_checkpoints(fit, tmp_path):
 
 
 def test_an_interrupted_run_resumes_to_the_same_model(fit, tmp_path, monkeypatch):
-    assert fit("straight").code == 0
+    two_steps = "--adapter-epochs", 2  # A stage is stopped in its second step.
+    assert fit("straight", *two_steps).code == 0
     monkeypatch.setattr(resuming, "_SECONDS_BETWEEN", 0)
     for name in ("task_loss", "damage_loss", "semantic_loss"):
         loss = getattr(stages, name)
@@ -76,9 +77,9 @@ def test_an_interrupted_run_resumes_to_the_same_model(fit, tmp_path, monkeypatch
 
         with monkeypatch.context() as patch:
             patch.setattr(stages, name, interrupted)
-            assert fit("stopped").code == 130
-    assert "other epochs" in fit("stopped", "--epochs", 3).err
-    assert "Resuming" in fit("stopped").err
+            assert fit("stopped", *two_steps).code == 130
+    assert "other epochs" in fit("stopped", *two_steps, "--epochs", 3).err
+    assert "Resuming" in fit("stopped", *two_steps).err
     assert contents(tmp_path / "stopped") == contents(tmp_path / "straight")
     assert not (tmp_path / "stopped.partial").exists()
 
