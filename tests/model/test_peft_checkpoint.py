@@ -148,3 +148,19 @@ def test_what_cannot_be_merged_names_its_cure(tutorial):
     refused("no weights for classifier.bias")
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     refused("Pickled weights")
+
+
+def test_a_folder_with_both_a_model_and_an_adapter_is_refused(tutorial):
+    folder, _ = tutorial
+    base = shutil.copytree(folder, folder.with_name("base"), dirs_exist_ok=True)
+    for given in (base, folder):  # It is the adapter's base too.
+        with pytest.raises(InvalidModel, match="both a whole model and an adapter"):
+            find_backbone(str(given))
+
+
+def test_a_path_near_the_adapter_leads_to_its_folder(tutorial):
+    folder, _ = tutorial
+    with pytest.raises(InvalidModel, match=r"is a file\. Give the folder"):
+        find_backbone(str(folder / "adapter_model.safetensors"))
+    with pytest.raises(InvalidModel, match="Give a folder in it: adapter, base"):
+        find_backbone(str(folder.parent))

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import huggingface_hub
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from trustlora.errors import InvalidModel
+from trustlora.errors import InvalidModel, some
 from trustlora.lora.peft_files import CONFIG_FILE, WEIGHTS_FILE
 from trustlora.model.archive import BACKBONE_FILES
 
@@ -96,12 +96,22 @@ def find_source(name: str, revision: str | None = None, *, or_adapter: bool = Fa
     """A folder, or else a repository on the hub. With `or_adapter` it may hold PEFT's files."""
     if Path(name).is_dir():
         source = Source(str(Path(name).resolve()), None, Path(name).resolve())
+    elif Path(name).is_file():
+        raise InvalidModel(f"The backbone {name} is a file. Give the folder that holds it.")
     else:
         folder = _download(name, revision, BACKBONE_FILES)
         source = Source(name, folder.name, folder)
         if or_adapter and not source.weight_files:
             _download(name, source.revision, [CONFIG_FILE, WEIGHTS_FILE])
-    is_adapter = not source.weight_files and (source.folder / CONFIG_FILE).exists()
+    is_adapter = (source.folder / CONFIG_FILE).exists()
+    if is_adapter and source.weight_files:
+        # transformers would apply the adapter only where PEFT is installed, and not to a copy in
+        # a model's folder. The model would be calibrated on one network and served on another.
+        raise InvalidModel(
+            f"{source.folder} holds both a whole model and an adapter, so either may be meant. "
+            f"Copy one to a folder of its own, and give that: {CONFIG_FILE} and {WEIGHTS_FILE} "
+            "for the adapter, or the other files for the model."
+        )
     return source if or_adapter and is_adapter else _checked(source)
 
 
@@ -153,9 +163,13 @@ def _latest_download(name: str) -> Path | None:
 
 def _checked(source: Source) -> Source:
     if not source.weight_files or not (source.folder / "config.json").exists():
+        # A Trainer's output folder has only `checkpoint-500` and the like.
+        patterns = ("*/model*.safetensors", f"*/{WEIGHTS_FILE}")
+        inner = sorted({path.parent.name for own in patterns for path in source.folder.glob(own)})
+        cure = f"Give a folder in it: {some(inner)}."
         raise InvalidModel(
             f"The backbone {source.name} needs config.json and model.safetensors. "
-            "Pickled weights are never loaded."
+            + (cure if inner else "Pickled weights are never loaded.")
         )
     return source
 
