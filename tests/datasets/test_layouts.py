@@ -138,6 +138,12 @@ WITH_SPLITS = {
     ),
     "unlike names": pictures("{split}/{label}/{id}.jpg", train="BigTrain", val="val2017"),
     "images within splits": pictures("{split}set/images/{label}/{id}.jpg"),
+    "short names": pictures("{split}/{label}/{id}.jpg", train="trn", val="calib", test="tst"),
+    "HoldOut": pictures("{split}/{label}/{id}.jpg", test="HoldOut"),
+    "held_out": pictures("{split}/{label}/{id}.jpg", test="held_out"),
+    "one list for seg_train": pictures("seg_{split}/{id}.jpg")
+    | {"l.csv": as_csv(["path", "label"], *([f"seg_{s}/{i}.jpg", c] for s, i, c in IMAGES))},
+    "cat_train within cat": pictures("{label}/{label}_{split}/{id}.jpg"),
     "splits within classes": pictures("{label}/{split}/{id}.jpg"),
     "lists beside class folders": pictures("{label}/{split}{id}.jpg")
     | per_split(
@@ -433,3 +439,45 @@ def test_a_split_never_becomes_a_class(tmp_path_factory, words, forms, splits, l
 def test_cameras_and_dates_within_class_folders_are_no_classes(tmp_path, inner):
     write(tmp_path, {f"{label}/{own}/1.jpg": "" for label in ("ok", "dent") for own in inner})
     assert {entry.label for entry in read_listing(tmp_path, print).entries} == {"ok", "dent"}
+
+
+@pytest.mark.parametrize("within", ["", "archive/", "train/"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["trainset", "unseen"],
+        ["Training_data", "Unseen_data"],
+        ["cat", "dog", "holdout"],
+        ["cat", "dog", "Held-Out"],
+        ["cat", "dog", "Test Set"],
+        ["fold1", "fold2"],
+    ],
+)
+def test_a_flat_folder_that_can_only_be_a_split_is_refused_until_stated(tmp_path, names, within):
+    write(tmp_path, [f"{within}{name}/1.jpg" for name in names])
+    with pytest.raises(InvalidInput, match=r"looks like a split.*classes\.txt"):
+        read(tmp_path)
+    found, notes = read(write(tmp_path, {f"{within}classes.txt": "\n".join(names)}))
+    assert ([label for _, label, _ in found], notes) == (sorted(names), "")
+
+
+@pytest.mark.parametrize("within", ["", "train/"])
+@pytest.mark.parametrize("name", ["val", "final_test", "train_pics", "images"])
+def test_a_class_that_may_be_no_class_is_pointed_out_until_stated(tmp_path, name, within):
+    write(tmp_path, [f"{within}{own}/1.jpg" for own in ("cat", "dog", name)])
+    assert f"Reading {tmp_path / within / name} as a class" in read(tmp_path)[1]
+    assert read(write(tmp_path, {f"{within}classes.txt": name}))[1] == ""
+
+
+def test_a_class_in_two_splits_raises_no_doubt(tmp_path):
+    write(tmp_path, [f"{a}/{b}/1.jpg" for a in ("train", "test") for b in ("valid", "invalid")])
+    assert read(tmp_path)[1] == ""
+
+
+@pytest.mark.parametrize("source", ["", "labels.csv"])
+def test_test_images_that_would_train_are_pointed_out(tmp_path, source):
+    files = pictures("{label}/{id}.jpg", TRAIN) | pictures("{label}/test/{id}.jpg", of("test"))
+    rows = [[path, path.partition("/")[0]] for path in files]
+    top = write(tmp_path / "test_data", files | {"labels.csv": as_csv(["path", "label"], *rows)})
+    assert "folders named test are read like the others" in read(top / source)[1]
+    assert "test_data are" not in read(tmp_path)[1]

@@ -36,6 +36,14 @@ class Entry:
     split: Split | None = None
 
 
+def folders_between(top: Path, entry: Entry) -> list[str]:
+    """The names of the folders from `top` down to an image, less that of its class."""
+    parts, depth = entry.path.parts, len(top.parts)
+    if parts[:depth] != top.parts or entry.path.anchor != top.anchor:
+        return []
+    return [name for name in parts[depth:-1] if name != entry.label]
+
+
 def fold(text: str) -> str:
     """The form in which two spellings of one name are equal."""
     return re.sub(r"\s+", " ", unicodedata.normalize("NFKC", text)).strip().casefold()

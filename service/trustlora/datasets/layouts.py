@@ -13,7 +13,7 @@ from trustlora.datasets.folders import find_images
 from trustlora.datasets.label_files.locator import Locator
 from trustlora.datasets.label_files.values import is_unlabelled
 from trustlora.datasets.nearby_labels import NearbyLabels, find_label_files, merge_entries
-from trustlora.datasets.split_names import is_container, plain_split, split_in
+from trustlora.datasets.split_names import is_container, split_in, splits_among
 from trustlora.errors import InvalidInput, some
 
 CLASS_FOLDERS = "a folder for each class"
@@ -38,6 +38,8 @@ class Layout:
     """Other images that need no further note if they are not among the entries."""
     keeps_spellings: bool = False
     """Whether labels that differ only in letter case were made so on purpose."""
+    stated: Collection[str] = ()
+    """The classes that were known, or that a `classes.txt` at any depth names."""
 
     def add(self, other: "Layout", split: Split | None = None) -> None:
         self.entries += [replace(entry, split=entry.split or split) for entry in other.entries]
@@ -50,12 +52,13 @@ class Layout:
 
 def read_layout(folder: Path, classes: Collection[str]) -> Layout:
     """Works out a folder's layout. Known `classes` settle what would otherwise be ambiguous."""
-    return _LayoutReader(classes).read(Folder(folder), None)
+    reader = _LayoutReader(classes)
+    return replace(reader.read(Folder(folder), None), stated=reader.classes)
 
 
 class _LayoutReader:
     def __init__(self, classes: Collection[str]) -> None:
-        self._classes = set(classes)
+        self.classes = set(classes)
         self._folded = set(map(fold, classes))
         self._locator = Locator()
         self._nearby: dict[Path, NearbyLabels] = {}
@@ -65,7 +68,7 @@ class _LayoutReader:
         if (folder.path / CLASS_NAMES_FILE).is_file():
             return _export(folder.path)
         stated = stated_classes(folder.path)
-        self._classes |= stated
+        self.classes |= stated
         self._folded.update(map(fold, stated))
         nearby = self._label_files(folder)
         try:
@@ -89,7 +92,7 @@ class _LayoutReader:
 
     def _label_files(self, folder: Folder) -> NearbyLabels:
         if folder.path not in self._nearby:
-            self._nearby[folder.path] = find_label_files(folder.path, self._classes, self._locator)
+            self._nearby[folder.path] = find_label_files(folder.path, self.classes, self._locator)
         return self._nearby[folder.path]
 
     def _has_own_labels(self, folder: Folder) -> bool:
@@ -112,7 +115,7 @@ class _LayoutReader:
         known = [child for child in children if self._is_class(child.name)]
         hold_known = [own for own in children if any(map(self._is_class, own.inner_names))]
         if len(known) == len(children) and not hold_known:
-            return self._class_folders(folder, split)
+            return self._class_folders(folder)
         if len(children) == 1 and split and split_in(children[0].name) in (None, split):
             return self._only_child(folder, split)
         with_labels = [own for own in children if split_in(own.name) and self._has_own_labels(own)]
@@ -134,7 +137,7 @@ class _LayoutReader:
                     f"Pass that folder itself, or name the classes in {folder.path / CLASSES_FILE}."
                 )
             check_are_classes(folder)
-        return self._class_folders(folder, split)
+        return self._class_folders(folder)
 
     def _only_child(self, folder: Folder, split: Split | None) -> Layout:
         """A lone folder is a wrapper, as in most zips, unless it is all of one class."""
@@ -146,7 +149,7 @@ class _LayoutReader:
             except NoLabels:
                 if is_wrapper or self._label_files(child).problems or _has_splits(child):
                     raise
-        return self._class_folders(folder, split)
+        return self._class_folders(folder)
 
     def _parts(self, folder: Folder, splits: Mapping[Folder, Split | None]) -> Layout:
         layout, unlabelled = Layout(), []
@@ -177,12 +180,12 @@ class _LayoutReader:
         if len(labels) == 1 and not labels & usual:
             raise NoLabels(f"{folder.path} has only {labels.pop()}, which is none of the classes.")
 
-    def _class_folders(self, folder: Folder, split: Split | None) -> Layout:
+    def _class_folders(self, folder: Folder) -> Layout:
         layout = Layout(sources={folder.path: CLASS_FOLDERS})
         names = [child.name for child in folder.children]
         layout.keeps_spellings = len(set(map(fold, names))) < len(names)
-        inner = {plain_split(own.name) for child in folder.children for own in child.children}
-        has_splits_within = len(inner - {None}) > 1
+        inner = splits_among(own.name for child in folder.children for own in child.children)
+        has_splits_within = len(set(inner.values())) > 1
         for child in folder.children:
             if is_unlabelled(child.name) and not self._is_class(child.name):
                 layout.skipped[child.path] = (
@@ -190,14 +193,10 @@ class _LayoutReader:
                     "If it is a class, rename it."
                 )
                 continue
-            if plain_split(child.name) and not (split or self._is_class(child.name)):
-                layout.notes.append(
-                    f"Reading {child.path} as a class, since no folder beside it is a split."
-                )
             depth = len(child.path.parts)
             for path in find_images(child.path):
                 is_within = has_splits_within and len(path.parts) > depth + 1
-                own = plain_split(path.parts[depth]) if is_within else None
+                own = inner.get(path.parts[depth]) if is_within else None
                 layout.entries.append(Entry(path, child.name, split=own))
         return layout
 

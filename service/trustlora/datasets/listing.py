@@ -6,13 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
-from trustlora.datasets.class_names import CLASSES_FILE, stated_classes
+from trustlora.datasets.class_names import stated_classes
 from trustlora.datasets.entries import Entry, Split, fold, name_key, usual_spellings
 from trustlora.datasets.folders import find_images
 from trustlora.datasets.label_files.locator import Locator
 from trustlora.datasets.label_files.reading import read_label_file
 from trustlora.datasets.layouts import CLASS_FOLDERS, Layout, read_layout
 from trustlora.datasets.split_names import split_in
+from trustlora.datasets.stray_splits import (
+    check_no_split_is_a_class,
+    doubtful_classes,
+    unused_splits,
+)
 from trustlora.datasets.zipped import is_zip, unpacked
 from trustlora.errors import InvalidInput, some
 
@@ -115,7 +120,11 @@ def _read_listing(source: Path, path: Path, say: _Say, classes: Collection[str])
         raise InvalidInput(f"{source} lists no labelled images.")
     if not layout.keeps_spellings:
         entries = _one_spelling(entries, say)
-        _check_no_split_is_a_class(source, entries, classes)
+        known = match_labels({entry.label for entry in entries}, [*classes, *layout.stated])
+        check_no_split_is_a_class(source, entries, known)
+        top = path if path.is_dir() else path.parent
+        for note in (*doubtful_classes(entries, known), *unused_splits(top, entries)):
+            say(note)
     splits = {entry.split for entry in entries}
     if path.is_dir() and splits == {split_in(source.absolute().name)} != {None}:
         # The user has picked this split, as with `val`, which holds `val_annotations.txt`.
@@ -139,19 +148,6 @@ def _unlisted(folder: Path, layout: Layout) -> list[str]:
         return []
     places = some(sorted({str(path.parent) for path in left}), 3)
     return [f"Skipped {len(left):,} images with no label in {places}, such as {left[0].name}."]
-
-
-def _check_no_split_is_a_class(
-    source: Path, entries: list[Entry], classes: Collection[str]
-) -> None:
-    labels = sorted({entry.label for entry in entries})
-    splits = set(map(split_in, labels))
-    if None not in splits and len(splits) > 1 and not match_labels(labels, list(classes)):
-        raise InvalidInput(
-            f"The labels in {source} are {some(labels)}, which look like splits. List the images "
-            f"in a CSV file with the columns path, label and split, or name the classes in "
-            f"{CLASSES_FILE}."
-        )
 
 
 def _one_spelling(entries: list[Entry], say: _Say) -> list[Entry]:

@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trustlora.datasets.entries import Entry, NoLabels, NotALabelFile, Split, fold
+from trustlora.datasets.entries import Entry, NoLabels, NotALabelFile, fold, folders_between
 from trustlora.datasets.folders import is_image_name, is_stray, subfolders
 from trustlora.datasets.label_files.class_numbers import NAME_FILES
 from trustlora.datasets.label_files.columns import ONE_HOT_FILE
 from trustlora.datasets.label_files.locator import LABEL_FOLDERS, Locator
 from trustlora.datasets.label_files.reading import PARSERS, LabelFile, read_label_file
-from trustlora.datasets.split_names import plain_split, split_in
+from trustlora.datasets.split_names import plain_split, split_in, splits_among
 from trustlora.errors import InvalidInput
 
 # What Hugging Face, Roboflow, CVAT and Tiny ImageNet call theirs.
@@ -69,6 +69,9 @@ def merge_entries(folder: Path, files: Sequence[LabelFile]) -> list[Entry]:
     """The files' entries, in the splits that a column, a file's name or an image's folder gives."""
     first: dict[Path, tuple[Entry, LabelFile]] = {}
     entries = []
+    splits = splits_among(
+        name for file in files for entry in file.entries for name in folders_between(folder, entry)
+    )
     # A file for each split says more than one that lists them all.
     for file in sorted(files, key=lambda file: not split_in(file.path.stem)):
         split = split_in(file.path.stem)
@@ -80,16 +83,10 @@ def merge_entries(folder: Path, files: Sequence[LabelFile]) -> list[Entry]:
                     f"{file.path}. Pass the file that is to be used."
                 )
             if split or other is file:
-                own = entry.split or split or _split_by_folder(folder, entry)
+                by_folder = filter(None, map(splits.get, folders_between(folder, entry)))
+                own = entry.split or split or next(by_folder, None)
                 entries.append(replace(entry, split=own))
     return entries
-
-
-def _split_by_folder(folder: Path, entry: Entry) -> Split | None:
-    if not entry.path.is_relative_to(folder):
-        return None
-    names = (name for name in entry.path.parts[len(folder.parts) : -1] if name != entry.label)
-    return next(filter(None, map(plain_split, names)), None)
 
 
 def _shares(file: LabelFile, files: Sequence[LabelFile]) -> bool:
