@@ -481,3 +481,31 @@ def test_test_images_that_would_train_are_pointed_out(tmp_path, source):
     top = write(tmp_path / "test_data", files | {"labels.csv": as_csv(["path", "label"], *rows)})
     assert "folders named test are read like the others" in read(top / source)[1]
     assert "test_data are" not in read(tmp_path)[1]
+
+
+@pytest.mark.parametrize("within", ["{label}", "{split}/{label}", "{label}/{split}"])
+@pytest.mark.parametrize("masks", ["masks", "Lung Masks", "ground_truth"])
+def test_masks_beside_a_classs_images_do_not_train(tmp_path, within, masks):
+    images = IMAGES if "split" in within else TRAIN
+    files = pictures(within + "/images/{id}.png", images)
+    found, notes = read(write(tmp_path, files | pictures(f"{within}/{masks}/{{id}}.png", images)))
+    assert found == expected(images, has_splits="split" in within)
+    assert f"Skipped {len(images)} images with no label" in notes
+    assert masks in notes
+
+
+def test_a_set_for_segmentation_has_no_classes(tmp_path):
+    write(tmp_path, [f"{a}/{b}/1.png" for a in ("train", "test") for b in ("images", "masks")])
+    with pytest.raises(InvalidInput, match="images has no labels"):
+        read(tmp_path)
+
+
+def test_mask_is_a_class_like_any_other(tmp_path):
+    assert labels_of(write(tmp_path, ["mask/1.jpg", "no_mask/1.jpg"])) == ["mask", "no_mask"]
+
+
+def test_pictures_of_a_format_that_is_not_read_are_named(tmp_path):
+    write(tmp_path, ["cat/1.jpg", "dog/1.jpg", "bird/1.DCM", "bird/2.jp2", "bird/notes.md"])
+    assert f"2 pictures of a format that is not read in {tmp_path / 'bird'}" in read(tmp_path)[1]
+    with pytest.raises(InvalidInput, match=r"format of 1\.DCM is not read"):
+        read(tmp_path / "bird")

@@ -16,6 +16,7 @@ _SOURCE = re.compile(
     r"(cam|camera|batch|day|line|run|session|site|station)[ _-]?\d+|\d{4}-\d\d(-\d\d)?",
     re.IGNORECASE,
 )
+_MASKS = re.compile(r"(.*[ _-])?masks?|segmentations?|annotations?|labels?|ground[ _-]?truths?|gt")
 
 
 class Folder:
@@ -30,6 +31,22 @@ class Folder:
 
     @cached_property
     def children(self) -> list["Folder"]:
+        return [own for own in self._subfolders if own not in self._own_masks]
+
+    @property
+    def masks(self) -> list[Path]:
+        """The folders of masks at any depth, such as a `masks` with only `images` beside it."""
+        deeper = [path for child in self.children for path in child.masks]
+        return [own.path for own in self._own_masks] + deeper
+
+    @cached_property
+    def _own_masks(self) -> list["Folder"]:
+        others = [own for own in self._subfolders if not is_container(own.name)]
+        are_masks = all(_MASKS.fullmatch(fold(own.name)) for own in others)
+        return others if are_masks and len(others) < len(self._subfolders) else []
+
+    @cached_property
+    def _subfolders(self) -> list["Folder"]:
         above = (*self._above, self.path.resolve())
         paths = [path for path in subfolders(self.path) if path.resolve() not in above]
         return [Folder(path, above) for path in paths if holds_images(path)]

@@ -15,6 +15,10 @@ _SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"}
     | {".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif"}
 )
+_UNREAD_SUFFIXES = frozenset(
+    {".dcm", ".dicom", ".nii", ".fits", ".jp2", ".j2k", ".jxl", ".exr", ".tga", ".psd", ".svg"}
+    | {".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"}
+)
 
 
 def is_stray(name: str) -> bool:
@@ -49,7 +53,14 @@ def holds_images(folder: Path) -> bool:
     return any(_walk(folder))
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def find_pictures(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The image files at any depth, and the pictures whose formats are not read, such as DICOM."""
+    paths = sorted(_walk(folder, _SUFFIXES | _UNREAD_SUFFIXES))
+    images = [path for path in paths if is_image_name(path.name)]
+    return images, [path for path in paths if not is_image_name(path.name)]
+
+
+def _walk(folder: Path, suffixes: frozenset[str] = _SUFFIXES) -> Iterator[Path]:
     visited = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         if len(Path(parent).parts) - len(folder.parts) > MOST_DEPTH:
@@ -60,7 +71,8 @@ def _walk(folder: Path) -> Iterator[Path]:
             for name in sorted(folders)
             if not is_stray(name) and os.path.realpath(Path(parent, name)) not in visited
         ]
-        yield from (Path(parent, n) for n in files if not is_stray(n) and is_image_name(n))
+        names = (name for name in files if os.path.splitext(name)[1].lower() in suffixes)
+        yield from (Path(parent, name) for name in names if not is_stray(name))
 
 
 def find_classes(folder: Path) -> dict[str, list[Path]]:

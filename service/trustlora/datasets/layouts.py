@@ -9,7 +9,7 @@ from trustlora.datasets.class_names import CLASSES_FILE, stated_classes
 from trustlora.datasets.entries import Entry, NoLabels, Split, fold
 from trustlora.datasets.exported import CLASS_NAMES_FILE, list_export
 from trustlora.datasets.folder_roles import Folder, check_are_classes, split_folders
-from trustlora.datasets.folders import find_images
+from trustlora.datasets.folders import find_images, find_pictures
 from trustlora.datasets.label_files.locator import Locator
 from trustlora.datasets.label_files.values import is_unlabelled
 from trustlora.datasets.nearby_labels import NearbyLabels, find_label_files, merge_entries
@@ -193,8 +193,10 @@ class _LayoutReader:
                     "If it is a class, rename it."
                 )
                 continue
-            depth = len(child.path.parts)
+            depth, masks = len(child.path.parts), child.masks
             for path in find_images(child.path):
+                if any(map(path.is_relative_to, masks)):
+                    continue  # The listing names them, with all else that has no label.
                 is_within = has_splits_within and len(path.parts) > depth + 1
                 own = inner.get(path.parts[depth]) if is_within else None
                 layout.entries.append(Entry(path, child.name, split=own))
@@ -223,6 +225,8 @@ def _from_file_names(folder: Folder) -> Layout:
         cure = f"{some(columnar, 3)} cannot be read. Save the images as files, with a metadata.csv."
     elif not matches and (packed := [name for name in names if name.lower().endswith(_PACKED)]):
         cure = f"Unpack {some(packed, 3)} first."
+    elif not matches and (unread := find_pictures(folder.path)[1]):
+        cure = f"The format of {unread[0].name} is not read. Save the pictures as PNG or TIFF."
     else:
         cure = "Put each class's images in its own folder, or add a CSV file of paths and labels."
     raise NoLabels(f"{folder.path} has no {'labels' if matches else 'images'}. {cure}")

@@ -8,7 +8,7 @@ from typing import get_args
 
 from trustlora.datasets.class_names import stated_classes
 from trustlora.datasets.entries import Entry, Split, fold, name_key, usual_spellings
-from trustlora.datasets.folders import find_images
+from trustlora.datasets.folders import find_images, find_pictures
 from trustlora.datasets.label_files.locator import Locator
 from trustlora.datasets.label_files.reading import read_label_file
 from trustlora.datasets.layouts import CLASS_FOLDERS, Layout, read_layout
@@ -140,14 +140,19 @@ def _read_listing(source: Path, path: Path, say: _Say, classes: Collection[str])
 
 
 def _unlisted(folder: Path, layout: Layout) -> list[str]:
-    """A note on the images in a folder that nothing gave a label, if there are any."""
+    """Notes on the pictures in a folder that nothing gave a label, or that cannot be read."""
     listed = layout.explained.union(
         (entry.path for entry in layout.entries), *map(find_images, layout.skipped)
     )
-    if not (left := [path for path in find_images(folder) if path not in listed]):
-        return []
-    places = some(sorted({str(path.parent) for path in left}), 3)
-    return [f"Skipped {len(left):,} images with no label in {places}, such as {left[0].name}."]
+    kinds = ("images with no label", "pictures of a format that is not read")
+    notes = []
+    for kind, paths in zip(kinds, find_pictures(folder), strict=True):
+        if left := [path for path in paths if path not in listed]:
+            # `some` would cut a long path short of the folder's own name.
+            parents = sorted({str(path.parent) for path in left})
+            places = ", ".join(parents[:3]) + f" and {len(parents) - 3:,} more" * (len(parents) > 3)
+            notes.append(f"Skipped {len(left):,} {kind} in {places}, such as {left[0].name}.")
+    return notes
 
 
 def _one_spelling(entries: list[Entry], say: _Say) -> list[Entry]:

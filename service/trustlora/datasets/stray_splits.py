@@ -43,7 +43,7 @@ def doubtful_classes(entries: Sequence[Entry], known: Collection[str]) -> Iterat
         if len(by_split) == 1:  # One that comes again in another split is surely a class.
             yield (
                 f"Reading {min(by_split.values())} as a class. If it is one, name it in "
-                f"{CLASSES_FILE} beside it. If not, move it away, or give it a folder for each class."
+                f"{CLASSES_FILE} beside it. If not, move it away, or give it class folders."
             )
 
 
