@@ -1,10 +1,13 @@
 import socket
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import Engine, event
 
 from trustlora.errors import Conflict, InvalidInput
 from trustlora.store.location import locate, name_of
@@ -17,6 +20,25 @@ def test_the_migrations_build_the_tables_that_the_code_uses(kind, tmp_path, requ
     url = request.getfixturevalue("postgres").new_database() if kind == "postgres" else None
     with open_database(locate(tmp_path / "a?b%c", url)) as database, database.transaction() as sql:
         assert compare_metadata(MigrationContext.configure(sql), metadata) == []
+
+
+def test_a_probe_leaves_no_connection_on_an_old_snapshot(tmp_path):
+    cursors = []
+
+    def keep(_connection, cursor, *_):
+        cursors.append(cursor)  # As a profiler or a delayed garbage collection would.
+
+    with open_database(tmp_path / "db") as database:
+        event.listen(Engine, "after_cursor_execute", keep)
+        try:
+            database.probe()
+        finally:
+            event.remove(Engine, "after_cursor_execute", keep)
+        with closing(sqlite3.connect(tmp_path / "db")) as other, other:
+            other.execute("UPDATE alembic_version SET version_num = 'later'")
+        with database.reading() as sql:
+            assert sql.exec_driver_sql("SELECT * FROM alembic_version").scalar() == "later"
+    assert cursors
 
 
 def test_a_second_process_is_refused(tmp_path):

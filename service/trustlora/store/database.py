@@ -54,7 +54,8 @@ class Database:
                 if self._file:
                     self._file.probe()
                 with self._engine.connect() as connection:
-                    connection.exec_driver_sql("SELECT 1 FROM alembic_version")
+                    # An unread row would keep this connection on an old snapshot of SQLite's.
+                    connection.exec_driver_sql("SELECT 1 FROM alembic_version").all()
         except Unavailable as error:
             self._why_down = str(error) if isinstance(error, FileDisplaced) else _UNREACHABLE
             self.is_up = False
