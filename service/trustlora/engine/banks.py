@@ -72,6 +72,10 @@ def adapters_in(mixes: Iterable[Mix]) -> dict[str, Adapter]:
     return {adapter.digest: adapter for mix in mixes for adapter, _ in mix.parts}
 
 
+def _shape(adapter: Adapter) -> list[tuple[str, int]]:
+    return sorted((layer, pair.rank) for layer, pair in adapter.factors.items())
+
+
 class AdapterBankCache:
     """The most recently used banks. They are keyed by content, so a hot swap meets no stale one."""
 
@@ -86,7 +90,9 @@ class AdapterBankCache:
         key = tuple(sorted(adapters))
         with self._lock:
             if key not in self._banks:
-                self._banks[key] = AdapterBank.of([adapters[d] for d in key], self._network)
+                # By shape, so that a hot swap to the same ranks reuses the bank's CUDA graphs.
+                ordered = sorted((adapters[digest] for digest in key), key=_shape)
+                self._banks[key] = AdapterBank.of(ordered, self._network)
                 while len(self._banks) > 1 and self._is_overfull():
                     self._banks.popitem(last=False)
             self._banks.move_to_end(key)
