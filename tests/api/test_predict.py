@@ -57,7 +57,7 @@ def test_the_reply_has_the_documented_shape(client):
     }  # fmt: skip
     assert set(result) == {
         "id", "label", "decision", "reason", "confidence", "score", "threshold", "audit", "top",
-        "trust",
+        "trust", "image_warning",
     }  # fmt: skip
     probabilities = [candidate["probability"] for candidate in result["top"]]
     assert probabilities == sorted(probabilities, reverse=True)

@@ -66,7 +66,10 @@ class SpotCheck:
         # A corrupted copy can be made only after all those before it, so those rows are left out.
         originals = np.flatnonzero(table.kinds != Kind.CORRUPTED)
         # The rows that fitted the scorer hold out-of-fold scores, which it does not give again.
-        chosen = _evenly(np.flatnonzero(~table.fits[originals]), _TABLE_ROWS)
+        skipped = table.fits.copy()
+        if table.has_left_out and not table.real_unknowns:
+            skipped |= table.kinds == Kind.UNKNOWN  # Known images stand in these rows.
+        chosen = _evenly(np.flatnonzero(~skipped[originals]), _TABLE_ROWS)
         rows = originals[chosen]
         views = (held_out.known + held_out.unknown).take(chosen.astype(np.int64))
         outputs = run_in_batches(lambda some: self._run(mix, some), views, _BATCH_SIZE)
