@@ -50,4 +50,24 @@ def test_errors_under_one_label_break_its_budget_though_the_whole_holds(client):
     assert np.mean([r["label"] != r["truth"] for r in results]) < 0.15
     stream.label(results)
     assert stream.claim() == ("estimated", "broken")
+    audit, said = stream.stats()["audit"], [r for r in results if r["label"] == "red"]
+    wrong = [r["truth"] != "red" for r in said if r["decision"] == "accept"]
+    red = audit["by_label"]["red"]
+    assert (red["accepted_labels"], red["accepted_errors"]) == (len(wrong), sum(wrong))
+    assert (red["max_risk"], red["verdict"], audit["verdict"]) == (0.05, "broken", "broken")
     assert client.patch(PATH, json={"label_risks": None}).json()["warning"] is None
+    assert stream.stats()["audit"]["by_label"] == {}
+
+
+def test_the_audit_holds_only_when_each_labels_budget_does(client):
+    client.policy(max_risk=0.3, label_risks={"red": 0.05}, audit_rate=1)
+    stream = Stream(client)
+    assert stream.stats()["audit"]["by_label"]["red"]["verdict"] == "undecided"
+    stream.label([r | {"truth": r["label"]} for r in stream.send(60, unknown=0)])
+    audit = stream.stats()["audit"]
+    assert audit["accepted_error_high"] < 0.3
+    assert audit["verdict"] == audit["by_label"]["red"]["verdict"] == "undecided"
+    assert audit["labels_needed"] > audit["by_label"]["red"]["labels_needed"]
+    stream.label([r | {"truth": r["label"]} for r in stream.send(400, unknown=0)])
+    audit = stream.stats()["audit"]
+    assert audit["verdict"] == audit["by_label"]["red"]["verdict"] == "holds"

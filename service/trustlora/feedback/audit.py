@@ -1,6 +1,7 @@
 """The audit: what the labels of randomly chosen answers say about a promise."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -13,6 +14,20 @@ from trustlora.feedback import betting
 MOST_LABELS = 5000
 FEWEST_FOR_ERROR = 20
 _FEWEST_FOR_CALIBRATION = 100
+
+
+@dataclass(frozen=True)
+class LabelAudit:
+    """As `Audit`, for the accepted answers that name one label, against that label's budget."""
+
+    max_risk: float
+    accepted_labels: int
+    accepted_errors: int
+    accepted_error: float | None
+    accepted_error_low: float | None
+    accepted_error_high: float | None
+    verdict: Literal["holds", "broken", "undecided"]
+    labels_needed: int | None
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,8 @@ class Audit:
     labels_needed: int | None
     """More audited, accepted labels for a verdict, if errors go on at this rate. None where there
     is a verdict, or where the rate is too near `max_risk` to ever give one."""
+    by_label: dict[str, LabelAudit] = field(default_factory=dict)
+    """For each label in `label_risks`."""
 
 
 def summarise(
@@ -73,6 +90,35 @@ def summarise(
         verdict=verdict,
         labels_needed=needed,
     )
+
+
+def summarise_label(wrong: Flags, max_risk: float, *, is_broken: bool) -> LabelAudit:
+    """The audit of one label's budget. `wrong` (n,) is for its accepted answers in order."""
+    own = summarise(wrong, np.zeros(0), np.zeros(0, bool), max_risk, is_broken=is_broken)
+    return LabelAudit(
+        max_risk=max_risk,
+        accepted_labels=own.accepted_labels,
+        accepted_errors=own.accepted_errors,
+        accepted_error=own.accepted_error,
+        accepted_error_low=own.accepted_error_low,
+        accepted_error_high=own.accepted_error_high,
+        verdict=own.verdict or "undecided",
+        labels_needed=own.labels_needed,
+    )
+
+
+def with_labels(whole: Audit, by_label: dict[str, LabelAudit]) -> Audit:
+    """The audit with its labels' own. The promise holds only when every budget in it does."""
+    unsettled = [own for own in by_label.values() if own.verdict != "holds"]
+    if whole.verdict != "holds" or not unsettled:
+        return replace(whole, by_label=by_label)
+    # Only a share of the answers to come will name each label.
+    waits = [
+        (own.labels_needed or math.inf) * whole.accepted_labels / max(own.accepted_labels, 1)
+        for own in unsettled
+    ]
+    needed = math.ceil(max(waits)) if max(waits) <= MOST_LABELS else None
+    return replace(whole, verdict="undecided", labels_needed=needed, by_label=by_label)
 
 
 def _labels_to_hold(count: int, errors: int, max_risk: float) -> int | None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from trustlora.decision.rule import Rule
 from trustlora.feedback import betting
-from trustlora.feedback.audit import Audit, summarise
+from trustlora.feedback.audit import Audit, LabelAudit, summarise, summarise_label, with_labels
 from trustlora.feedback.label_store import SHADOW, Kind, Labels, LabelStore, Run
 from trustlora.monitoring.onset import last_rise
 from trustlora.tenants.plan import TABLES, Plan, borrowed_reference, is_borrowed
@@ -81,21 +81,42 @@ def _onset(run: Run) -> float:
 
 def audit(store: LabelStore | None, tenant: Tenant) -> Audit:
     """The error rates that a tenant's latest labels give. With no `store` it has none."""
-    plan, labels = tenant.plan, Labels.of([])
+    plan = tenant.plan
+    labels = present = Labels.of([])
     if store:
         on_scale, others = store.recent(tenant.name, plan, tenant.monitor.alarms.ended_at)
         passes = plan.decider.accepts(on_scale.score, on_scale.predicted)
         # Another mix's answers say what this one's would be like only under the same budget.
         is_alike = np.isin(np.nan_to_num(others.max_risk), [plan.policy.max_risk or 0])
         others = others.take(is_alike | tenant.is_broken)
-        labels = (on_scale.with_passes(passes) + others).latest().distinct()
-    return summarise(
+        present = on_scale.with_passes(passes)
+        labels = (present + others).latest().distinct()
+    whole = summarise(
         labels.wrong[labels.passed],
         labels.confidence,
         labels.wrong,
         plan.policy.max_risk,
         is_broken=tenant.is_broken,
     )
+    return with_labels(whole, _label_audits(store, tenant, present.distinct()))
+
+
+def _label_audits(
+    store: LabelStore | None, tenant: Tenant, present: Labels
+) -> dict[str, LabelAudit]:
+    """Each label's figures, from the `present` mix's answers.
+
+    Another mix's are left out, since an answer does not record its label's budget.
+    """
+    plan, since, audits = tenant.plan, tenant.monitor.alarms.ended_at, {}
+    named, _ = plan.decider.rule.parts(len(plan.labels))
+    may_be_broken = named and tenant.is_broken and plan.threshold is not None
+    kinds = store.kinds(tenant.name)[tenant.name] if store and may_be_broken else set()
+    for number, rule in named.items():
+        wrong = present.wrong[present.passed & (present.predicted == number)]
+        broken = bool(store and kinds and _disproves(store, tenant.name, plan, rule, kinds, since))
+        audits[plan.labels[number]] = summarise_label(wrong, rule.value, is_broken=broken)
+    return audits
 
 
 def _shows_broken(run: Run) -> bool:

@@ -117,11 +117,12 @@ class Policy(BaseModel):
             if risk > self.max_risk:
                 raise ValueError(
                     f"label_risks gives {label[:80]!r} {risk:g}, but a label's budget cannot be "
-                    f"over max_risk, {self.max_risk:g}"
+                    f"over max_risk, {self.max_risk:g}. Lower it, or set label_risks to null"
                 )
             if self.accept_labels and label not in self.accept_labels:
                 raise ValueError(
-                    f"label_risks names {label[:80]!r}, which accept_labels leaves out"
+                    f"label_risks names {label[:80]!r}, which accept_labels leaves out. Add it "
+                    "there, or set label_risks to null"
                 )
         return self
 

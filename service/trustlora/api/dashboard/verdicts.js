@@ -58,8 +58,11 @@ function stillNeeded(audit, tenant) {
 
 export function auditWords({ audit, tenant }) {
   const promised = tenant.max_risk === null ? "" : budget(tenant.max_risk);
+  const labels = Object.entries(audit.by_label);
+  const [label, own] = labels.find(([, { verdict }]) => verdict === "broken") ?? [];
+  const brokenPromise = own ? `${budget(own.max_risk)} promise for ${label}` : `${promised} promise`;
   const [tone, title] = {
-    broken: ["bad", promised ? `The ${promised} promise is broken` : "An earlier promise was broken"],
+    broken: ["bad", promised ? `The ${brokenPromise} is broken` : "An earlier promise was broken"],
     holds: ["good", `The ${promised} promise holds`],
     undecided: ["plain", "No verdict yet"],
     null: ["plain", "This policy promises no error rate"],
@@ -69,9 +72,12 @@ export function auditWords({ audit, tenant }) {
       ? `Of ${plural(audit.accepted_labels, "audited, accepted answer")}, ${count(audit.accepted_errors)} ${audit.accepted_errors === 1 ? "was" : "were"} wrong.`
       : "Have people label the answers marked audit, and send the labels to /v1/feedback.",
   ];
+  for (const [name, its] of labels) {
+    if (its.accepted_labels) sentences.push(`Of ${count(its.accepted_labels)} that said ${name}, ${count(its.accepted_errors)} ${its.accepted_errors === 1 ? "was" : "were"} wrong, against a budget of ${budget(its.max_risk)}.`);
+  }
   if (audit.verdict === "undecided") sentences.push(stillNeeded(audit, tenant));
   if (audit.verdict === "broken") {
-    if (audit.accepted_error <= tenant.max_risk) sentences.push("The verdict is from the latest of them, or from an earlier policy.");
+    if (!own && audit.accepted_error <= tenant.max_risk) sentences.push("The verdict is from the latest of them, or from an earlier policy.");
     sentences.push("Recalibrate to get a threshold that fits this traffic.");
   }
   const words = [lead(tone, title), say(sentences.join(" "))];
