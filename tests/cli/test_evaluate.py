@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 
@@ -89,6 +90,30 @@ def test_a_broken_budget_is_the_headline_and_names_stay_text(evaluate, fresh, tm
     assert not [tag for tag, attributes in page.tags if tag == "script" or "id" in attributes]
 
 
+def test_the_headline_claims_only_what_the_images_show(evaluate, tmp_path):
+    few = pictures.write_dataset(tmp_path / "few", 6, 0, seed=4) / "data"
+    _, found, _ = evaluate("--alpha", 0.5, data=few)
+    assert found["headline"].startswith("18 images are too few to confirm the 10% error budget")
+    assert found["headline"].endswith("with no unknown class tested.")
+    options = "--alpha", 0.5, "--max-risk", 0.4, "--traffic", "unknown=0", "--copies", 0
+    finished, found, _ = evaluate(*options, data=few)
+    assert re.match(r"At 40% errors you can automate \d+% to 100%, with no corr", found["headline"])
+    assert "Raise --copies" in finished.out
+
+
+def test_a_labels_budget_is_measured_though_the_whole_holds(evaluate, fresh, tmp_path):
+    data = shutil.copytree(fresh / "data", tmp_path / "data")
+    for file in sorted((data / "red").iterdir())[:12]:
+        file.rename(data / "blue" / f"red-{file.name}")
+    options = "--alpha", 0.5, "--max-risk", 0.3, "--label-risk", "red=0.05"
+    _, found, page = evaluate(*options, data=data)
+    assert found["headline"].startswith("The 5% error budget for red is broken")
+    assert found["results"][0]["traffic"]["risk"]["high"] < 0.3
+    assert found["results"][0]["by_label"]["red"]["risk"]["value"] == pytest.approx(0.3, abs=0.07)
+    assert "answers that say red" in page.text
+    assert "too few to confirm the 5% error budget for red" in evaluate(*options)[1]["headline"]
+
+
 def test_a_risk_too_small_to_certify_is_measured_and_marked(evaluate):
     finished, found, _ = evaluate("--max-risk", 0.002, "--alpha", 0.5)
     assert found["results"][0]["calibration"] == "estimated"
@@ -102,6 +127,9 @@ def test_mistakes_are_refused_before_the_work(model_folder, dataset, fresh, tmp_
         (("--data", write(tmp_path / "new", ["pink/1.png"])), "has the class pink"),
         (("--data", fresh / "data", "--html", tmp_path / "no/report.html"), "cannot be written"),
         (("--data", fresh / "data", "--accept-label", "pink"), "'pink'"),
+        (("--data", fresh / "data", "--label-risk", "pink=0.01"), "'pink'"),
+        (("--data", fresh / "data", "--label-risk", "red"), "is not like"),
+        (("--data", fresh / "data", "--state-dir", tmp_path), "only for a --tenant"),
         (("--data", fresh / "data", "--alpha", 2), "alpha"),
     ]:
         finished = run_cli("evaluate", model_folder, *options)

@@ -44,7 +44,7 @@ def test_it_goes_through_fit_evaluate_and_serve_with_its_own_answers(
     assert "Nothing is trained" in finished.err
     fresh = pictures.write_dataset(tmp_path / "fresh", 10, 5, seed=8)
     tested = run_cli("evaluate", tmp_path / "out", "--data", fresh / "data", "--resamples", 20)
-    assert tested.out.startswith("At 20% errors you can automate"), tested.err
+    assert "20% error" in tested.out.splitlines()[0], tested.err
 
     with serving(tmp_path / "out", tmp_path / "state") as client:
         assert client.get("/v1/model").json()["labels"] == LABELS

@@ -1,7 +1,7 @@
 """`trustlora evaluate`."""
 
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from enum import StrEnum
 from functools import partial
@@ -56,6 +56,9 @@ def evaluate(
     accept_label: Annotated[
         list[str] | None, option("accept-label", "Accept only this label. Repeatable.")
     ] = None,
+    label_risk: Annotated[
+        list[str] | None, option("label-risk", "One label's own budget, as ok=0.01. Repeatable.")
+    ] = None,
     alpha: Annotated[
         list[float] | None,
         option("alpha", "Repeatable; the first is the policy's. Default: 0.5, then each table's."),
@@ -97,7 +100,7 @@ def evaluate(
 
     from trustlora.calibration.new_images import list_new_images, read_new_images
     from trustlora.calibration.offline import OfflineRunner
-    from trustlora.cli.stored_tenant import stored_tenant
+    from trustlora.cli.stored_tenant import check_tenant_is_named, stored_tenant
     from trustlora.datasets.reader import Reader
     from trustlora.datasets.views import ViewFile
     from trustlora.evaluation.rankings import compare_rankings
@@ -112,6 +115,7 @@ def evaluate(
     from trustlora.model.manifest import read_manifest
     from trustlora.model.network import pick_device
 
+    check_tenant_is_named(tenant, state_dir, database_url)
     stored, title = None, str(model or f"The model of {tenant}")
     if tenant is not None:
         settings = COMMAND_SETTINGS.model_copy(update={"device": device})
@@ -127,6 +131,7 @@ def evaluate(
     changes: dict[str, Any] = {
         "max_risk": max_risk,
         "accept_labels": accept_label or None,
+        "label_risks": dict(map(_label_risk, label_risk)) if label_risk else None,
         "score": score,
     }
     changes |= {"traffic": traffic and parse_shares(traffic)}
@@ -168,8 +173,10 @@ def evaluate(
                 robustness = measure_robustness(
                     perturber, kinds, mix, decider, images, perturb_images, method
                 )
+        warning = stored[1].standing.warning if stored else None
+        alarm = None if warning == "repeats" else warning
         evaluation = Evaluation(
-            title, loaded.digest, manifest.labels, method, results, rankings, robustness
+            title, loaded.digest, manifest.labels, method, results, rankings, robustness, alarm
         )
         _print(evaluation)
         if json_file:
@@ -177,6 +184,14 @@ def evaluate(
         if html_file:
             page = render_report(evaluation, reader.path)
             html_file.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _label_risk(text: str) -> tuple[str, float]:
+    label, _, risk = text.rpartition("=")
+    with suppress(ValueError):
+        if label:
+            return label, float(risk)
+    raise InvalidInput(f"--label-risk {text!r} is not like ok=0.01.")
 
 
 def _check_outputs(files: list[Path], data: Path) -> None:
@@ -238,7 +253,7 @@ def _print(evaluation: "Evaluation") -> None:
     from trustlora.evaluation.robustness import ROBUSTNESS_COLUMNS
     from trustlora.evaluation.summary import explanation, headline
 
-    print(printable("\n".join([headline(evaluation.main), *explanation(evaluation), ""])))
+    print(printable("\n".join([headline(evaluation), *explanation(evaluation), ""])))
     results = evaluation.by_alpha
     rows = [["calibration", *(result.calibration for result in results)]]
     rows += [[c.title, *(c.value(result.traffic) for result in results)] for c in COLUMNS]

@@ -43,12 +43,13 @@ def predict(
     """Label image files without a server. Exits with 1 if any file could not be answered."""
     from trustlora.app import build_service
     from trustlora.cli.banner import describe_plan, describe_tenant
-    from trustlora.cli.stored_tenant import stored_tenant
+    from trustlora.cli.stored_tenant import check_tenant_is_named, stored_tenant
     from trustlora.datasets.folders import expand_paths
     from trustlora.images.sample_range import describe_warning
     from trustlora.registry.startup import StandIn
     from trustlora.store.copies import scratch_copy
 
+    check_tenant_is_named(tenant, state_dir, database_url)
     files = expand_paths(paths)
     # Nothing listens here, so a TRUSTLORA_HOST meant for the server must not get in the way.
     # Trying other back ends would take longer than most runs.

@@ -79,15 +79,16 @@ def _estimate(value: Floats, drawn: Floats) -> Estimate | None:
     return Estimate(float(value), float(low), float(high))
 
 
-def with_exact_bounds(risk: Estimate, answers: Answers, weights: Floats) -> Estimate:
-    """Widens a risk's interval to at least Clopper and Pearson's.
+def with_exact_bounds(share: Estimate, answers: Answers, weights: Floats) -> Estimate:
+    """Widens a share's interval to at least Clopper and Pearson's.
 
-    The bootstrap alone is too narrow, since no resample has errors if none was seen.
+    `weights` are those of the rows that it is a share of. The bootstrap alone is too narrow, since
+    no resample has errors if none was seen.
     """
     _, units = np.unique(answers.trial.rows.groups, return_inverse=True)
-    accepted = np.bincount(units, weights * answers.accepted)
-    size = accepted.sum() ** 2 / (accepted**2).sum()  # Kish's effective number of pictures.
-    errors, rights = risk.value * size, (1 - risk.value) * size
-    low = beta.ppf(0.025, errors, rights + 1) if errors > 0 else 0.0
-    high = beta.ppf(0.975, errors + 1, rights) if rights > 0 else 1.0
-    return Estimate(risk.value, min(risk.low, float(low)), max(risk.high, float(high)))
+    whole = np.bincount(units, weights)
+    size = whole.sum() ** 2 / (whole**2).sum()  # Kish's effective number of pictures.
+    inside, outside = share.value * size, (1 - share.value) * size
+    low = beta.ppf(0.025, inside, outside + 1) if inside > 0 else 0.0
+    high = beta.ppf(0.975, inside + 1, outside) if outside > 0 else 1.0
+    return Estimate(share.value, min(share.low, float(low)), max(share.high, float(high)))

@@ -46,7 +46,7 @@ def render_report(evaluation: Evaluation, path_of: Callable[[int], Path]) -> str
         drawn["alpha"] = charts.alpha_trade_off(evaluation)
     return environment.get_template("report.html").render(
         evaluation=evaluation,
-        headline=headline(evaluation.main),
+        headline=headline(evaluation),
         explanation=explanation(evaluation),
         charts={name: _data_url("svg+xml", svg) for name, svg in drawn.items()},
         mistakes=_worst_mistakes(evaluation, path_of),

@@ -26,6 +26,16 @@ class MetricOptions:
 
 
 @dataclass(frozen=True)
+class LabelResult:
+    """The share that is wrong of the accepted answers that name one label, and its budget."""
+
+    max_risk: float
+    threshold: float | None
+    risk: Estimate | None
+    """None where no such answer was accepted."""
+
+
+@dataclass(frozen=True)
 class Result:
     """One policy's answers at one α, and their metrics on its traffic and on each slice."""
 
@@ -42,6 +52,8 @@ class Result:
     corruptions: dict[str, Measures]
     severities: dict[str, Measures]
     classes: dict[str, Measures]
+    by_label: dict[str, LabelResult]
+    """On the policy's traffic, for each label with a budget of its own."""
 
 
 def measure_policy(
@@ -64,9 +76,19 @@ def measure_policy(
     def slices(weights: dict[str, Floats]) -> dict[str, Measures]:
         return {name: measured(own) for name, own in weights.items() if own[~unknown].any()}
 
-    traffic = measured(weights := rule.traffic.weights(trial.kinds, trial.rows.labels))
-    if isinstance(risk := traffic["risk"], Estimate):
-        traffic["risk"] = with_exact_bounds(risk, answers, weights)
+    def bounded(weights: Floats) -> Measures:
+        found = measured(weights)
+        for name, whole in (("coverage", weights), ("risk", weights * answers.accepted)):
+            if share := found[name]:
+                found[name] = with_exact_bounds(share, answers, whole)
+        return found
+
+    traffic = bounded(weights := rule.traffic.weights(trial.kinds, trial.rows.labels))
+    by_label = {}
+    for label, budget in rule.label_risks:
+        own = weights * (answers.predicted == label)
+        risk = bounded(own)["risk"] if own.any() else None
+        by_label[labels[label]] = LabelResult(budget, decider.threshold.by_class.get(label), risk)
     overall = mixed(corrupted if corrupted.any() else clean)
     # An unknown image counts against the class that it was taken for.
     owners = np.where(unknown, answers.predicted, trial.rows.labels)
@@ -86,4 +108,5 @@ def measure_policy(
         slices({n: mixed(corrupted & (trial.corruptions == i)) for i, n in enumerate(CORRUPTIONS)}),
         slices({str(s): mixed(trial.severities == s) for s in SEVERITIES}),
         classes,
+        by_label,
     )
