@@ -48,6 +48,15 @@ def test_a_model_gains_images_and_new_thresholds_and_can_go_back(calibrate, fold
         assert threshold(client) == before
 
 
+def test_losing_the_unknown_images_is_warned_of_and_a_dry_run_makes_no_trust(folder, new):
+    options = "calibrate", folder, "--data", new / "data", "--alpha-step", 1
+    tried, done = run_cli(*options, "--dry-run", "--no-images"), run_cli(*options)
+    for finished in (tried, done):
+        assert "Before: Default policy: alpha 0.5, max_risk 0.1: certified" in finished.err
+        assert "drops the earlier unknown-class images" in finished.err
+    assert ("TRUST at" in tried.err, "TRUST at" in done.err) == (False, True)
+
+
 def test_only_the_last_two_calibrations_are_kept(calibrate, folder):
     for seed in range(3):
         assert calibrate("--seed", seed).code == 0

@@ -61,6 +61,23 @@ def test_a_refusal_offers_a_risk_that_certifies_and_a_number_of_images():
     assert int(re.search(r"about ([\d,]+) images", message)[1].replace(",", "")) >= 598
 
 
+def test_a_refusal_counts_all_the_images_and_names_the_scarce_kind():
+    rule = Rule("max_risk", 0.005, "fused", TRAFFIC)
+    message = explain_refusal(table(known=900, unknown=30), rule, LABELS)
+    assert "Of its 930 calibration images" in message
+    assert int(re.search(r"about ([\d,]+) images", message)[1].replace(",", "")) > 930 * 1.5
+    assert "unknown-class images are the scarce ones" in message
+    assert "scarce" not in explain_refusal(table(known=300, unknown=100), rule, LABELS)
+
+
+def test_an_estimate_is_told_what_would_certify_it():
+    rule = Rule("max_risk", 0.05, "fused", TRAFFIC, allow_estimate=True)
+    assert "--unknown" in what_would_help(Decider(table(real_unknowns=False), rule), LABELS)[0]
+    few = Decider(table(known=100, unknown=50), rule)
+    assert few.threshold.standing == "estimated"
+    assert "certify" in what_would_help(few, LABELS)[0]
+
+
 def test_a_refusal_says_when_more_images_would_not_help():
     useless = replace(table(), scores={"fused": np.zeros(3500)})
     rule = Rule("max_risk", 0.05, "fused", TRAFFIC)

@@ -71,7 +71,7 @@ def test_left_out_classes_stand_in_until_real_unknowns_are_added(quick, tmp_path
 
     finished = run_cli("calibrate", folder, "--add", "--unknown", quick / "unknown")
     assert "max_risk 0.1: certified" in finished.out + finished.err
-    assert not any(table.has_left_out for table in loaded(folder).tables.values())
+    assert not any(table.has_left_out or table.trust for table in loaded(folder).tables.values())
     more = pictures.write_dataset(tmp_path / "more", per_class=10, unknowns=0, seed=5)
     shutil.copytree(quick / "data/red", more / "data/red/old")
     assert run_cli("calibrate", folder, "--add", "--data", more / "data").code == 0
@@ -95,8 +95,15 @@ def test_commands_use_a_stored_tenant_and_a_dry_run_shows_each(quick, model_fold
         (r["reason"], r["threshold"]) for r in served
     ]
     assert {row["reason"] for row in rows} == {None, "label"}
+    assert "max_risk 0.2, accepting only red: certified" in offline.err
     other = run_cli("predict", *files, "--tenant", "shop", *state, "--model", model_folder)
     assert "is another model" in other.err
+    assert "only for a --tenant" in run_cli("predict", *files, *state).err
+    copy = shutil.copytree(quick / "model", tmp_path / "copy")
+    on_copy = "predict", *files, "--tenant", "shop", *state, "--model", copy
+    assert "Note:" not in run_cli(*on_copy).err
+    assert run_cli("calibrate", copy, "--data", fresh / "data").code == 0
+    assert "so may its thresholds" in run_cli(*on_copy).err
     assert "no tenant named" in run_cli("predict", *files, "--tenant", "none", *state).err
 
     options = "--data", fresh / "data", "--json", tmp_path / "out.json", "--resamples", 20

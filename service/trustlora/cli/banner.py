@@ -46,7 +46,12 @@ def banner(service: Service, address: str) -> str:
 
 
 def _asked(plan: Plan) -> str:
-    return f"alpha {plan.policy.alpha:g}, {plan.decider.rule.name} {plan.decider.rule.value:g}"
+    policy, rule = plan.policy, plan.decider.rule
+    text = f"alpha {policy.alpha:g}, {rule.name} {rule.value:g}"
+    if policy.label_risks:
+        budgets = (f"{risk:g} for {some([label])}" for label, risk in policy.label_risks.items())
+        text += f" ({', '.join(budgets)})"
+    return text + (f", accepting only {some(policy.accept_labels)}" if policy.accept_labels else "")
 
 
 def describe_plan(plan: Plan) -> str:

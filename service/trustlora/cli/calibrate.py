@@ -76,7 +76,7 @@ def calibrate(
     from trustlora.datasets.views import ViewFile
     from trustlora.model.fingerprints import read_fingerprints
     from trustlora.model.folder import load_model
-    from trustlora.model.manifest import read_manifest
+    from trustlora.model.manifest import MANIFEST_FILE, PREVIOUS_MANIFEST_FILE, read_manifest
     from trustlora.model.network import pick_device
     from trustlora.registry.adapters import AdapterRegistry
     from trustlora.registry.catalog import Catalog
@@ -125,12 +125,23 @@ def calibrate(
         runner = OfflineRunner(loaded.network, progress)
         mixes = (standard_mixes if tenant is None else dial_mixes)(alpha_step)
         mixes = mixes if loaded.adapters else BASE_ALONE
-        tables = runner.tables(loaded, loaded.adapters, mixes, held_out, keeps_images=not no_images)
+        # A TRUST reference takes several times as long as a table. A dry run would throw it away,
+        # and a quick model goes on making its own at first use.
+        has_deferred = manifest.held_out is not None and not any(
+            table.trust for table in loaded.tables.values()
+        )
+        make = partial(runner.tables, loaded, defers_trust=dry_run or has_deferred)
+        tables = make(loaded.adapters, mixes, held_out, keeps_images=dry_run or not no_images)
         if tenant is None:
             trial = replace(loaded, tables={table.mix: table for table in tables.values()})
-            if dry_run:
-                say(f"Before: {describe_defaults(loaded).splitlines()[0]}")
+            say(f"Before: {describe_defaults(loaded).splitlines()[0]}")
             say(describe_defaults(trial))
+            had_unknowns = any(table.real_unknowns for table in loaded.tables.values())
+            if had_unknowns and not held_out.real_unknowns:
+                say(
+                    "Warning: this drops the earlier unknown-class images, without which traffic "
+                    "that has some cannot be certified. --add keeps them."
+                )
             if dry_run and (found := optional_database(state_dir, database_url)):
                 _show_impact(trial, found, device)
             if wait:
@@ -140,7 +151,10 @@ def calibrate(
             used = reader.fingerprints(known + strangers)
             seen = replace(seen, calibrated=np.union1d(seen.calibrated, used) if add else used)
             replace_in_folder(loaded, tables, None if no_images else held_out, seen)
-            return say("A running service takes this up when it is started again.")
+            return say(
+                "A running service takes this up when it is started again, or through `trustlora "
+                f"push`. To go back, rename {PREVIOUS_MANIFEST_FILE} to {MANIFEST_FILE}."
+            )
         assert policy is not None
         catalog = Catalog(database)
         adapter_set = catalog.version_like(loaded, policy.model).adapter_set
@@ -152,7 +166,7 @@ def calibrate(
         plan = planner.plan(policy, adapters)
         is_covered = any(table.mix == plan.mix.id for table in tables.values())
         present = {} if is_covered else {"its present mix": plan.coefficients}
-        others = runner.tables(loaded, adapters, present, held_out)
+        others = make(adapters, present, held_out)
         store = partial(
             give_to_tenant,
             CalibrationStore(database, loaded.digest),

@@ -19,6 +19,7 @@ from trustlora.decision.thresholds import (
     threshold_for_risk,
     why_no_evidence,
 )
+from trustlora.decision.traffic import Kind
 from trustlora.errors import some
 
 _MOST_CLASSES, _FEWEST_ERRORS = 3, 3
@@ -55,14 +56,21 @@ def explain_refusal(
     if cause := why_no_evidence(table, rule):
         return f"{opening} {cause}{other_way}."
     size, best = len(table.certifying(rule)), smallest_certifiable_risk(table, rule, chance)
-    sentences = [opening, f"Its {size:,} calibration images certify"]
+    images = int(np.count_nonzero(table.kinds != Kind.CORRUPTED))
+    sentences = [
+        opening,
+        f"Of its {images:,} calibration images {size:,} can be used, which certify",
+    ]
     sentences.append(f"{best:g} at best." if best else "no risk at all.")
     if rule.traffic.classes:
         sentences.append("The class that is scarcest for its share in traffic.classes limits them.")
+    sentences += _scarce_unknowns(table, rule)
     if needed := certify.images_to_certify(everything, rule.value, chance):
         # The draw has already failed at its present size, whatever the estimate says.
         needed = max(needed, math.ceil(1.5 * size))
-        sentences.append(f"It would take about {_roughly(needed)} images.")
+        # Further images would be divided as these were, so only that share of them counts.
+        in_all = math.ceil(needed * images / size) if size else needed
+        sentences.append(f"It would take about {_roughly(in_all)} images in all.")
         if needed <= 2 * size and not subject and (twice := _likely(everything, 2 * size, rule)):
             sentences.append(f"Twice as many as now would accept about {twice:.0%}.")
     else:
@@ -77,13 +85,18 @@ def what_would_help(decider: Decider, labels: Sequence[str]) -> list[str]:
     table, rule = decider.table, decider.rule
     if rule.name != "max_risk" or table.is_empty:
         return []
-    if why_no_evidence(table, rule):
-        return _hardest_classes(table, rule, labels)
+    if cause := why_no_evidence(table, rule):
+        return [f"{cause}.", *_hardest_classes(table, rule, labels)]
     everything, size = table.everything(rule), len(table.certifying(rule))
     now, twice = decider.expected_coverage, _likely(everything, 2 * size, rule)
     most = _coverage(everything, estimate_risk(everything, rule.value))
     if not twice:
         gain = f"Twice the calibration images would not certify {rule.value:g} either."
+    elif decider.threshold.standing != "certified":
+        # An estimate spends its whole budget, so it is no yardstick for a certificate.
+        gain = (
+            f"Twice the calibration images would likely certify it, and accept about {twice:.0%}."
+        )
     elif (points := round(100 * (twice - now))) < 1:
         gain = "Twice the calibration images would accept no more."
     else:
@@ -91,7 +104,14 @@ def what_would_help(decider: Decider, labels: Sequence[str]) -> list[str]:
             f"Twice the calibration images would accept about {points} in 100 more. Beyond about "
             f"{most:.0%} it takes a better model."
         )
-    return [gain, *_hardest_classes(table, rule, labels)]
+    return [gain, *_scarce_unknowns(table, rule), *_hardest_classes(table, rule, labels)]
+
+
+def _scarce_unknowns(table: Table, rule: Rule) -> list[str]:
+    known, _, unknown = np.bincount(table.kinds[table.certifies], minlength=len(Kind)).tolist()
+    if rule.traffic.classes or not rule.traffic.is_short_of_unknowns(known, unknown):
+        return []
+    return ["The unknown-class images are the scarce ones, so add those first."]
 
 
 def _hardest_classes(table: Table, rule: Rule, labels: Sequence[str]) -> list[str]:

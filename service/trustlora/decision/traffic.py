@@ -68,6 +68,11 @@ class Traffic:
             runs_out += binom.sf(count, sizes, min((1 - self.unknown) * share, 1))
         return int(sizes[runs_out < 1e-3].max())
 
+    def is_short_of_unknowns(self, known: int, unknown: int) -> bool:
+        """Whether more unknown-class images would enlarge the sample more than more known ones."""
+        plain = Traffic(self.corrupted, self.unknown)
+        return plain.sample_size([known], 2 * unknown + 1) > plain.sample_size([2 * known], unknown)
+
     def draw(
         self, clean: Integers, corrupted: Integers, unknown: Integers, labels: Integers, seed: int
     ) -> Integers:
