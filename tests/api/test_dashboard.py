@@ -110,6 +110,15 @@ def test_a_broken_promise_is_said_plainly_and_recalibrated_with_a_click(client, 
     expect(page.locator("#tenant-warning")).to_contain_text("since about")
 
 
+def test_a_labels_broken_budget_is_named(client, visit):
+    client.policy(max_risk=0.3, label_risks={"red": 0.05}, audit_rate=1)
+    stream = Stream(client)
+    stream.label([r | {"truth": "blue"} for r in stream.send(30, unknown=0) if r["label"] == "red"])
+    audit = visit(client, "#/tenants/default").locator("#audit")
+    expect(audit).to_contain_text("The 5% promise for red is broken")
+    expect(audit).to_contain_text("that said red")
+
+
 def test_adapters_are_negated_uploaded_and_rolled_back(client, visit, uploads):
     client.policy(coverage=0.8)
     page = visit(client, "#/tenants/default")

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import pictures
 from tests.support.running import eventually, fit_arguments, run_cli, serving
+from tests.support.traffic import Stream
 
 IMAGES = pictures.samples(4)
 
@@ -55,6 +56,15 @@ def test_losing_the_unknown_images_is_warned_of_and_a_dry_run_makes_no_trust(fol
         assert "Before: Default policy: alpha 0.5, max_risk 0.1: certified" in finished.err
         assert "drops the earlier unknown-class images" in finished.err
     assert ("TRUST at" in tried.err, "TRUST at" in done.err) == (False, True)
+
+
+def test_a_dry_run_promises_no_certificate_to_a_tenant_with_an_alarm(calibrate, folder, tmp_path):
+    with serving(folder, tmp_path) as client:
+        client.policy(audit_rate=1)
+        stream = Stream(client)
+        assert stream.label(stream.send(100, unknown=0, confusing=0.6))["verdict"] == "broken"
+    tried = calibrate("--dry-run", "--state-dir", tmp_path)
+    assert "\ndefault: alpha 0.5, max_risk 0.1: not certified" in tried.err
 
 
 def test_only_the_last_two_calibrations_are_kept(calibrate, folder):

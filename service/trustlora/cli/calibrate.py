@@ -183,7 +183,7 @@ def calibrate(
 def _show_impact(trial: "Model", location: "Location", device: Device) -> None:
     """Says what a folder's new tables would do to the tenants that use its present ones."""
     from trustlora.app import build_service
-    from trustlora.cli.banner import describe_outcome, describe_tenant
+    from trustlora.cli.banner import describe_tenant
     from trustlora.registry.startup import StandIn
     from trustlora.store.copies import scratch_copy
     from trustlora.tenants.plan import Planner
@@ -203,7 +203,8 @@ def _show_impact(trial: "Model", location: "Location", device: Device) -> None:
                 continue
             after = planner.plan(plan.policy, tenant.runtime.adapters.active, None, tenant.basis[1])
             say(f"Before, {tenant.name}: {describe_tenant(tenant)}")
-            say(f"{tenant.name}: {describe_outcome(after)}")
+            # New calibration images end no alarm, so the tenant keeps its evidence.
+            say(f"{tenant.name}: {describe_tenant(replace(tenant, plan=after))}")
 
 
 def _check_defaults(model: "Model") -> None:

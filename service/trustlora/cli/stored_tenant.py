@@ -68,7 +68,7 @@ def stored_tenant(
                 and serving.files not in (None, list_chunks(model_files(folder)))
             ):
                 say(
-                    f"Note: {folder} has the weights of the {serving}, which serves {name}, but "
+                    f"Note: {folder} has the weights of {serving}, which serves {name}, but "
                     "other files differ, and so may its thresholds. Leave it out to use the "
                     "served ones."
                 )
