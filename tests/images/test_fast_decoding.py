@@ -1,6 +1,8 @@
 """Reduced-size and on-device decoding, against Pillow at full size."""
 
 import io
+from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +11,11 @@ import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import pictures
 from tests.support.running import serving
+from trustlora.engine import device_jpeg
 from trustlora.engine.device_jpeg import decode_jpegs
 from trustlora.engine.inputs import least_subsampled_edge, why_not_on_device
 from trustlora.images.decode import decode
@@ -62,6 +66,35 @@ def test_torchvision_gives_pillows_input(steps, width, height, mode):
 def test_torchvision_reduces_a_large_photo_as_pillow_does(steps):
     (ours,) = decode_jpegs([file := jpeg(1501, 1103)], steps, torch.device("cpu"))
     assert gap(ours, steps.enlarge(steps.view(decode(file)))) < 0.5
+
+
+@settings(max_examples=20)
+@given(steps, st.lists(st.tuples(*[st.integers(15, 200)] * 2), min_size=2, max_size=6))
+def test_each_picture_of_a_batch_gets_pillows_input_on_a_shared_canvas_or_its_own(steps, sizes):
+    files = [jpeg(*size) for size in sizes]
+    expected = steps.batch(steps.view(decode(file)) for file in files)
+    for pixels in (1, 40_000, 1 << 24):
+        with mock.patch.object(device_jpeg, "_CANVAS_PIXELS", pixels):
+            ours = decode_jpegs(files, steps, torch.device("cpu"))
+        # Each of the passes may round a half the other way.
+        assert np.abs(ours.numpy().astype(int) - expected).max() <= 3
+
+
+def test_a_larger_batch_adds_only_each_pictures_copy():
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            launched[-1][operator.__name__] += operator.namespace == "aten" and not operator.is_view
+            return operator(*args, **kwargs or {})
+
+    sizes = {"resize": 29, "view_size": 24, "input_size": 56}
+    steps = Preprocessing(**sizes, interpolation="bicubic", mean=(0, 0, 0), std=(1, 1, 1))
+    launched = []
+    for count in (2, 12):
+        files = [jpeg(40 + number, 70 - number) for number in range(count)]
+        launched.append(Counter())
+        with Counting():
+            decode_jpegs(files, steps, torch.device("cpu"))
+    assert launched[1] - launched[0] == {"copy_.default": 10}
 
 
 def test_only_whole_upright_jpegs_of_a_usual_kind_are_left_to_the_device():

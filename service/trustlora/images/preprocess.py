@@ -76,8 +76,8 @@ class Preprocessing(BaseModel):
             reduction = Reduction(image.size, 1, (0, 0))
         (width, height), scale, (x, y) = reduction
         # Resampling only the cropped region keeps a 1x100,000 image from becoming gigabytes.
-        left, right = self._crop_span(width, min(width, height))
-        top, bottom = self._crop_span(height, min(width, height))
+        left, right = self.crop_span(width, min(width, height))
+        top, bottom = self.crop_span(height, min(width, height))
         size = (self.view_size, self.view_size)
         ends = min(x + right / scale, image.width), min(y + bottom / scale, image.height)
         return np.asarray(
@@ -103,14 +103,11 @@ class Preprocessing(BaseModel):
         """Views enlarged and stacked: (N, input_size, input_size, 3)."""
         return np.stack([self.enlarge(view) for view in views])
 
-    def placement(self, edge: int, shorter: int) -> tuple[int, int]:
-        """An edge's length once resized, and where the view starts on it."""
+    def crop_span(self, edge: int, shorter: int) -> tuple[float, float]:
+        """Where the view starts and ends along one of a picture's edges, in its own pixels."""
         resized = self.resize * edge // shorter if self.keep_aspect else self.resize
         margin = max(resized - self.view_size, 0)
-        return resized, margin // 2 if self.crop_offset == "floor" else round(margin / 2)
-
-    def _crop_span(self, edge: int, shorter: int) -> tuple[float, float]:
-        resized, start = self.placement(edge, shorter)
+        start = margin // 2 if self.crop_offset == "floor" else round(margin / 2)
         return start * edge / resized, min((start + self.view_size) * edge / resized, edge)
 
     @property
