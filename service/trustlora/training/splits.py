@@ -155,5 +155,6 @@ def _check_classes(training: Examples, start: Start, options: FitOptions) -> Non
     if empty and not start.reference.is_classifier:
         raise InvalidInput(
             f"The class {some([start.labels[i] for i in empty])} has no training image that is "
-            "readable and its own."
+            "readable and its own. Add some to the training split, or remove the class from "
+            "the others."
         )
