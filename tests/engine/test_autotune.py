@@ -1,4 +1,5 @@
 import itertools
+import re
 from unittest import mock
 
 import onnxruntime
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.engines import backend_for
+from tests.support.running import run_cli
 from trustlora.engine import autotune
 from trustlora.engine.backends import onnx_export, onnx_sessions
 from trustlora.engine.backends.eager import EagerRunner, warmed_sizes
@@ -21,7 +23,7 @@ CUDA = torch.device("cuda")
 
 def chosen(model, **settings):
     setup = backend_for(model, **settings)
-    return setup.backend, setup.precision
+    return setup.path.backend, setup.path.precision
 
 
 @pytest.mark.parametrize(
@@ -50,6 +52,37 @@ def test_a_path_that_ignores_the_adapters_is_never_used(model, monkeypatch):
         chosen(model)
     monkeypatch.setattr(autotune, "_TINY_PARAMETERS", 0)
     assert chosen(model, precision="float32") == ("onnx", "float32")
+
+
+def test_a_path_that_keeps_the_adapters_from_before_a_swap_is_dropped(model, monkeypatch, caplog):
+    real, banks = EagerRunner.per_row, []
+
+    def stale(runner, pixels, bank, rows):
+        banks.append(bank)
+        return real(runner, pixels, banks[0], rows)
+
+    monkeypatch.setattr(EagerRunner, "per_row", stale)
+    assert backend_for(model).costs.per_row is None
+    assert len(banks) == 2
+    assert "Mixes will always be merged" in caplog.text
+
+
+def test_check_on_a_device_tests_and_times_each_path(model_folder, monkeypatch):
+    monkeypatch.setattr(autotune, "_TINY_PARAMETERS", 0)
+    monkeypatch.setattr(autotune, "OnnxRunner", mock.Mock(side_effect=RuntimeError("No kernel.")))
+    monkeypatch.setenv("TRUSTLORA_PRECISION", "float32")
+    monkeypatch.setenv("TRUSTLORA_DECODER", "device")
+    finished = run_cli("check", model_folder, "--device", "cpu")
+    assert finished.code == 0, finished.err
+    assert re.sub(r"[\d.]+ ms", "T ms", finished.out).splitlines()[-6:] == [
+        "Paths on the CPU, each tested against float32:",
+        "  torch in float32: agrees, T ms an image",
+        "  onnx in float32: dropped: No kernel.",
+        "  A batch of several mixes, and a hot swap: agrees, T ms an image",
+        "  JPEGs on the device: agrees, T ms an image",
+        "Serving uses torch in float32, the only one, and the device decoder.",
+    ]
+    assert "Paths on" not in run_cli("check", model_folder).out
 
 
 @pytest.mark.parametrize(

@@ -46,12 +46,12 @@ def timing_each_model_once():
     """A service that starts in this context takes the times that an earlier one measured."""
     measure = autotune._costs
 
-    def remembered(model, runner, probe, many, sizes):
+    def remembered(model, runner, probe, many, sizes, has_per_row):
         if sizes:  # On CUDA, measuring also warms each size.
-            return measure(model, runner, probe, many, sizes)
-        key = model.digest, type(runner), runner.network.dtype, many
+            return measure(model, runner, probe, many, sizes, has_per_row)
+        key = model.digest, type(runner), runner.network.dtype, many, has_per_row
         if key not in _costs:
-            _costs[key] = measure(model, runner, probe, many, sizes)
+            _costs[key] = measure(model, runner, probe, many, sizes, has_per_row)
         return _costs[key]
 
     return mock.patch.object(autotune, "_costs", remembered)

@@ -32,7 +32,7 @@ def banner(service: Service, address: str) -> str:
         f"  Model    {manifest.backbone.name} on {executor.network.device.type}",
         f"  Version  {runtime.version.number} of default"
         + f", beside {some(others)}" * bool(others),
-        f"  Engine   {choice.backend}, in {choice.precision}",
+        f"  Engine   {choice.path.backend}, in {choice.path.precision}",
         f"  Classes  {some(manifest.labels, _MOST_LABELS)}",
         f"  Images   seen at {manifest.preprocessing.view_size} px, whatever size you send",
         f"  Default  {describe_tenant(service.tenants.get(DEFAULT_TENANT))}",

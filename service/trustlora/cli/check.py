@@ -12,6 +12,8 @@ from trustlora.cli.options import (
 from trustlora.cli.output import printable
 from trustlora.errors import InvalidModel, some
 
+_ENGINE_SETTINGS = {"backend", "precision", "decoder", "cuda_graphs", "max_batch_size"}
+
 
 def check(
     model: ModelFolder,
@@ -21,17 +23,23 @@ def check(
 ) -> None:
     """Verify a model, and say what serving it would do to each tenant. Nothing is changed.
 
+    With `--device cuda` or `--device cpu`, it also tests each fast path there against float32,
+    times it, and says which one serving uses.
+
     Exits with 1 if the model or a stored version is damaged, if a tenant would have every answer
     rejected, or if audited labels show a tenant's error budget broken.
     """
     from trustlora.app import build_service
     from trustlora.cli.banner import describe_tenant
-    from trustlora.settings import COMMAND_SETTINGS, DEFAULT_MODEL
+    from trustlora.cli.paths import describe_paths
+    from trustlora.settings import COMMAND_SETTINGS, DEFAULT_MODEL, Settings
     from trustlora.store.copies import scratch_copy
     from trustlora.store.location import name_of
 
     location = optional_database(state_dir, database_url)
     settings = COMMAND_SETTINGS.model_copy(update={"model": model, "device": device})
+    if tests_paths := device != "auto":
+        settings = settings.model_copy(update=Settings().model_dump(include=_ENGINE_SETTINGS))
     with scratch_copy(location) as database, build_service(settings, database) as service:
         tenants, notices = service.tenants.all(), service.models.notices()
         runtime, catalog = service.registry.folder, service.registry.catalog
@@ -43,6 +51,7 @@ def check(
             .runs_finitely(planner.plan(planner.defaults, loaded.adapters).mix)
         ):
             raise InvalidModel(f"The outputs of {model} are not finite. Train it again.")
+        paths_here = describe_paths(runtime) if tests_paths else []
         models = sorted(catalog.models.values(), key=lambda own: own.name)
         damage = [
             f"The {version} is damaged: {some(paths)}. Upload it again."
@@ -71,6 +80,7 @@ def check(
         *(f"  {tenant.name}: {describe_tenant(tenant)}" for tenant in tenants),
         *notices,
         *damage,
+        *paths_here,
     ]
     print(printable("\n".join(lines)))
     if damage or any(tenant.plan.threshold is None or tenant.is_broken for tenant in tenants):

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -27,8 +27,8 @@ from trustlora.model.folder import ModelInfo
 from trustlora.model.network import Network
 from trustlora.settings import Settings
 
-# A later candidate is less exact or less simple, so it must win clearly.
-_MARGIN = 1.1
+# A later path is less exact or less simple, so it must win clearly.
+MARGIN = 1.1
 # Such a network takes less time than its requests' handling, so there is nothing to win.
 _TINY_PARAMETERS = 500_000
 # On a CPU larger batches are no quicker by the image, and only make the next request wait.
@@ -40,74 +40,98 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class BackendChoice:
-    """The back end and precision that a model runs on, and how they measured at start."""
+class ExecutionPath:
+    """One way to run a network."""
 
-    backend: str
-    precision: str
-    runner: Runner
-    costs: CostModel
-    batch_size: int
-
-
-@dataclass(frozen=True)
-class _Candidate:
     backend: str
     precision: str
     uses_graphs: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.backend} in {self.precision}" + " with CUDA graphs" * self.uses_graphs
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    """The path that a model runs on, and how it and the others measured at start."""
+
+    path: ExecutionPath
+    runner: Runner
+    costs: CostModel
+    batch_size: int
+    trials: Mapping[ExecutionPath, float | str]
+    """Each path's seconds for an image, or why it was dropped."""
+    why_always_merged: str | None
 
 
 @torch.no_grad()
 def choose_backend(
     model: ModelInfo, network: Network, settings: Settings, lanes: Lanes
 ) -> BackendChoice:
-    """The quickest of the back ends that the settings allow and that agree with float32."""
+    """The quickest of the paths that the settings allow and that agree with float32."""
     if on_cpu := network.device.type == "cpu":
         cpu.keep_freed_memory()
     probe, most = NumericalCheck(model, network), settings.max_batch_size
     sizes, many = ([], min(3, most)) if on_cpu else (warmed_sizes(most), most)
     with cpu.using_threads(lanes.threads_each):
-        runners = _working_runners(network, settings, probe, sizes)
+        runners, failures = _working_runners(network, settings, probe, sizes)
         pixels = probe.batch(min(many, 2) if on_cpu else many)
         passes = [partial(r.merged, pixels, r.network.base) for r in runners.values()]
-        times = _best_seconds(passes) if len(passes) > 1 else [0]
-        best, candidate = math.inf, next(iter(runners))
-        for seconds, other in zip(times, runners, strict=True):
-            if seconds * _MARGIN < best:
-                best, candidate = seconds, other
-        runner = runners[candidate]
-        costs, batch_size = _costs(model, runner, probe, many, sizes), most
+        times = dict(zip(runners, _best_seconds(passes), strict=True)) if len(passes) > 1 else {}
+        best, path = math.inf, next(iter(runners))
+        for other, seconds in times.items():
+            if seconds * MARGIN < best:
+                best, path = seconds, other
+        runner, batch_size = runners[path], most
+        why_always_merged = _why_not_per_row(runner, probe, many)
+        costs = _costs(model, runner, probe, many, sizes, not why_always_merged)
     if on_cpu:
         fitting = int(_LONGEST_CPU_BATCH_SECONDS / costs.merged.per_image)
         batch_size = min(max(fitting, _FEWEST_IMAGES), batch_size)
-    return BackendChoice(candidate.backend, candidate.precision, runner, costs, batch_size)
+    times = times or {path: costs.merged.of(len(pixels))}
+    trials = {own: seconds / len(pixels) for own, seconds in times.items()} | failures
+    return BackendChoice(path, runner, costs, batch_size, trials, why_always_merged)
 
 
 def _working_runners(
     network: Network, settings: Settings, probe: NumericalCheck, sizes: list[int]
-) -> dict[_Candidate, Runner]:
-    runners: dict[_Candidate, Runner] = {}
-    failure = ""
-    for candidate in _candidates(network, settings):
-        if _Candidate(candidate.backend, candidate.precision, uses_graphs=True) in runners:
+) -> tuple[dict[ExecutionPath, Runner], dict[ExecutionPath, str]]:
+    """The paths that agree with float32, and the causes of the others' failures."""
+    runners: dict[ExecutionPath, Runner] = {}
+    failures, failure = {}, ""
+    for path in _candidates(network, settings):
+        if ExecutionPath(path.backend, path.precision, uses_graphs=True) in runners:
             continue
         try:
-            runner = _build(candidate, network, torch.get_num_threads(), sizes)
+            runner = _build(path, network, torch.get_num_threads(), sizes)
             probe.check_merged(runner)
-            runners[candidate] = runner
+            runners[path] = runner
         except BrokenCapture:
             raise
         except Exception as error:  # Exporters and graphs fail in many ways on an unusual network.
-            cause = str(error).strip().partition("\n")[0][:300]
-            graphs = ", with CUDA graphs," * candidate.uses_graphs
-            failure = f"{candidate.backend} in {candidate.precision}{graphs} is not used: {cause}"
-            _log.warning("%s", failure)
+            failures[path] = _cause(error)
+            _log.warning("%s", failure := f"{path} is not used: {failures[path]}")
     if not runners:
         raise InvalidInput(f"{failure} Try another --backend or --precision.")
-    return runners
+    return runners, failures
 
 
-def _candidates(network: Network, settings: Settings) -> Iterator[_Candidate]:
+def _why_not_per_row(runner: Runner, probe: NumericalCheck, many: int) -> str | None:
+    try:
+        probe.check_per_row(runner, min(many, len(probe.pixels)))
+    except BrokenCapture:
+        raise
+    except Exception as error:  # Such as a layer whose input has no row for each image.
+        _log.warning("Mixes will always be merged, and so run apart: %s", cause := _cause(error))
+        return cause
+    return None
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def _candidates(network: Network, settings: Settings) -> Iterator[ExecutionPath]:
     device, backend, precision = network.device, settings.backend, settings.precision
     on_cuda = device.type == "cuda"
     if precision == "float16" and not on_cuda:
@@ -125,22 +149,27 @@ def _candidates(network: Network, settings: Settings) -> Iterator[_Candidate]:
     for own in [precision] if precision != "auto" else ["float32", *([] if is_tiny else half)]:
         if backend != "onnx":
             if on_cuda and settings.cuda_graphs:
-                yield _Candidate("torch", own, uses_graphs=True)
-            yield _Candidate("torch", own)
+                yield ExecutionPath("torch", own, uses_graphs=True)
+            yield ExecutionPath("torch", own)
         if is_onnx_wanted and not problem and own != "bfloat16":
-            yield _Candidate("onnx", own)
+            yield ExecutionPath("onnx", own)
 
 
-def _build(candidate: _Candidate, network: Network, threads: int, sizes: list[int]) -> Runner:
-    dtype = getattr(torch, candidate.precision)
-    if candidate.backend == "onnx":
+def _build(path: ExecutionPath, network: Network, threads: int, sizes: list[int]) -> Runner:
+    dtype = getattr(torch, path.precision)
+    if path.backend == "onnx":
         return OnnxRunner(FastNetwork(network, dtype, torch.contiguous_format), threads, sizes)
     fast = FastNetwork(network, dtype, torch.channels_last)
-    return GraphRunner(fast, sizes, cuda_recorder()) if candidate.uses_graphs else EagerRunner(fast)
+    return GraphRunner(fast, sizes, cuda_recorder()) if path.uses_graphs else EagerRunner(fast)
 
 
 def _costs(
-    model: ModelInfo, runner: Runner, probe: NumericalCheck, many: int, sizes: list[int]
+    model: ModelInfo,
+    runner: Runner,
+    probe: NumericalCheck,
+    many: int,
+    sizes: list[int],
+    has_per_row: bool,
 ) -> CostModel:
     """Times both kinds of pass. It also warms every batch size, so that no request pays for it."""
     own = (
@@ -157,19 +186,12 @@ def _costs(
         rows = torch.from_numpy(bank.coefficients([own] * len(pixels))).to(pixels.device)
         return runner.per_row(pixels, bank, rows)
 
-    runs = [merged, per_row]
-    try:
-        probe.check_per_row(runner, min(many, len(probe.pixels)))
-    except BrokenCapture:
-        raise
-    except Exception as error:  # Such as a layer whose input has no row for each image.
-        _log.info("Mixes will always be merged: %s", error)
-        runs.remove(per_row)
+    runs = [merged, per_row] if has_per_row else [merged]
     for run, size in product(runs, sizes):
         run(probe.batch(size))
     times = _best_seconds([partial(run, probe.batch(n)) for run in runs for n in (1, many)])
     plain = PassCost.between(times[0], times[1], many)
-    if per_row not in runs:
+    if not has_per_row:
         return CostModel(plain, None)
     # From the ratio of the sums, which a noisy clock moves far less than it moves a slope.
     extra = max(sum(times[2:]) / sum(times[:2]), 1.02)

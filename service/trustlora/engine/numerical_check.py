@@ -52,10 +52,13 @@ class NumericalCheck:
         self._compare(passes, network.dtype)
 
     def check_per_row(self, runner: Runner, count: int) -> None:
-        mixes = self.mixes[:count]
-        bank = AdapterBankCache(runner.network).covering(mixes)
-        rows = torch.from_numpy(bank.coefficients(mixes)).to(self.pixels.device)
-        self._compare([runner.per_row(self.pixels[:count], bank, rows)], runner.network.dtype)
+        """Checks a batch of several mixes, before and after a hot swap."""
+        # Other weights of the same shape, and the same products: a stale copy would show.
+        swapped = [_doubled_at_half_weight(mix) for mix in self.mixes]
+        for mixes in (self.mixes[:count], swapped[:count]):
+            bank = AdapterBankCache(runner.network).covering(mixes)
+            rows = torch.from_numpy(bank.coefficients(mixes)).to(self.pixels.device)
+            self._compare([runner.per_row(self.pixels[:count], bank, rows)], runner.network.dtype)
 
     def _compare(self, passes: list[Outputs], dtype: torch.dtype) -> None:
         _, features, *scores = _joined([self._head.outputs(*own) for own in passes])
@@ -71,6 +74,14 @@ class NumericalCheck:
 
 def _joined(passes: list[Outputs]) -> Outputs:
     return tuple(torch.cat(parts).cpu() for parts in zip(*passes, strict=True))
+
+
+def _doubled_at_half_weight(mix: Mix) -> Mix:
+    adapters, weights = {}, {}
+    for place, (adapter, weight) in enumerate(mix.parts):
+        factors = {name: Factors(pair.a, 2 * pair.b) for name, pair in adapter.factors.items()}
+        adapters[str(place)], weights[str(place)] = Adapter(factors), weight / 2
+    return Mix.of("", adapters, weights)
 
 
 def _made_up(backbone: Backbone, seed: int) -> Adapter:
