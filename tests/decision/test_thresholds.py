@@ -83,6 +83,7 @@ def test_a_refusal_says_when_more_images_would_not_help():
     rule = Rule("max_risk", 0.05, "fused", TRAFFIC)
     assert "would not help" in explain_refusal(useless, rule, LABELS)
     assert threshold(useless, "max_risk", 0.05, allow_estimate=True).score is None
+    assert "No threshold reaches" in explain_refusal(replace(useless, unseen=False), rule, LABELS)
 
 
 def test_the_gain_from_twice_the_images_is_about_what_they_then_give():

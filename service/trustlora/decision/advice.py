@@ -54,6 +54,8 @@ def explain_refusal(
     if audited:
         return f"{opening} {_labels_needed(audited, rule, chance)} Raise {field}{other_way}."
     if cause := why_no_evidence(table, rule):
+        if not can_estimate:
+            opening += " No threshold reaches that risk even on the calibration images: raise it."
         return f"{opening} {cause}{other_way}."
     size, best = len(table.certifying(rule)), smallest_certifiable_risk(table, rule, chance)
     images = int(np.count_nonzero(table.kinds != Kind.CORRUPTED))
