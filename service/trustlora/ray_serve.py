@@ -42,6 +42,8 @@ def replica_settings(values: Mapping[str, Any]) -> Settings:
         raise InvalidInput("Ray decides who can connect, so TRUSTLORA_ADMIN_KEY must be set.")
     if settings.ssl_certfile:
         raise InvalidInput("Ray's proxy holds the connections. Set up TLS there, not ssl_certfile.")
+    if settings.grpc_port is not None:
+        raise InvalidInput("On Ray Serve the service speaks only HTTP. Leave grpc_port out.")
     if isinstance(locate(settings.state_dir, settings.database_url), Path):
         raise InvalidInput("Replicas share PostgreSQL. Set TRUSTLORA_DATABASE_URL to its URL.")
     return settings

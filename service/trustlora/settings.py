@@ -50,6 +50,7 @@ class Settings(BaseSettings):
     database_url: str | None = Field(None, repr=False)
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
+    grpc_port: int | None = Field(None, ge=0, le=65535)
     root_path: str = ""
     auth_proxy: HttpUrl | None = None
     ssl_certfile: Path | None = None

@@ -19,7 +19,7 @@ from tests.support.certificates import trusting
 from tests.support.forking import ForkedCommand, start_parent
 from tests.support.shortcuts import timing_each_model_once
 from tests.support.versions import zipped
-from trustlora.api.server import HttpServer, bind
+from trustlora.api.server import HttpServer, bind, reserve_grpc_port
 from trustlora.app import open_service
 from trustlora.cli.main import main
 from trustlora.settings import Settings
@@ -96,7 +96,7 @@ def without_impact(reply):
 
 
 class Client(httpx.Client):
-    service = None
+    service = server = None
 
     def __init__(self, **options):
         super().__init__(verify=trusting(), **options)
@@ -190,10 +190,10 @@ def serving(model, state_dir, **settings):
     with bind("127.0.0.1", 0) as listener, contextlib.ExitStack() as opened:
         with timing_each_model_once():
             service = opened.enter_context(waiting_for_decoders(lambda: open_service(settings)))
-        server = HttpServer(service, listener)
+        server = HttpServer(service, listener, opened.enter_context(reserve_grpc_port(settings)))
         options = {"timeout": 120, "trust_env": False, "event_hooks": {"response": [note]}}
         with Client(base_url=server.address, **options) as client:
-            client.service = service
+            client.service, client.server = service, server
             if settings.admin_key:
                 client.headers.update(bearer(settings.admin_key.get_secret_value()))
             thread = threading.Thread(target=server.serve_until_stopped, daemon=True)

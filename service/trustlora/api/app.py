@@ -16,6 +16,7 @@ from trustlora.api.middleware.limits import RequestLimitsMiddleware
 from trustlora.api.middleware.load_shedding import LoadSheddingMiddleware
 from trustlora.api.middleware.observability import ObservabilityMiddleware
 from trustlora.api.middleware.routing import RoutingMiddleware
+from trustlora.api.middleware.translation import TranslationMiddleware
 from trustlora.api.routes import (
     adapters,
     dashboard,
@@ -63,6 +64,7 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
         stack: ASGIApp = RequestLimitsMiddleware(routes, service.settings)
         stack = LoadSheddingMiddleware(stack, service)
         stack = AuthMiddleware(stack, service)
+        stack = TranslationMiddleware(stack, service)
         stack = ObservabilityMiddleware(ErrorMiddleware(stack), service, sends_request_id)
         stack = RoutingMiddleware(stack, service.settings.root_path)
 

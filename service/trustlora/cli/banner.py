@@ -19,7 +19,7 @@ _ALARMS: dict[object, str] = {
 }
 
 
-def banner(service: Service, address: str) -> str:
+def banner(service: Service, address: str, grpc_address: str | None) -> str:
     runtime, executor = service.runtime, service.runtime.load().result().executor
     manifest, choice = runtime.model.manifest, executor.choice
     others = sorted(service.registry.catalog.models.keys() - {DEFAULT_MODEL})
@@ -29,6 +29,7 @@ def banner(service: Service, address: str) -> str:
         "",
         f"trustlora is serving at {address}",
         f"  Pages    {address}/dashboard, and the API reference at {address}/docs",
+        *([f"  gRPC     {grpc_address}"] if grpc_address else []),
         f"  Model    {manifest.backbone.name} on {executor.network.device.type}",
         f"  Version  {runtime.version.number} of default"
         + f", beside {some(others)}" * bool(others),

@@ -37,6 +37,9 @@ def serve(
         str | None, _setting("host", "Beyond loopback needs TRUSTLORA_ADMIN_KEY.")
     ] = None,
     port: Annotated[int | None, _setting("port", "0 picks a free one.")] = None,
+    grpc_port: Annotated[
+        int | None, _setting("grpc-port", "Also serve the Open Inference Protocol over gRPC.")
+    ] = None,
     root_path: Annotated[
         str | None, option("root-path", "The prefix under which a proxy serves it, as /vision.")
     ] = None,
@@ -153,8 +156,8 @@ def serve(
     with logging_as(settings.log_format), listening(settings) as server:
         from trustlora.cli.banner import banner
 
-        print(banner(server.service, server.address), flush=True)
-        server.serve_until_stopped()
+        text = banner(server.service, server.address, server.grpc_address)
+        server.serve_until_stopped(on_started=lambda: print(text, flush=True))
 
 
 @contextmanager
@@ -164,11 +167,12 @@ def listening(settings: Settings) -> Iterator["HttpServer"]:
     _log.info("Loading %s ...", settings.model)
     with ExitStack() as opened:
         with garbage_collection.loading():
-            from trustlora.api.server import HttpServer, bind
+            from trustlora.api.server import HttpServer, bind, reserve_grpc_port
             from trustlora.app import open_service
 
             listener = opened.enter_context(bind(settings.host, settings.port))
+            grpc_placeholder = opened.enter_context(reserve_grpc_port(settings))
             service = opened.enter_context(open_service(settings))
-        server = HttpServer(service, listener)
+        server = HttpServer(service, listener, grpc_placeholder)
         server.take_over_process()
         yield server

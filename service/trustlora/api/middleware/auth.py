@@ -32,22 +32,23 @@ class AuthMiddleware:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        _authorize(self._service, scope)
+        authorize(self._service, scope)
         # A copy, since the router changes the scope's paths, and so that it does not hold itself.
-        authorize = scope["authorize"] = partial(_authorize, self._service, dict(scope))
+        authorize_again = scope["authorize"] = partial(authorize, self._service, dict(scope))
 
         async def receive_while_authorized() -> Message:
             """Checks the key again at the body's end, or a slow body would keep a revoked one."""
             message = await receive()
             if message["type"] == "http.request" and not message.get("more_body"):
-                authorize()
+                authorize_again()
             return message
 
         is_revocable = scope.get("caller", _ANYONE).tenant is not None
         await self._app(scope, receive_while_authorized if is_revocable else receive, send)
 
 
-def _authorize(service: Service, scope: Scope) -> None:
+def authorize(service: Service, scope: Scope) -> None:
+    """Raises if the caller may not use the route. Unless that is open, it sets the `caller`."""
     path, headers = route_path(scope), Headers(scope=scope)
     if service.settings.admin_key is None:
         _check_site(scope["scheme"], headers, service.settings.auth_proxy)

@@ -18,31 +18,32 @@ _PREDICTIONS = {
 
 
 class LoadSheddingMiddleware:
-    """Asks the admission controller about each request, so that a refusal costs little.
-
-    For a prediction it also sets the scope's `tenant`.
-    """
+    """Asks the admission controller about each request, so that a refusal costs little."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
-        self._tenants = service.tenants
-        self._admission = service.admission
+        self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = route_path(scope)
-        for template, pattern in _PREDICTIONS.items() if scope["method"] == "POST" else ():
-            if match := pattern.match(path):
-                name = match.groupdict().get("name") or tenant_named(scope)
-                if name in self._tenants:  # Otherwise the route says what is wrong with the name.
-                    scope["tenant"], scope["template"] = name, template
-                    if template.endswith("/explain"):
-                        self._admission.queue.check(name, 1)
-                        self._admission.trial_limiter.check(name, 1, spend=False)
-                    else:
-                        self._admission.check(name)
-                break
-        caller = scope.get("caller")
+        shed_prediction(self._service, scope)
+        caller, path = scope.get("caller"), route_path(scope)
         if not (caller and caller.tenant) or path.startswith(("/v1/predict", "/v2")):
             return await self._app(scope, receive, send)
-        with self._admission.call(caller.tenant):
+        with self._service.admission.call(caller.tenant):
             await self._app(scope, receive, send)
+
+
+def shed_prediction(service: Service, scope: Scope) -> None:
+    """For a prediction, sets the scope's `tenant`, and raises if that has no room."""
+    path, admission = route_path(scope), service.admission
+    for template, pattern in _PREDICTIONS.items() if scope["method"] == "POST" else ():
+        if match := pattern.match(path):
+            name = match.groupdict().get("name") or tenant_named(scope)
+            if name in service.tenants:  # Otherwise the route says what is wrong with the name.
+                scope["tenant"], scope["template"] = name, template
+                if template.endswith("/explain"):
+                    admission.queue.check(name, 1)
+                    admission.trial_limiter.check(name, 1, spend=False)
+                else:
+                    admission.check(name)
+            break

@@ -1,7 +1,7 @@
 """Replies of the Open Inference Protocol: a tensor for each field, with a row for each image."""
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from fastapi import Response
@@ -92,7 +92,12 @@ def reply(
     return Response(b"".join([text, *binary]), 200, headers, "application/octet-stream")
 
 
+def with_lengths(elements: Iterable[bytes]) -> bytes:
+    """A BYTES tensor in binary: each element after its length."""
+    return b"".join(struct.pack("<I", len(element)) + element for element in elements)
+
+
 def _packed(datatype: str, values: list[Any]) -> bytes:
     if datatype == "BYTES":
-        return b"".join(struct.pack("<I", len(text)) + text for text in map(str.encode, values))
+        return with_lengths(map(str.encode, values))
     return struct.pack(f"<{len(values)}{'d' if datatype == 'FP64' else '?'}", *values)
