@@ -29,5 +29,7 @@ def test_settings_that_replicas_cannot_work_with_are_refused():
         replica_settings({})
     with pytest.raises(InvalidInput, match="TLS"):
         replica_settings({"admin_key": "key", "ssl_certfile": "cert.pem"})
+    with pytest.raises(InvalidInput, match="grpc_port"):
+        replica_settings({"admin_key": "key", "grpc_port": 8001})
     with pytest.raises(InvalidInput, match="PostgreSQL"):
         replica_settings({"admin_key": "key"})

@@ -7,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message
 
 from trustlora.api.grpc.methods import HttpReply, Method
+from trustlora.errors import MissingBody
 
 # These would describe the body, which the service writes itself.
 _IGNORED_METADATA = ("content-", "inference-header-")
@@ -53,7 +54,7 @@ class Call:
         # gRPC cannot withdraw a read, so one that has timed out is left to end with the call.
         data = await asyncio.shield(self._context.read())
         if data is grpc.aio.EOF:
-            return {"type": "http.disconnect"}
+            raise MissingBody("The call ended with no message. Send one request.")
         return {"type": "http.request", "body": data}
 
     async def _send(self, message: Message) -> None:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trustlora.api.middleware.auth import authorize
@@ -62,9 +61,7 @@ class TranslationMiddleware:
     async def _translate(self, translation: Translation, scope: Scope, receive: Receive) -> Message:
         """Makes the scope that of the message's request, and returns its body."""
         with self._bodies.applied_to(receive, tenant_named(scope), math.inf) as limited_receive:
-            if (message := await limited_receive())["type"] == "http.disconnect":
-                raise ClientDisconnect
-            settings = self._service.settings
+            message, settings = await limited_receive(), self._service.settings
             request = await asyncio.to_thread(translation.translate, message["body"], settings)
         _reroute(scope, request.method, request.path)
         scope["headers"] += [(key.encode(), text.encode()) for key, text in request.headers.items()]
