@@ -53,6 +53,7 @@ def demo(
         own = {"state_dir": state, "database_url": None, "host": "127.0.0.1", "admin_key": None}
         plain: dict[str, object] = {"metrics_key": None, "rate_limit": None, "drain_seconds": 0}
         plain |= {"root_path": "", "auth_proxy": None, "ssl_certfile": None, "ssl_keyfile": None}
+        plain |= {"grpc_port": None}
         chosen = {"port": _usual_port() if port is None else port, "device": device} | (
             {"model": model} if model else {}
         )
