@@ -17,14 +17,14 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN python -m venv /opt/trustlora
 RUN pip install ${TORCH_INDEX:+--index-url $TORCH_INDEX} "torch>=2.11" torchvision
 COPY --from=wheel /wheels /wheels
-RUN pip install "$(ls /wheels/*.whl)[cpu,postgres]"
+RUN pip install "$(ls /wheels/*.whl)[cpu,grpc,postgres]"
 
 # The wheels bring CUDA's libraries, and the host its driver.
 FROM python AS gpu-packages
 RUN python -m venv /opt/trustlora
 RUN pip install "torch>=2.11" torchvision
 COPY --from=wheel /wheels /wheels
-RUN pip install "$(ls /wheels/*.whl)[gpu,postgres]"
+RUN pip install "$(ls /wheels/*.whl)[gpu,grpc,postgres]"
 RUN python -c "import torch, onnxruntime; \
     versions = torch.version.cuda, onnxruntime.cuda_version; \
     assert len({v.split('.')[0] for v in versions}) == 1, f'CUDA versions differ: {versions}'"
