@@ -54,6 +54,11 @@ def report_default_policy(data: Path, work: Path) -> None:
     run("evaluate", work / "model", *images, "--alpha", 0.5, "--html", work / "report.html")
 
 
+def time_quick_fit(work: Path) -> None:
+    cost = run("fit", work / "data", "--out", work / "quick", "--quick", "--overwrite")
+    print(f"`fit --quick` took {cost.seconds:.0f} s.", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -69,6 +74,7 @@ def main() -> None:
         rows.append(json.loads(saved.read_text()))
         print(rows[-1], flush=True)
         if left_out == HEADLINE:
+            time_quick_fit(saved.parent)
             report_default_policy(options.data, saved.parent)
     print(f"Mean rejected: {np.mean([row['rejected_at_90'] for row in rows]):.1%}")
 

@@ -72,7 +72,7 @@ def test_only_a_capture_that_cuda_refuses_to_end_is_fatal(cuda, refuses):
 def test_a_start_falls_back_from_a_refused_capture_only_where_torch_recovers(
     cuda, model, monkeypatch
 ):
-    candidates = [autotune._Candidate("torch", "float32", graphs) for graphs in (True, False)]
+    candidates = [autotune.ExecutionPath("torch", "float32", graphs) for graphs in (True, False)]
     monkeypatch.setattr(autotune, "_candidates", lambda *_: candidates)
     monkeypatch.setattr(autotune, "GraphRunner", lambda own, _, how: GraphRunner(own, [32], how))
     cuda.refuses = True
