@@ -1,10 +1,12 @@
 """How many cores this process may use. Every thread count comes from here."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import joblib
 import torch
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import ThreadpoolController, threadpool_limits
 
 
 def usable_cores() -> int:
@@ -23,3 +25,14 @@ def limit_library_threads() -> None:
     torch.set_num_threads(min(torch.get_num_threads(), cores))
     for library in ThreadpoolController().select(user_api="blas").lib_controllers:
         library.set_num_threads(min(library.num_threads, cores))
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keeps BLAS to one thread, for SciPy's optimisers.
+
+    NumPy and SciPy each bring their own OpenBLAS, and L-BFGS alternates between them. The idle
+    one's threads spin meanwhile, which made a fit thirty times slower on a busy machine.
+    """
+    with threadpool_limits(1, "blas"):
+        yield

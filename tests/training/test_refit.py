@@ -1,6 +1,8 @@
 import numpy as np
+from scipy.optimize import minimize
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from trustlora.decision.signals import unit
 from trustlora.training.refit import Linear, _fit, refit, stand_ins
@@ -37,3 +39,17 @@ def test_a_class_with_no_images_outlasts_the_addition_of_another():
     fresh, truths = clusters(random, [0, 1, 2, 3], 200)
     right = head(fresh).argmax(axis=1) == truths
     assert min(right[truths == own].mean() for own in range(4)) > 0.95
+
+
+def test_the_optimiser_gets_one_blas_thread_and_the_rest_of_the_process_its_own(monkeypatch):
+    libraries, seen = ThreadpoolController().select(user_api="blas").lib_controllers, set()
+
+    def watched(*given, **named):
+        seen.update(library.num_threads for library in libraries)
+        return minimize(*given, **named)
+
+    monkeypatch.setattr("trustlora.training.refit.minimize", watched)
+    features, labels = clusters(np.random.default_rng(1), [0, 1], 8)
+    with threadpool_limits(2, "blas"):
+        refit(Linear(np.zeros((2, 12)), np.zeros(2)), features, labels, np.arange(16) % 4)
+        assert (seen, {library.num_threads for library in libraries}) == ({1}, {2})

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
+from trustlora.cores import one_blas_thread
 from trustlora.decision.arrays import Floats, Integers
 from trustlora.decision.signals import unit
 
@@ -47,6 +48,7 @@ class Refit:
         return logits
 
 
+@one_blas_thread()
 def refit(start: Linear, features: Floats, labels: Integers, folds: Integers) -> Refit:
     """Logistic regression with classes weighted alike, and a penalty on the change from `start`.
 

@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional
 
+from trustlora.cores import one_blas_thread
 from trustlora.datasets.views import Examples
 from trustlora.decision.arrays import Floats
 from trustlora.engine.cpu import kernels_for
@@ -48,8 +49,9 @@ def start_head(network: Network, examples: Examples, seed: int, progress: Progre
     features = features_of(network, chosen, "Starting the head", progress)
     scale = float(np.sqrt(features.var(axis=0).mean())) or 1.0
     probe = LogisticRegression(max_iter=300, class_weight="balanced")
-    # The same as C = 0.02, a parameter that scikit-learn 1.10 deprecates.
-    probe.fit(features / scale, chosen.labels, sample_weight=np.full(len(chosen), 0.02))
+    with one_blas_thread():
+        # The same as C = 0.02, a parameter that scikit-learn 1.10 deprecates.
+        probe.fit(features / scale, chosen.labels, sample_weight=np.full(len(chosen), 0.02))
     weight, bias = probe.coef_ / scale, probe.intercept_
     if classes == 2:  # scikit-learn gives one row of log-odds.
         weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
