@@ -64,6 +64,10 @@ def test_moving_alpha_by_keyboard_is_previewed_then_followed_and_the_chart_rises
     expect(page.locator("#tenant-state")).to_contain_text("Drift alarm")
     expect(page.locator("#drift")).to_contain_text("harder than calibration")
     expect(page.locator("#rejection-chart")).to_contain_text("drift alarm")
+    assert page.locator("#rejection-chart").evaluate(
+        """(chart) => [...chart.querySelectorAll(".annotation")].every(
+            (note) => note.getBoundingClientRect().right <= chart.getBoundingClientRect().right)"""
+    )
     expect(page.get_by_role("button", name="Apply")).to_be_focused()
 
 

@@ -90,7 +90,9 @@ export function rejectionChart(element, stats) {
   const bands = alarmBands(periods, shifted, stats.drift.since);
   const changes = stats.changes.filter((change) => new Date(change.time) >= xaxis.range[0]);
   const tall = { yref: "paper", y0: 0, y1: 1, layer: "below" };
-  const note = (x, y, text, tone) => ({ x, y, text, yref: "paper", xanchor: "left", yanchor: "top", showarrow: false, font: { color: colour(tone) } });
+  // Text runs towards the middle, or a recent event's would be cut off at the edge.
+  const side = (x) => (x - xaxis.range[0] > xaxis.range[1] - x ? "right" : "left");
+  const note = (x, y, text, tone) => ({ x, y, text, yref: "paper", xanchor: side(x), yanchor: "top", showarrow: false, font: { color: colour(tone) } });
   const highest = Math.max(0.1, ...periods.flatMap((period) => [period.rejection_ratio, period.expected_rejection_ratio]));
   const [seen, expected] = [stats.totals.rejection_ratio, expectedRejection(stats)];
   draw(element, `Rejection rate over time: ${percent(seen)} in all, against ${percent(expected)} expected.`, [
