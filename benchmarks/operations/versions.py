@@ -11,7 +11,7 @@ import io
 import itertools
 import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -68,19 +68,30 @@ def _memory(server: Server, photos: Sequence[bytes], versions: int) -> tuple[flo
 
 def _promotions(server: Server, target: Target) -> dict[str, list[float]]:
     """The latencies of a tenant of `default`, alone and while another model changes version."""
-    versions = itertools.cycle(range(2, VERSIONS))
+    cold, latest = itertools.cycle(range(2, VERSIONS)), [1]
 
-    def promote(stop: threading.Event) -> None:
+    def promote(version: int) -> None:
+        server.client.post("/v1/models/other/promote", json={"version": version}).raise_for_status()
+        latest[:] = latest[-1], version
+
+    def promote_another() -> None:
+        promote(next(version for version in cold if version not in latest))
+
+    def repeat(change: Callable[[], None], stop: threading.Event) -> None:
         while not stop.wait(SECONDS_BETWEEN):
-            body = {"version": next(versions)}
-            server.client.post("/v1/models/other/promote", json=body).raise_for_status()
+            change()
 
+    changes = {
+        "Nothing": lambda: None,
+        "Promotions that must load their version": promote_another,
+        "Promotions of a loaded version": lambda: promote(latest[0]),
+    }
     rate = 0.4 * asyncio.run(closed_loop(target, 16, SECONDS / 2))
-    latencies: dict[str, list[float]] = {"Nothing": [], "A promotion every two seconds": []}
+    latencies: dict[str, list[float]] = {name: [] for name in changes}
     with ThreadPoolExecutor(1) as pool:
         for _, (name, own) in itertools.product(range(ROUNDS), latencies.items()):
             stop = threading.Event()
-            changing = pool.submit(stop.wait) if name == "Nothing" else pool.submit(promote, stop)
+            changing = pool.submit(repeat, changes[name], stop)
             own += asyncio.run(open_loop(target, rate, SECONDS))
             stop.set()
             changing.result()
