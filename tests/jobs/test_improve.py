@@ -85,8 +85,8 @@ def test_a_new_class_is_learned_certified_compared_and_promoted(
 
         learned = [file for file in shop.files if file_fingerprint(file) in trained_on(client, 2)]
         client.patch(shop.path, json={"audit_rate": 1})
-        assert not any(own["audit"] for own in client.predict(*learned[:30])["results"])
         shop.label_queue()
+        assert not any(own["audit"] for own in client.predict(*learned[:30])["results"])
         again = run_job(client, quick=True, tenants=["default"])["certificates"][1]
         assert again["failure_chance"] < job["certificates"][1]["failure_chance"] < 0.05
         assert not certifying_images(client) & trained_on(client, 3)
