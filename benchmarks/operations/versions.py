@@ -68,7 +68,8 @@ def _memory(server: Server, photos: Sequence[bytes], versions: int) -> tuple[flo
 
 def _promotions(server: Server, target: Target) -> dict[str, list[float]]:
     """The latencies of a tenant of `default`, alone and while another model changes version."""
-    cold, latest = itertools.cycle(range(2, VERSIONS)), [1]
+    cold = itertools.cycle(range(2, VERSIONS))
+    latest = [1]  # The last two live versions, the older first. Both are still loaded.
 
     def promote(version: int) -> None:
         server.client.post("/v1/models/other/promote", json={"version": version}).raise_for_status()
