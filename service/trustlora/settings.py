@@ -15,7 +15,7 @@ MAX_IMAGE_PIXELS = 120_000_000
 
 Device = Literal["auto", "cpu", "cuda"]
 Backend = Literal["auto", "torch", "onnx"]
-Precision = Literal["auto", "float32", "bfloat16", "float16"]
+Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 Decoder = Literal["auto", "exact", "reduced", "device"]
 LogFormat = Literal["auto", "json", "text"]
 
