@@ -33,7 +33,9 @@ def prune(
             entries = tenants.store.prune(datetime.fromtimestamp(max(now - days * _DAY, 0), UTC))
         if days := settings.keep_unused_tables_days:
             used, tenants.other_alphas = tenants.other_alphas, set()
-            used = used.copy() | {(plan.source, plan.mix.id) for plan in tenants.plans()}
+            used = used.copy() | {
+                (p.source, name) for p in tenants.plans() for name in p.table_names
+            }
             in_use = {(source.images.name, mix) for source, mix in used if source.images}
             unused = find_unused_tables(database, in_use, now, now - days * _DAY)
             for images, mixes in unused.items():

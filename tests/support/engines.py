@@ -9,8 +9,10 @@ from trustlora.engine.backends.eager import EagerRunner
 from trustlora.engine.cache import WeightCache
 from trustlora.engine.cost_model import CostModel, PassCost
 from trustlora.engine.executor import Executor
+from trustlora.engine.int8_choice import Int8Choice
 from trustlora.engine.jobs import Job
 from trustlora.engine.lanes import Lanes
+from trustlora.engine.numerical_check import NumericalCheck
 from trustlora.engine.scheduler import Scheduler
 from trustlora.engine.shared_backbone import SharedBackbone
 from trustlora.lora.mix import Mix, coefficients
@@ -53,7 +55,8 @@ def scheduler_for(lanes=1, *, overlaps=False, metrics=None, **settings):
 
 def backend_for(model, **settings):
     network = model.network
-    return choose_backend(model, network, Settings(**settings), Lanes.of(network.device))
+    lanes, probe = Lanes.of(network.device), NumericalCheck(model, network)
+    return choose_backend(model, network, Settings(**settings), lanes, probe)
 
 
 def engine_for(
@@ -68,7 +71,7 @@ def engine_for(
     lanes = scheduler.lanes if scheduler else Lanes.of(model.network.device)
     size = room * runner.network.base.flat.nbytes
     cache = scheduler.cache if scheduler else WeightCache(size, metrics)
-    backbone, head = SharedBackbone(model.network, choice, lanes), model.network.head
+    backbone, head = SharedBackbone(model.network, choice, Int8Choice(), lanes), model.network.head
     return Executor(backbone, head, model.manifest.preprocessing, cache, metrics)
 
 

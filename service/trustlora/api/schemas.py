@@ -73,6 +73,7 @@ class TenantReply(Policy):
     coverage_basis: CoverageBasis = Field(description="Where `expected_coverage` is from.")
     calibrated_on: _CalibratedOn
     calibrating: bool = Field(description="True while its mix's exact table is being made.")
+    int8: bool = Field(description="Whether this replica answers it in int8.")
 
     @classmethod
     def of(cls, tenant: Tenant, **more: Any) -> Self:
@@ -90,6 +91,7 @@ class TenantReply(Policy):
             coverage_basis=basis,
             calibrated_on=plan.calibrated_on,
             calibrating=plan.awaits_table,
+            int8=plan.is_int8,
             **more,
         )
 
@@ -177,7 +179,7 @@ class ModelReply(BaseModel):
     calibrated_mixes: list[dict[str, float]] = Field(description="The mixes that have a table.")
     device: str
     backend: str
-    precision: str
+    precision: str = Field(description="For the caller's tenant. Each has its own `int8`.")
     decoder: str
     batch_size: int
     unmerged_from_mixes: int | None = Field(

@@ -17,6 +17,7 @@ from trustlora.datasets.reader import examples_digest
 from trustlora.datasets.synthetic import synthesise_outliers
 from trustlora.datasets.views import Examples
 from trustlora.decision.arrays import Integers
+from trustlora.decision.table import Table
 from trustlora.decision.traffic import Kind
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels
@@ -125,16 +126,17 @@ class HeldOut:
 
     def first(self, share: float) -> Self:
         """The first `share` of the images, each with the same role and corrupted copy."""
-        return self._at_most(*(math.ceil(share * len(part)) for part in (self.known, self.unknown)))
+        return self.at_most(*(math.ceil(share * len(part)) for part in (self.known, self.unknown)))
 
     def for_trust(self) -> Self:
         """A few images for a TRUST reference, since each costs many passes.
 
         They place a score to about five points in 100.
         """
-        return self._at_most(64, 32)
+        return self.at_most(64, 32)
 
-    def _at_most(self, known_count: int, unknown_count: int) -> Self:
+    def at_most(self, known_count: int, unknown_count: int) -> Self:
+        """The first so many images of each kind."""
         known = np.arange(min(known_count, len(self.known)))
         unknown = np.arange(min(unknown_count, len(self.unknown)))
         return replace(
@@ -174,6 +176,17 @@ class HeldOut:
     @property
     def draw_seed(self) -> int:
         return zlib.crc32(next(iter(self.known)).tobytes())
+
+    def are_those_of(self, table: Table) -> bool:
+        """Whether a table's rows are these images, as far as their labels and roles can tell."""
+        facts = (
+            (table.labels, self.labels),
+            (table.kinds, self.kinds),
+            (table.certifies, self.roles == Role.CERTIFIES),
+            (table.draw_seed, self.draw_seed),
+            (table.real_unknowns, self.real_unknowns),
+        )
+        return all(np.array_equal(*pair) for pair in facts)
 
     def digest(self) -> str:
         """A hash of the images and their roles. It reads every image."""

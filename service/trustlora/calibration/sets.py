@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -39,7 +39,10 @@ class CalibrationImages:
 
 
 class CalibrationSet:
-    """The tables of one set of held-out images, by mix."""
+    """The tables of one set of held-out images, by mix.
+
+    A twin in int8 that was made in the background is filed as one more mix, named `Table.int8_key`.
+    """
 
     def __init__(
         self, owner: Owner, fallbacks: Mapping[str, Table], images: CalibrationImages | None = None
@@ -56,6 +59,7 @@ class CalibrationSet:
         # A table stays in memory only while some plan uses it.
         self._loaded: WeakValueDictionary[str, Table] = WeakValueDictionary()
         self._unstored: dict[str, Table] = {}
+        self._with_twins: WeakKeyDictionary[Table, Table] = WeakKeyDictionary()
         # By mix, the digest of a stored table that is not used, and that a new one may replace.
         self._rejected: dict[str, bytes] = {}
         self._unchecked: dict[str, bytes] = {}
@@ -68,6 +72,13 @@ class CalibrationSet:
                 table = self._read(self.images, mix)
         return table
 
+    def int8_table(self, table: Table) -> Table | None:
+        """The twin in int8 of one of its tables, if that has been made."""
+        if not table.int8 and (both := self.table(table.int8_key)):
+            self._with_twins[table] = both  # It stays in memory for as long as the table does.
+            return both.int8
+        return table.int8
+
     def can_make(self, mix: str) -> bool:
         return self.images is not None and mix not in self.failed
 
@@ -77,7 +88,7 @@ class CalibrationSet:
         It is not where another replica's came first, or where the database is down.
         """
         assert self.images is not None
-        name, mix = self.images.name, table.mix
+        name, mix = self.images.name, stored_as(table)
         content = seal(serialise_table(table), name, mix)
         unused = self._unchecked.get(mix) or self._rejected.get(mix)
         try:
@@ -127,7 +138,7 @@ class CalibrationSet:
                 table = parse_table(content)
                 if missing := set(self.scores) - table.scores.keys():
                     raise ValueError(f"it was made before the {min(missing)} score was added")
-                if table.mix != mix:
+                if stored_as(table) != mix:
                     raise ValueError("it is another mix's")
                 if is_sealed(content, images.name, mix) or _check_and_seal(images, table, content):
                     return self._loaded.setdefault(mix, table)
@@ -140,6 +151,11 @@ class CalibrationSet:
         self._rejected[mix] = digest
         self._stored.discard(mix)  # So that `follow` tells of another replica's new one.
         return None
+
+
+def stored_as(table: Table) -> str:
+    """The name of a table that was made in the background."""
+    return table.int8_key if table.int8 else table.mix
 
 
 def _check_and_seal(images: CalibrationImages, table: Table, content: bytes) -> bool:

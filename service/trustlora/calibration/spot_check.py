@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from trustlora.calibration.held_out import HeldOut, Role
+from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.tables import Outputs, run_in_batches
 from trustlora.decision.arrays import Floats, Integers
 from trustlora.decision.scorer import compute_score
@@ -51,14 +51,7 @@ class SpotCheck:
         return mix if mix and mix.id == table.mix else None
 
     def check_table(self, table: Table, mix: Mix, held_out: HeldOut) -> None:
-        facts = (
-            (table.labels, held_out.labels),
-            (table.kinds, held_out.kinds),
-            (table.certifies, held_out.roles == Role.CERTIFIES),
-            (table.draw_seed, held_out.draw_seed),
-            (table.real_unknowns, held_out.real_unknowns),
-        )
-        if not all(np.array_equal(*pair) for pair in facts):
+        if not held_out.are_those_of(table):
             raise ValueError("it was made from other images")
         if not all(s.shape == table.kinds.shape and np.isfinite(s).all() for s in _columns(table)):
             raise ValueError("its scores are damaged")

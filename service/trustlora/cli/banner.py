@@ -8,6 +8,7 @@ from trustlora.datasets.samples import CAT, shipped_photo
 from trustlora.decision.advice import what_would_help
 from trustlora.errors import some
 from trustlora.model.folder import Model
+from trustlora.registry.runtime import ModelRuntime
 from trustlora.settings import DEFAULT_MODEL, DEFAULT_TENANT
 from trustlora.tenants.plan import Plan, Planner, is_borrowed
 from trustlora.tenants.tenant import Tenant
@@ -21,7 +22,7 @@ _ALARMS: dict[object, str] = {
 
 def banner(service: Service, address: str, grpc_address: str | None) -> str:
     runtime, executor = service.runtime, service.runtime.load().result().executor
-    manifest, choice = runtime.model.manifest, executor.choice
+    manifest = runtime.model.manifest
     others = sorted(service.registry.catalog.models.keys() - {DEFAULT_MODEL})
     photo = shipped_photo(CAT)
     key = ' -H "Authorization: Bearer $TRUSTLORA_ADMIN_KEY"' if service.settings.admin_key else ""
@@ -33,7 +34,7 @@ def banner(service: Service, address: str, grpc_address: str | None) -> str:
         f"  Model    {manifest.backbone.name} on {executor.network.device.type}",
         f"  Version  {runtime.version.number} of default"
         + f", beside {some(others)}" * bool(others),
-        f"  Engine   {choice.path.backend}, in {choice.path.precision}",
+        f"  Engine   {describe_engine(runtime)}",
         f"  Classes  {some(manifest.labels, _MOST_LABELS)}",
         f"  Images   seen at {manifest.preprocessing.view_size} px, whatever size you send",
         f"  Default  {describe_tenant(service.tenants.get(DEFAULT_TENANT))}",
@@ -44,6 +45,16 @@ def banner(service: Service, address: str, grpc_address: str | None) -> str:
         "",
     ]
     return printable("\n".join(lines))
+
+
+def describe_engine(runtime: ModelRuntime) -> str:
+    path = runtime.load().result().executor.choice.path
+    usual = f"{path.backend}, in {path.precision}"
+    return {
+        "never": usual,
+        "where_as_good": f"onnx, in int8 where its table is as good, and otherwise {usual}",
+        "always": "onnx, in int8",
+    }[runtime.paths.int8]
 
 
 def _asked(plan: Plan) -> str:
@@ -64,6 +75,7 @@ def describe_plan(plan: Plan) -> str:
         "estimated": "estimated, as the calibration images do not certify it",
         "none": "no guarantee",
     }[plan.calibration]
+    standing = plan.path_caveat or standing
     if is_borrowed(plan.reference):
         return f"{asked}: {standing}, and no table says how much it accepts"
     return f"{asked}: {standing}; expected to accept {plan.expected_coverage:.0%}"
@@ -74,7 +86,8 @@ def describe_outcome(plan: Plan) -> str:
     text = f"{describe_plan(plan)}."
     if plan.threshold is None:
         text += f" {plan.why_nothing_is_accepted}"
-    return text + " Its exact table will follow in the background." * plan.awaits_table
+    kind = "table in int8" if plan.is_exact else "exact table"
+    return text + f" Its {kind} will follow in the background." * plan.awaits_table
 
 
 def describe_tenant(tenant: Tenant) -> str:

@@ -8,6 +8,7 @@ from trustlora.datasets.samples import shipped_photo
 from trustlora.engine.autotune import MARGIN, BackendChoice
 from trustlora.engine.device_jpeg import decode_jpegs
 from trustlora.engine.inputs import least_subsampled_edge, why_not_on_device
+from trustlora.engine.int8_choice import INT8_PATH
 from trustlora.images.preprocess import Preprocessing
 from trustlora.registry.runtime import ModelRuntime
 
@@ -15,20 +16,37 @@ _PHOTOS = 16
 
 
 def describe_paths(runtime: ModelRuntime) -> list[str]:
-    executor = runtime.load().result().executor
+    engine = runtime.load().result()
+    executor, int8 = engine.executor, engine.backbone.int8
     choice, device = executor.choice, executor.network.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     lines = [f"Paths on {name}, each tested against float32:"]
     for path, found in choice.trials.items():
         outcome = f"dropped: {found}" if isinstance(found, str) else _agrees(found)
         lines.append(f"  {path}: {outcome}")
+    if int8.trial:
+        lines.append(f"  {INT8_PATH}: {_int8(int8.trial, choice)}")
     lines.append(f"  A batch of several mixes, and a hot swap: {_mixed_batch(choice)}")
     if device.type == "cuda" or runtime.decoder == "device":
         lines.append(f"  JPEGs on the device: {_jpegs(runtime.preprocessing, device)}")
-    return [
-        *lines,
-        f"Serving uses {choice.path}, {_why(choice)}, and the {runtime.decoder} decoder.",
-    ]
+    used = f"{choice.path}, {_why(choice)}"
+    if int8.use == "always":
+        used = f"{INT8_PATH}, as asked"
+    elif int8.use == "where_as_good":
+        used = (
+            f"{INT8_PATH} for each policy whose table in int8 is as good, otherwise {choice.path}"
+        )
+    return [*lines, f"Serving uses {used}, and the {runtime.decoder} decoder."]
+
+
+def _int8(trial: tuple[float, float] | str, choice: BackendChoice) -> str:
+    if isinstance(trial, str):
+        return f"dropped: {trial}"
+    own, other = trial
+    return (
+        f"runs, {1000 * own:.3g} ms an image against {1000 * other:.3g} for {choice.path} on the "
+        "same batch. It is certified by tables of its own"
+    )
 
 
 def _agrees(seconds: float) -> str:

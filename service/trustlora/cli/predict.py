@@ -53,7 +53,8 @@ def predict(
     files = expand_paths(paths)
     # Nothing listens here, so a TRUSTLORA_HOST meant for the server must not get in the way.
     # Trying other back ends would take longer than most runs.
-    own = {"host": "127.0.0.1", "backend": "torch", "precision": precision, "device": device}
+    backend = "auto" if precision == "int8" else "torch"
+    own = {"host": "127.0.0.1", "backend": backend, "precision": precision, "device": device}
     settings = build(Settings, own | ({"model": model} if model else {}))
     given = {"alpha": alpha, "max_risk": max_risk, "allow_estimate": allow_estimate or None}
     changes = {name: value for name, value in given.items() if value is not None}

@@ -1,7 +1,9 @@
 """One mix's scores on held-out images: all that it takes to turn a rule into a threshold."""
 
+import hashlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -49,6 +51,10 @@ class Table:
     """Whether so few of its images fit that they cannot guide a test."""
     has_left_out: bool = False
     """Whether its unknowns are known images, scored as if the model lacked their class."""
+    is_int8: bool = False
+    """Whether the network ran in int8 for it, and not in floating point."""
+    int8: "Table | None" = None
+    """Its twin, the same table in int8, where its file holds that too."""
 
     @classmethod
     def empty(cls, mix: str, scorer: Scorer) -> "Table":
@@ -56,6 +62,19 @@ class Table:
         numbers, flags = np.zeros(0, np.int64), np.zeros(0, bool)
         scores = dict.fromkeys(scorer.names, np.zeros(0, np.float32))
         return cls(mix, {}, False, 0, scorer, numbers, flags, numbers, numbers, scores, flags)
+
+    def as_int8(self, predicted: Integers, scores: Mapping[ScoreName, Floats]) -> "Table":
+        """This table with int8's answers and scores."""
+        return replace(self, predicted=predicted, scores=scores, is_int8=True, int8=None)
+
+    @cached_property
+    def int8_key(self) -> str:
+        """The name that its twin in int8 is stored under: its mix, a plus sign, and a digest.
+
+        Two folders can have different tables of one mix on the same images, hence the digest.
+        """
+        columns = (self.scores[name].astype(np.float32) for name in sorted(self.scores))
+        return f"{self.mix}+int8-{hashlib.sha256(b''.join(map(bytes, columns))).hexdigest()[:12]}"
 
     @property
     def is_empty(self) -> bool:

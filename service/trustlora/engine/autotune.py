@@ -66,18 +66,18 @@ class BackendChoice:
 
 @torch.no_grad()
 def choose_backend(
-    model: ModelInfo, network: Network, settings: Settings, lanes: Lanes
+    model: ModelInfo, network: Network, settings: Settings, lanes: Lanes, probe: NumericalCheck
 ) -> BackendChoice:
-    """The quickest of the paths that the settings allow and that agree with float32."""
+    """The quickest of the floating-point paths that the settings allow, and that agree."""
     if on_cpu := network.device.type == "cpu":
         cpu.keep_freed_memory()
-    probe, most = NumericalCheck(model, network), settings.max_batch_size
+    most = settings.max_batch_size
     sizes, many = ([], min(3, most)) if on_cpu else (warmed_sizes(most), most)
     with cpu.using_threads(lanes.threads_each):
         runners, failures = _working_runners(network, settings, probe, sizes)
         pixels = probe.batch(min(many, 2) if on_cpu else many)
         passes = [partial(r.merged, pixels, r.network.base) for r in runners.values()]
-        times = dict(zip(runners, _best_seconds(passes), strict=True)) if len(passes) > 1 else {}
+        times = dict(zip(runners, best_seconds(passes), strict=True)) if len(passes) > 1 else {}
         best, path = math.inf, next(iter(runners))
         for other, seconds in times.items():
             if seconds * MARGIN < best:
@@ -109,7 +109,7 @@ def _working_runners(
         except BrokenCapture:
             raise
         except Exception as error:  # Exporters and graphs fail in many ways on an unusual network.
-            failures[path] = _cause(error)
+            failures[path] = cause_of(error)
             _log.warning("%s", failure := f"{path} is not used: {failures[path]}")
     if not runners:
         raise InvalidInput(f"{failure} Try another --backend or --precision.")
@@ -122,18 +122,24 @@ def _why_not_per_row(runner: Runner, probe: NumericalCheck, many: int) -> str | 
     except BrokenCapture:
         raise
     except Exception as error:  # Such as a layer whose input has no row for each image.
-        _log.warning("Mixes will always be merged, and so run apart: %s", cause := _cause(error))
+        _log.warning("Mixes will always be merged, and so run apart: %s", cause := cause_of(error))
         return cause
     return None
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def is_tiny_network(network: Network) -> bool:
+    return sum(p.numel() for p in network.parameters()) < _TINY_PARAMETERS
 
 
 def _candidates(network: Network, settings: Settings) -> Iterator[ExecutionPath]:
     device, backend, precision = network.device, settings.backend, settings.precision
     on_cuda = device.type == "cuda"
+    if precision == "int8":  # Floating point then only makes tables, which is worth no export.
+        backend, precision = "torch", "auto"
     if precision == "float16" and not on_cuda:
         raise InvalidInput("--precision float16 is for CUDA. On a CPU, use bfloat16 or float32.")
     if precision == "bfloat16" and backend == "onnx":
@@ -141,7 +147,7 @@ def _candidates(network: Network, settings: Settings) -> Iterator[ExecutionPath]
     problem = why_unusable(device)
     if problem and (backend == "onnx" or (backend == "auto" and len(installed_wheels()) > 1)):
         raise InvalidInput(problem)
-    is_tiny = sum(p.numel() for p in network.parameters()) < _TINY_PARAMETERS
+    is_tiny = is_tiny_network(network)
     is_onnx_wanted = backend == "onnx" or (backend == "auto" and not is_tiny)
     if problem and is_onnx_wanted and installed_wheels():
         _log.warning("onnx is not used: %s", problem)
@@ -163,6 +169,12 @@ def _build(path: ExecutionPath, network: Network, threads: int, sizes: list[int]
     return GraphRunner(fast, sizes, cuda_recorder()) if path.uses_graphs else EagerRunner(fast)
 
 
+def typical_mix(model: ModelInfo, probe: NumericalCheck) -> Mix:
+    """A mix on the bare backbone that costs what the model's own do."""
+    own = Mix.of(model.digest, model.adapters, coefficients(0.5)) if model.adapters else None
+    return (own or probe.mixes[0]).with_task_delta(model.task_delta)
+
+
 def _costs(
     model: ModelInfo,
     runner: Runner,
@@ -172,11 +184,7 @@ def _costs(
     has_per_row: bool,
 ) -> CostModel:
     """Times both kinds of pass. It also warms every batch size, so that no request pays for it."""
-    own = (
-        Mix.of(model.digest, model.adapters, coefficients(0.5))
-        if model.adapters
-        else probe.mixes[0]
-    ).with_task_delta(model.task_delta)
+    own = typical_mix(model, probe)
     bank = AdapterBankCache(runner.network).covering([own])
 
     def merged(pixels: Tensor) -> Outputs:
@@ -189,7 +197,7 @@ def _costs(
     runs = [merged, per_row] if has_per_row else [merged]
     for run, size in product(runs, sizes):
         run(probe.batch(size))
-    times = _best_seconds([partial(run, probe.batch(n)) for run in runs for n in (1, many)])
+    times = best_seconds([partial(run, probe.batch(n)) for run in runs for n in (1, many)])
     plain = PassCost.between(times[0], times[1], many)
     if not has_per_row:
         return CostModel(plain, None)
@@ -198,7 +206,7 @@ def _costs(
     return CostModel(plain, PassCost(extra * plain.fixed, extra * plain.per_image))
 
 
-def _best_seconds(passes: Sequence[Callable[[], Outputs]]) -> list[float]:
+def best_seconds(passes: Sequence[Callable[[], Outputs]]) -> list[float]:
     """Each pass's best time. They take turns, so that a busy moment hits them all."""
     best = [math.inf] * len(passes)
     for _, (number, run) in product(range(_ROUNDS), enumerate(passes)):

@@ -1,4 +1,4 @@
-"""The executor, which runs one model's batches. Every image in a batch may have another mix."""
+"""The executors, which run one model's batches. Every image in a batch may have another mix."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,7 @@ from trustlora.engine.banks import adapters_in
 from trustlora.engine.cache import WeightCache
 from trustlora.engine.faults import RecoveringExecutor
 from trustlora.engine.inputs import Image, gather, thumbnails
+from trustlora.engine.int8_choice import Int8Choice
 from trustlora.engine.jobs import Results
 from trustlora.engine.packed import PackedTensors
 from trustlora.engine.shared_backbone import SharedBackbone
@@ -111,3 +112,34 @@ class Executor(RecoveringExecutor):
         for group in unmerged:
             ids = {mix.id for mix in group}
             yield _Pass([place for place, mix in enumerate(mixes) if mix.id in ids], None)
+
+
+class Int8Executor(RecoveringExecutor):
+    """Runs batches in int8 on a CPU. Its results are as an `Executor`'s."""
+
+    def __init__(
+        self,
+        choice: Int8Choice,
+        head: Head,
+        steps: Preprocessing,
+        cache: WeightCache,
+        metrics: Metrics,
+    ) -> None:
+        super().__init__(choice.batch_size, cache, metrics)
+        assert choice.runner is not None
+        self._runner = choice.runner
+        self._head = head
+        self._steps = steps
+        self._transfer = Transfer(torch.device("cpu"))
+
+    @torch.no_grad()
+    def _launch(
+        self, mixes: Sequence[Mix], images: Sequence[Image], lane: int
+    ) -> Callable[[], Results]:
+        errors: dict[int, Exception] = {}
+        pixels = gather(images, self._steps, self._transfer, errors)
+        outputs = *self._head.outputs(*self._runner.run(pixels, mixes)), thumbnails(pixels)
+        self._metrics.int8_images.inc(len(images))
+        kept = [place for place in range(len(images)) if place not in errors]
+        results = Results(len(images), tuple(own.numpy()[kept] for own in outputs), errors)
+        return lambda: results

@@ -47,7 +47,7 @@ class FastNetwork(nn.Module):
         self._mean, self._std = network.mean, network.std
         self._with_patches = network.head.reads_patches
         self._exact = {n: network.backbone.layer(n).weight.data for n in network.backbone.layers}
-        backbone, self._scales = _shortened_copy(network)
+        backbone, self.scales = _shortened_copy(network)
         self.backbone = backbone.to(dtype=dtype, memory_format=layout)  # type: ignore[call-overload]
         blank = torch.zeros(1, 3, self.size, self.size, dtype=dtype, device=self.device)
         _fix_positions(backbone, blank)
@@ -65,7 +65,7 @@ class FastNetwork(nn.Module):
 
     def twin(self) -> Self:
         """A copy for another thread, which shares this one's tensors."""
-        shared = (self.base, self._exact, self._scales, *self.parameters(), *self.buffers())
+        shared = (self.base, self._exact, self.scales, *self.parameters(), *self.buffers())
         return copy.deepcopy(self, {id(thing): thing for thing in shared})
 
     def forward(
@@ -96,7 +96,7 @@ class FastNetwork(nn.Module):
 
     def scaled(self, layer: str, rows: Tensor) -> Tensor:
         """A weight, or a B, times the scale of any BatchNorm that was folded into its layer."""
-        if (scale := self._scales.get(layer)) is None:
+        if (scale := self.scales.get(layer)) is None:
             return rows
         return rows.to(self.device) * scale.view(-1, *[1] * (rows.ndim - 1))
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from trustlora.datasets.folders import read_image
 from trustlora.datasets.samples import CAT, shipped_photo
 from trustlora.engine.backends.eager import Runner
+from trustlora.engine.backends.int8 import Int8Runner
 from trustlora.engine.banks import AdapterBankCache
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.adapter import Adapter, Factors
@@ -15,8 +16,9 @@ from trustlora.model.folder import ModelInfo
 from trustlora.model.heads import Outputs
 from trustlora.model.network import Network
 
-# Relative to the features' length. On the starter, bfloat16 is off by about 4%.
-_MOST_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
+# Relative to the features' length. On the starter, bfloat16 is off by about 4%. int8 has tables of
+# its own, which measure what it costs, so its bound is only to find a broken graph.
+_MOST_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08, torch.int8: 0.25}
 # For each of the head's scores, in its standard deviations on the calibration images.
 _MOST_SCORE_ERROR = 0.15
 _STRENGTH = 0.1
@@ -60,12 +62,17 @@ class NumericalCheck:
             rows = torch.from_numpy(bank.coefficients(mixes)).to(self.pixels.device)
             self._compare([runner.per_row(self.pixels[:count], bank, rows)], runner.network.dtype)
 
+    def check_int8(self, runner: Int8Runner) -> None:
+        self._compare([runner.run(self.pixels, self.mixes)], torch.int8)
+
     def _compare(self, passes: list[Outputs], dtype: torch.dtype) -> None:
         _, features, *scores = _joined([self._head.outputs(*own) for own in passes])
         _, exact_features, *exact_scores = (output[: len(features)] for output in self._expected)
         error = float((features - exact_features).norm() / (exact_features.norm() + 1e-12))
         if not error <= _MOST_ERROR[dtype]:
             raise ValueError(f"its features are {error:.1%} off those of float32.")
+        if dtype == torch.int8:
+            return
         for name, found, exact in zip(self._head.score_names, scores, exact_scores, strict=True):
             most = max(_MOST_SCORE_ERROR * self._spreads.get(name, torch.inf), 1e-5)
             if not (found - exact).abs().mean() <= most:

@@ -161,7 +161,7 @@ def _judge(live: _Answers, staged: _Answers, labelled: Flags) -> tuple[Verdict, 
         cure = f"Label {_FEWEST_LABELS - count} more of its audited answers at least."
         if policy.shadow != number:
             cure = f'Set "shadow": {number} in its policy, and label its audited answers.'
-        elif staged.tenant.plan.awaits_table:
+        elif staged.tenant.plan.awaits_its_scale:
             cure = f"The shadow begins once version {number} has a table for its mix."
         seen = f"both versions have seen {len(labelled):,} pictures of {live.tenant.name}"
         return "too_little", f"Too little to tell: {seen}, and {count} have a label. {cure}"

@@ -70,6 +70,7 @@ class Recalibrator:
         with self._tenants.writing():
             tenant = self._tenants.get(name)
             self._tenants.check_revision(name, writer)
+            tenant = self._on_the_labelled_path(tenant, since)
             labels, passed_over = self._choose_labels(tenant, since)
             present, distinct = tenant.plan, labels.distinct()
             question = short_digest(
@@ -158,12 +159,23 @@ class Recalibrator:
         store = partial(self._store.save, name, after.runtime.model.digest, after.basis[1])
         self._tenants.commit(self._proposal(action, cause, after, store), WriteContext(key))
 
+    def _on_the_labelled_path(self, tenant: Tenant, since: datetime | None) -> Tenant:
+        """The tenant in whichever precision gave more of its labels. It reads no label's value."""
+        if not (other := tenant.plan.alternative):
+            return tenant
+        start = since.timestamp() if since else 0
+
+        def count(plan: Plan) -> int:
+            return len(self._store.unused_labels(tenant.name, plan.scale, start, _MOST_LABELS))
+
+        return replace(tenant, plan=max(tenant.plan, other, key=count))
+
     def _choose_labels(self, tenant: Tenant, since: datetime | None) -> tuple[Labels, int]:
         """The labels to use, and how many were passed over as being from before a shift."""
         plan = tenant.plan
         if plan.policy_error:
             raise InvalidPolicy(plan.policy_error)
-        if plan.awaits_table:
+        if plan.awaits_table and not plan.is_exact:
             raise Conflict(
                 "The table for this tenant's mix is still being made, and will change its "
                 "scores. Wait until `calibrating` is false, and gather labels from then on."

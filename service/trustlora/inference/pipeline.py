@@ -155,7 +155,7 @@ class InferencePipeline:
             inputs = {place: own for place, own in outcomes.items() if isinstance(own, Decoded)}
             results = Results(0, (), {})
             if images := [decoded.image for decoded in inputs.values()]:
-                results = await _result(engine.submit(tenant, plan.mix, images))
+                results = await _result(engine.submit(tenant, plan.mix, images, int8=plan.is_int8))
 
         errors = {place: own for place, own in outcomes.items() if isinstance(own, TrustLoraError)}
         for row, place in enumerate(list(inputs) if results.errors else ()):

@@ -29,7 +29,8 @@ def rescore(
     images = {place: own.image for place, own in enumerate(outcomes) if isinstance(own, Decoded)}
     if not images:
         return {}
-    job = tenant.runtime.load().result().submit(None, tenant.plan.mix, list(images.values()))
+    engine, plan = tenant.runtime.load().result(), tenant.plan
+    job = engine.submit(None, plan.mix, list(images.values()), int8=plan.is_int8)
     *outputs, _ = job.result().complete_arrays()
     if not are_finite(outputs):
         return {}

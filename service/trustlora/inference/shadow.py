@@ -136,8 +136,8 @@ class ShadowRunner:
     def _answer(self, shadow: Tenant, images: list[_Image]) -> list[ShadowAnswer]:
         """Two rows for each image that the shadow could answer: the tenant's own, and its."""
         plan, runtime = shadow.plan, shadow.runtime
-        if plan.awaits_table:  # Its scores would be on another table's scale.
-            self._calibrator.request(f"shadow {shadow.name}", [plan])
+        if plan.awaits_its_scale:  # Its scores would be on another.
+            self._calibrator.request(f"shadow {shadow.name}", [plan], twins=True)
             return []
         rows = []
         for place, (label, score) in rescore(

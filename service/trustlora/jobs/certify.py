@@ -119,8 +119,8 @@ class Certifier:
         self, tenant: Tenant, number: int | None, report: Callable[[float], None]
     ) -> Tenant:
         subject = f"certificate {tenant.name}"
-        while (own := on_version(self._tenants, tenant, number)).plan.awaits_table:
-            self._calibrator.request(subject, [own.plan])
+        while (own := on_version(self._tenants, tenant, number)).plan.awaits_its_scale:
+            self._calibrator.request(subject, [own.plan], twins=True)
             while self._calibrator.is_working_on(subject):
                 report(0)
                 time.sleep(_LOOK_SECONDS)

@@ -1,7 +1,11 @@
-"""A calibration table as one safetensors file, which may also hold a TRUST reference."""
+"""A calibration table as one safetensors file.
+
+It may also hold its columns in int8, and a TRUST reference. Earlier releases pass over arrays
+that they do not know.
+"""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +33,11 @@ def serialise_table(table: Table) -> bytes:
         arrays[f"scorer.{name}"] = np.ascontiguousarray(getattr(table.scorer, name))
     for score, column in table.scores.items():
         arrays[_array_name(score, table.scorer)] = column.astype(np.float32)
+    if table.int8:
+        arrays["int8.predicted"] = table.int8.predicted.astype(_COLUMNS["predicted"])
+        arrays |= {
+            f"int8.{name}": own.astype(np.float32) for name, own in table.int8.scores.items()
+        }
     facts = {name: getattr(table, name) for name in _FACTS}
     facts |= {name: True for name in ("is_small", "has_left_out") if getattr(table, name)}
     if table.scorer.head_scores:
@@ -50,7 +59,11 @@ def parse_table(content: bytes) -> Table:
     scores = {n: arrays[key] for n in SCORE_NAMES if (key := _array_name(n, scorer)) in arrays}
     columns: dict[str, Any] = {name: arrays[name] for name in _COLUMNS}
     trust = parse_reference(content) if "trust.scores" in arrays else None
-    return Table(scorer=scorer, trust=trust, scores=scores, **columns, **facts)
+    table = Table(scorer=scorer, trust=trust, scores=scores, **columns, **facts)
+    if "int8.predicted" not in arrays:
+        return table
+    int8_scores = {name: arrays[f"int8.{name}"] for name in scores}
+    return replace(table, int8=table.as_int8(arrays["int8.predicted"], int8_scores))
 
 
 def _array_name(score: ScoreName, scorer: Scorer) -> str:

@@ -15,10 +15,13 @@ from trustlora.calibration.held_out import HeldOut
 from trustlora.calibration.held_out_file import open_model_images
 from trustlora.engine.autotune import choose_backend
 from trustlora.engine.cpu import using_threads
-from trustlora.engine.executor import Executor
+from trustlora.engine.executor import Executor, Int8Executor
 from trustlora.engine.inputs import Image, least_subsampled_edge, why_not_on_device
+from trustlora.engine.int8_choice import choose_int8
 from trustlora.engine.jobs import Arrays, Job, Results, are_finite
+from trustlora.engine.numerical_check import NumericalCheck
 from trustlora.engine.scheduler import Scheduler
+from trustlora.engine.serving_paths import Int8Use, ServingPaths
 from trustlora.engine.shared_backbone import SharedBackbone
 from trustlora.errors import InvalidInput
 from trustlora.images.preprocess import Pixels, Preprocessing
@@ -60,25 +63,41 @@ class ModelEngine:
         if self.decoder == "device":
             self.least_subsampled_edge = least_subsampled_edge(steps, backbone.network.device)
         reference = backbone.reference.with_head(model.head)
-        self.executor = Executor(backbone, reference.network.head, steps, scheduler.cache, metrics)
+        parts = reference.network.head, steps, scheduler.cache, metrics
+        self.executor = Executor(backbone, *parts)
+        self.int8_executor = Int8Executor(backbone.int8, *parts) if backbone.int8.runner else None
+        self.paths = ServingPaths(backbone.int8.use, self.decoder == "reduced")
         self.trust_executor = TrustExecutor(reference, scheduler, metrics)
         self._task_delta = model.task_delta
         self._scheduler = scheduler
 
     def submit(
-        self, tenant: str | None, mix: Mix, images: Sequence[Image], *, trust: bool = False
+        self,
+        tenant: str | None,
+        mix: Mix,
+        images: Sequence[Image],
+        *,
+        trust: bool = False,
+        int8: bool = False,
     ) -> Future[Results]:
         """Queues one job, for the network's outputs or for TRUST. It needs at least one image."""
-        executor = self.trust_executor if trust else self.executor
+        executor = self.trust_executor if trust else self.int8_executor if int8 else self.executor
+        assert executor is not None
         job = Job(executor, tenant, mix.with_task_delta(self._task_delta), images)
         return self._scheduler.submit(job)
 
     def run_views(
-        self, tenant: str | None, mix: Mix, views: list[Pixels], *, trust: bool = False
+        self,
+        tenant: str | None,
+        mix: Mix,
+        views: list[Pixels],
+        *,
+        trust: bool = False,
+        int8: bool = False,
     ) -> Arrays:
         """Runs calibration views, and waits for their outputs."""
         pixels = list(map(self.preprocessing.enlarge, views))
-        arrays = self.submit(tenant, mix, pixels, trust=trust).result().complete_arrays()
+        arrays = self.submit(tenant, mix, pixels, trust=trust, int8=int8).result().complete_arrays()
         return arrays if trust else arrays[:-1]  # Without the thumbnails.
 
     def runs_finitely(self, mix: Mix) -> bool:
@@ -115,6 +134,8 @@ class EnginePool:
         self._settings = settings
         self._metrics = metrics
         self._backbones: WeakValueDictionary[object, SharedBackbone] = WeakValueDictionary()
+        self._int8_uses: dict[object, Int8Use] = {}
+        """By backbone. Plans outlast an unload, so each must come back as it was."""
         # The libraries change global state while they load a checkpoint.
         self._building = threading.Lock()
         metrics.loaded_backbones.set_function(lambda: len(self._backbones))
@@ -145,16 +166,21 @@ class EnginePool:
         if shared := self._backbones.get(key):  # Another thread was first.
             return read_model(folder, manifest, shared.layers), shared
         settings, lanes = self._settings, self._scheduler.lanes
+        int8_use = self._int8_uses.get(key)
         if self.is_serving:
             # An export to ONNX holds the interpreter for seconds, and a capture holds the device.
             backend = "torch" if settings.backend == "auto" else settings.backend
             settings = settings.model_copy(update={"backend": backend, "cuda_graphs": False})
+            int8_use = int8_use or (None if settings.precision == "int8" else "never")
         with using_threads(1 if self.is_serving else lanes.threads):
             backbone = load_backbone(source, manifest.backbone)
             info = read_model(folder, manifest, backbone.layers)
             network = Network(backbone, info.head, manifest.preprocessing).to(self._device)
-            shared = SharedBackbone(network, choose_backend(info, network, settings, lanes), lanes)
-        self._backbones[key] = shared
+            probe = NumericalCheck(info, network)
+            choice = choose_backend(info, network, settings, lanes, probe)
+            int8 = choose_int8(info, network, self._settings, lanes, probe, choice, int8_use)
+            shared = SharedBackbone(network, choice, int8, lanes)
+        self._backbones[key], self._int8_uses[key] = shared, int8.use
         return info, shared
 
 
@@ -173,4 +199,5 @@ def _choose_decoder(steps: Preprocessing, device: torch.device, wanted: Decoder)
         if wanted == "device":
             raise InvalidInput(f"--decoder device cannot be used: {problem}")
         _log.warning("JPEGs are decoded on the CPU, since on the device %s", problem)
-    return "reduced" if wanted == "auto" else wanted
+    # Tables are made with the exact decoder, so no other is certified by them.
+    return "exact" if wanted == "auto" else wanted

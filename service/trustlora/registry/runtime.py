@@ -37,6 +37,7 @@ class ModelRuntime:
         self.preprocessing = model.manifest.preprocessing
         self.fingerprints = loaded.fingerprints
         self.decoder = loaded.engine.decoder
+        self.paths = loaded.engine.paths
         self.least_subsampled_edge = loaded.engine.least_subsampled_edge
         self.engine: ModelEngine | None = loaded.engine
         self.used_at = time.monotonic()
@@ -57,9 +58,11 @@ class ModelRuntime:
         future.set_result(engine)
         return future
 
-    def run_in_background(self, mix: Mix, views: list[Pixels], *, trust: bool = False) -> Arrays:
+    def run_in_background(
+        self, mix: Mix, views: list[Pixels], *, trust: bool = False, int8: bool = False
+    ) -> Arrays:
         """Runs calibration views behind tenants' jobs, and waits for their outputs."""
-        return self.load().result().run_views(None, mix, views, trust=trust)
+        return self.load().result().run_views(None, mix, views, trust=trust, int8=int8)
 
     def close(self) -> None:
         self.trust_references.close()

@@ -94,7 +94,8 @@ class TenantManager:
                 self.store.append(DEFAULT_TENANT, due[1].model_dump(), author)
             self.follow(DEFAULT_TENANT)
             for tenant in self.all():
-                self._feedback.adopt_old_labels(tenant.name, tenant.plan)
+                for plan in filter(None, (tenant.plan, tenant.plan.alternative)):
+                    self._feedback.adopt_old_labels(tenant.name, plan)
         self._is_serving = True
         _log_changes([(None, tenant) for tenant in self.all()])
 
@@ -121,7 +122,7 @@ class TenantManager:
 
     def planner(self, runtime: ModelRuntime) -> Planner:
         if not (planner := self._planners.get(runtime)):
-            planner = self._planners.setdefault(runtime, Planner(runtime.model))
+            planner = self._planners.setdefault(runtime, Planner(runtime.model, runtime.paths))
         return planner
 
     def amended(
@@ -219,7 +220,7 @@ class TenantManager:
         if checked:
             self.planner(runtime).check(plan)
         if plan.is_exact:
-            self.other_alphas.add((plan.source, plan.mix.id))
+            self.other_alphas.update((plan.source, name) for name in plan.table_names)
         is_broken = self._is_broken(tenant.monitor, plan)
         return replace(
             tenant, runtime=runtime, plan=plan, basis=basis, is_broken=is_broken, load_error=None
@@ -310,10 +311,11 @@ class TenantManager:
             after = {
                 tenant.name: self._planned(tenant.name, tenant.plan.policy, plans, tenant.runtime)
                 for tenant in self._tenants.values()
-                if tenant.plan.source is source and tenant.plan.mix.id == mix
+                if tenant.plan.source is source and mix in tenant.plan.table_names
                 if not tenant.load_error
             }
-            return Proposal("table", "The exact table of its mix was made.", after, f"mix {mix}")
+            kind = "table in int8" if made and made.int8 else "exact table"
+            return Proposal("table", f"The {kind} of its mix was made.", after, f"mix {mix}")
 
         self._release_tables()
         with self.state_lock:

@@ -18,6 +18,7 @@ from trustlora.decision.rule import Rule
 from trustlora.decision.scores import get_score
 from trustlora.decision.table import Table
 from trustlora.decision.thresholds import Calibration
+from trustlora.engine.serving_paths import REFERENCE_PATH, ServingPaths
 from trustlora.errors import InvalidPolicy, Uncertifiable, some
 from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
@@ -28,6 +29,8 @@ from trustlora.tenants.policy import Policy
 # A plan's reference is seven bytes in hex, of which the first is its kind. Ids and labels hold it.
 TABLES = "00" * 7
 _RECALIBRATED, _BORROWED = "01", "02"
+
+_MOST_COVERAGE_LOST, _MOST_ACCURACY_LOST = 0.02, 0.005
 
 _baselines: WeakKeyDictionary[Decider, Baseline] = WeakKeyDictionary()
 
@@ -46,9 +49,14 @@ def short_digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
 
 
-def _scale(mix: Mix, table: Table, rule: Rule) -> str:
+def _scale(mix: Mix, table: Table, rule: Rule, int8: bool) -> str:
     fitted_id = get_score(rule.score).fitted_id
-    return short_digest(mix.id, fitted_id(table.scorer) if fitted_id else rule.score)
+    score = fitted_id(table.scorer) if fitted_id else rule.score
+    return short_digest(mix.id, score, *["int8"] * int8)
+
+
+def _is_on_scale(audited: AuditedLabels, mix: Mix, table: Table, rule: Rule) -> bool:
+    return any(audited.scale == _scale(mix, table, rule, int8) for int8 in (False, True))
 
 
 @dataclass(frozen=True)
@@ -77,11 +85,19 @@ class Plan:
     """The version of each adapter that the policy uses, or None where there is none."""
     labels: Sequence[str]
     """The model's class names."""
+    is_int8: bool = False
+    """Whether it is answered in int8, and not in floating point."""
+    path_caveat: str | None = None
+    """Why its certificate is not for the path that answers, which makes it an estimate."""
+    alternative: "Plan | None" = None
+    """The same policy in the other precision, where the service was free to take either."""
+    float_table: Table | None = None
+    """The table whose twin in int8 it uses or could use. None where int8 is no option."""
 
     @cached_property
     def scale(self) -> str:
-        """Identifies the mix and the score. Scores are comparable exactly where this is equal."""
-        return _scale(self.mix, self.decider.table, self.decider.rule)
+        """Identifies the mix, the score, and int8. Scores are comparable where this is equal."""
+        return _scale(self.mix, self.decider.table, self.decider.rule, self.is_int8)
 
     @cached_property
     def promise(self) -> str:
@@ -125,7 +141,31 @@ class Plan:
 
     @property
     def awaits_table(self) -> bool:
-        return not (self.is_exact or self.policy_error) and self.source.can_make(self.mix.id)
+        """Whether the table that would certify it is still to come."""
+        if self.is_exact:
+            return self.is_int8 and self.awaits_int8_table
+        return not self.policy_error and self.source.can_make(self.mix.id)
+
+    @property
+    def awaits_int8_table(self) -> bool:
+        """Whether a twin in int8 is still to come."""
+        table = self.float_table
+        if not table or table.is_empty or self.policy_error:
+            return False
+        if not self.is_exact:
+            return self.source.can_make(self.mix.id)
+        has_it = self.alternative or self.decider.table.is_int8
+        return not has_it and self.source.can_make(table.int8_key)
+
+    @property
+    def awaits_its_scale(self) -> bool:
+        """Whether any table is still to come, after which its scores may be others."""
+        return self.awaits_table or self.awaits_int8_table
+
+    @property
+    def table_names(self) -> set[str]:
+        """The names of the tables that must be kept for it."""
+        return {self.mix.id, *([self.float_table.int8_key] if self.float_table else [])}
 
     @cached_property
     def why_nothing_is_accepted(self) -> str:
@@ -140,6 +180,8 @@ class Plan:
             return self.why_nothing_is_accepted
         if self.policy.threshold is not None:
             return "A plain `threshold` promises nothing. Set max_risk or coverage."
+        if self.path_caveat:
+            return f"It is {self.path_caveat}."
         if not (self.is_exact or self.decider.audited):
             return "The mix has no table, and none can be made without calibration images."
         return "The calibration images do not certify the rule, so it is only an estimate."
@@ -148,8 +190,9 @@ class Plan:
 class Planner:
     """Makes the plans for one model, and caches their thresholds."""
 
-    def __init__(self, model: ModelInfo) -> None:
+    def __init__(self, model: ModelInfo, paths: ServingPaths = REFERENCE_PATH) -> None:
         self._model = model
+        self._paths = paths
         self._own_names = {adapter.digest: name for name, adapter in model.adapters.items()}
         self._own_tables = CalibrationSet("model", model.tables)
         self._decider = lru_cache(maxsize=4096)(Decider)
@@ -184,23 +227,45 @@ class Planner:
         mix = Mix.of(self._model.digest, adapters, chosen)
         exact = source.table(mix.id)
         table = exact or self._nearest_table(source, chosen, adapters)
-        if audited and audited.scale != _scale(mix, table, rule):
+        if audited and not _is_on_scale(audited, mix, table, rule):
             # A model with no images may have gained tables since the labels were gathered.
             others = () if source.images else source.fallbacks.values()
-            borrowed = next((t for t in others if _scale(mix, t, rule) == audited.scale), None)
+            borrowed = next((t for t in others if _is_on_scale(audited, mix, t, rule)), None)
             table, audited = (borrowed, audited) if borrowed else (table, None)
-        decider = self._decider(table, rule, audited, rejects_all=policy_error is not None)
-        standing, reference = decider.threshold.standing, TABLES
+        reference = TABLES
         if audited:
             reference = _RECALIBRATED + audited.digest
         elif not (exact or self._is_on_the_dial(mix)):
-            standing, reference = "none", borrowed_reference(mix)
-        elif not exact and standing == "certified":
-            standing = "estimated"
+            reference = borrowed_reference(mix)
         in_use = policy.adapters_named.union(n for n, c in policy.coefficients.items() if c)
         used = {name: adapters.get(name) for name in in_use}
-        facts = standing, reference, policy_error, used, labels
-        return Plan(policy, chosen, mix, source, decider, *facts)
+        # With labels, the table only guides their test, which a twin's arrival must not repeat.
+        float_table = table if self._paths.int8 != "never" and not audited else None
+        twin = float_table and source.int8_table(float_table)
+        has_int8_labels = bool(audited and audited.scale == _scale(mix, table, rule, int8=True))
+
+        def on_path(int8: bool) -> Plan:
+            own = twin if int8 and twin else table
+            decider = self._decider(own, rule, audited, rejects_all=policy_error is not None)
+            standing, caveat = decider.threshold.standing, None
+            if is_borrowed(reference):
+                standing = "none"
+            elif (standing == "certified" and not (exact or audited)) or (
+                standing == "certified" and (caveat := self._caveat(decider, int8, has_int8_labels))
+            ):
+                standing = "estimated"
+            facts = standing, reference, policy_error, used, labels, int8, caveat
+            return Plan(policy, chosen, mix, source, decider, *facts, float_table=float_table)
+
+        if self._paths.int8 != "where_as_good":
+            return on_path(self._paths.int8 == "always")
+        if not twin:
+            return on_path(has_int8_labels)
+        usual, quick = on_path(False), on_path(True)
+        taken, other = (
+            (quick, usual) if _is_as_good(quick.decider, usual.decider) else (usual, quick)
+        )
+        return replace(taken, alternative=other)
 
     def check(self, plan: Plan) -> None:
         """Raises if a plan's policy cannot be kept, so that whoever asks for it hears why."""
@@ -219,6 +284,17 @@ class Planner:
     def release_tables(self) -> None:
         """Lets go of the tables that only the cache of thresholds still holds."""
         self._decider.cache_clear()
+
+    def _caveat(self, decider: Decider, int8: bool, has_int8_labels: bool) -> str | None:
+        """Why a certificate is not for the path that would answer."""
+        if int8 and not (decider.table.is_int8 or has_int8_labels):
+            return "certified in floating point, but an estimate in int8"
+        if has_int8_labels and not int8:
+            return "certified in int8, but an estimate in floating point"
+        # Labels are of the answers that this decoder gave. Tables are made with the exact one.
+        if self._paths.reduces_jpegs and not decider.audited:
+            return "certified with the exact decoder, but an estimate with the reduced one"
+        return None
 
     def _nearest_table(
         self, source: CalibrationSet, chosen: Mapping[str, float], adapters: Mapping[str, Adapter]
@@ -240,6 +316,17 @@ class Planner:
         names = {self._own_names.get(adapter.digest) for adapter, _ in mix.parts}
         shares = [c for _, c in mix.parts]
         return names <= {COVARIATE, SEMANTIC} and math.isclose(sum(shares), 1) and min(shares) > 0
+
+
+def _is_as_good(int8: Decider, usual: Decider) -> bool:
+    """Whether int8 has the same standing, and is about as often right and as often accepted."""
+    samples = (own.table.everything(own.rule) for own in (int8, usual))
+    errors, usual_errors = (own.weights @ own.wrong / own.weights.sum() for own in samples)
+    return (
+        int8.threshold.standing == usual.threshold.standing
+        and int8.expected_coverage >= usual.expected_coverage - _MOST_COVERAGE_LOST
+        and errors <= usual_errors + _MOST_ACCURACY_LOST
+    )
 
 
 def _missing_score(policy: Policy, model: ModelInfo, source: CalibrationSet) -> str | None:

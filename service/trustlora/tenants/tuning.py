@@ -56,10 +56,11 @@ class Tuner:
             raise Conflict(
                 "α changes nothing here: the model has no adapters, or `weights` sets both."
             )
-        if pending := {alpha: plan for alpha, plan in plans.items() if plan.awaits_table}:
+        # The curve is drawn in floating point, so that no α waits for its twin in int8.
+        if pending := {a: p for a, p in plans.items() if p.awaits_table and not p.is_exact}:
             self._calibrator.request(f"tuning {tenant.name}", pending.values())
             return Tuning(None, [], list(pending))
-        tables = {alpha: plan.decider.table for alpha, plan in plans.items() if plan.is_exact}
+        tables = {a: p.float_table or p.decider.table for a, p in plans.items() if p.is_exact}
         if len(tables) < 2:
             raise Conflict(
                 "This tenant's adapters have no tables at other values of α, and the model has "

@@ -2,22 +2,30 @@
 
 import asyncio
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from trustlora.api.dependencies import TheRuntime, TheService
 from trustlora.api.schemas import ModelReply, Status
+from trustlora.api.scopes import tenant_named
+from trustlora.engine.int8_choice import INT8_PATH
 from trustlora.errors import Unavailable
 
 router = APIRouter(tags=["Service"])
 
 
 @router.get("/v1/model")
-async def describe_model(service: TheService, runtime: TheRuntime) -> ModelReply:
+async def describe_model(request: Request, service: TheService, runtime: TheRuntime) -> ModelReply:
     """The version that serves the caller's tenant, or any other that the query names."""
     executor = (await asyncio.wrap_future(runtime.load())).executor
     model, choice = runtime.model, executor.choice
+    name, path = tenant_named(request.scope), choice.path
+    tenant = service.tenants.get(name) if name in service.tenants else None
+    if runtime.paths.int8 == "always" or (
+        tenant and tenant.runtime is runtime and tenant.plan.is_int8
+    ):
+        path = INT8_PATH
     return ModelReply(
         name=runtime.version.model,
         version=runtime.version.number,
@@ -29,8 +37,8 @@ async def describe_model(service: TheService, runtime: TheRuntime) -> ModelReply
         scores=list(model.scores),
         calibrated_mixes=[table.coefficients for table in model.tables.values()],
         device=executor.network.device.type,
-        backend=choice.path.backend,
-        precision=choice.path.precision,
+        backend=path.backend,
+        precision=path.precision,
         decoder=runtime.decoder,
         batch_size=choice.batch_size,
         unmerged_from_mixes=choice.costs.crossover(choice.batch_size),

@@ -60,17 +60,29 @@ def export_per_row(network: FastNetwork) -> bytes:
 
 
 def _export(module: _Merged, inputs: dict[str, Tensor], axes: dict[str, dict[int, str]]) -> bytes:
-    size, file, outputs = module.network.size, io.BytesIO(), list(output_shapes(module.network))
+    size, outputs = module.network.size, list(output_shapes(module.network))
     pixels = torch.zeros(2, size, size, 3, dtype=torch.uint8, device=module.network.device)
+    axes = axes | {name: {0: "n"} for name in (PIXELS, *outputs)}
+    return trace(module, {PIXELS: pixels, **inputs}, outputs, axes)
+
+
+def trace(
+    module: nn.Module,
+    inputs: dict[str, Tensor],
+    outputs: list[str],
+    axes: dict[str, dict[int, str]],
+) -> bytes:
+    """A module as an ONNX graph. `axes` names the dimensions that may change."""
+    file = io.BytesIO()
     # The tracing exporter takes two seconds, where the newer one would slow every start far more.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
             module.eval(),
-            (pixels, *inputs.values()),
+            tuple(inputs.values()),
             file,  # type: ignore[arg-type]
-            input_names=[PIXELS, *inputs],
+            input_names=list(inputs),
             output_names=outputs,
-            dynamic_axes=axes | {name: {0: "n"} for name in (PIXELS, *outputs)},
+            dynamic_axes=axes,
             dynamo=False,
         )
     return file.getvalue()

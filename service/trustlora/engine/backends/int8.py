@@ -1,0 +1,138 @@
+"""Runs images in int8 on a CPU, with ONNX Runtime.
+
+Each image has a pass of its own, on one constant base with its mix's adapters beside it. So its
+outputs are the same in any batch, and a new α needs no merge, no memory and no session.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from trustlora.engine.backends import int8_export, onnx_export
+from trustlora.engine.backends.onnx_sessions import open_session, why_unusable
+from trustlora.engine.banks import Ranks
+from trustlora.engine.fast_network import Branch, FastNetwork, Outputs
+from trustlora.lora.adapter import Adapter, Factors
+from trustlora.lora.mix import Mix
+from trustlora.model.network import Network
+
+_CPU = torch.device("cpu")
+_MOST_BYTES = 128 << 20
+
+
+class _Bank(NamedTuple):
+    """One mix's adapters as the graph's inputs, less their coefficients."""
+
+    factors: dict[str, Any]
+    coefficient_inputs: dict[Ranks, list[str]]
+    """By each adapter's rank at their layers. Most layers share one pattern."""
+    size: int
+
+
+class Int8Runner:
+    """One backbone in int8, for any number of threads."""
+
+    def __init__(self, network: Network, threads: int, *, signed: bool | None = None) -> None:
+        """Exports the network. `signed` weights are quicker, and are taken where they are exact."""
+        fast = FastNetwork(network, torch.float32, torch.contiguous_format)
+        self._idle = {name: onnx_export.idle_branch(w, 1) for name, w in fast.base.views.items()}
+        self._quantised = {
+            n for n in self._idle if int8_export.is_quantised(fast.backbone.layer(n))
+        }
+        self._scales = fast.scales
+        signed = not signed_products_saturate() if signed is None else signed
+        graph = int8_export.export_int8(fast, signed=signed)
+        self._sessions = {count: open_session(graph, _CPU, count) for count in {1, threads}}
+        # The exporter drops the factors of a layer that the network never calls.
+        self._inputs = {given.name for given in self._sessions[1].get_inputs()}
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads, "trustlora-int8")
+        self._banks: OrderedDict[tuple[str, ...], _Bank] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def run(self, pixels: Tensor, mixes: Sequence[Mix]) -> Outputs:
+        """The outputs for 8-bit pixels `(n, size, size, 3)`, on as many threads as torch has."""
+        threads, images = torch.get_num_threads(), pixels.numpy()
+        session = self._sessions.get(threads if len(mixes) == 1 else 1, self._sessions[1])
+
+        def run_some(places: NDArray[np.int64]) -> list[list[NDArray[np.float32]]]:
+            return [session.run(None, self._feed(images[p], mixes[p])) for p in places]
+
+        first, *others = np.array_split(np.arange(len(mixes)), min(threads, len(mixes)))
+        beside = self._pool.map(run_some, others)
+        rows = [row for part in (run_some(first), *beside) for row in part]
+        return tuple(torch.from_numpy(np.concatenate(parts)) for parts in zip(*rows, strict=True))
+
+    def _feed(self, image: NDArray[np.uint8], mix: Mix) -> dict[str, Any]:
+        bank, weights = self._bank([adapter for adapter, _ in mix.parts]), [c for _, c in mix.parts]
+        feed = {onnx_export.PIXELS: image[None], **bank.factors}
+        for ranks, names in bank.coefficient_inputs.items():
+            row = np.repeat(weights, ranks) if any(ranks) else [0]
+            feed |= dict.fromkeys(names, np.array([row], np.float32))
+        return feed
+
+    def _bank(self, adapters: list[Adapter]) -> _Bank:
+        """The least recently used banks leave first. A hot swap has another key."""
+        key = tuple(adapter.digest for adapter in adapters)
+        with self._lock:
+            if key not in self._banks:
+                self._banks[key] = self._new_bank(adapters)
+                while sum(bank.size for bank in [*self._banks.values()][:-1]) > _MOST_BYTES:
+                    self._banks.popitem(last=False)
+            self._banks.move_to_end(key)
+            return self._banks[key]
+
+    def _new_bank(self, adapters: list[Adapter]) -> _Bank:
+        factors, by_ranks = dict[str, Any](), dict[Ranks, list[str]]()
+        for layer, branch in self._idle.items():
+            if f"{layer}.c" not in self._inputs:
+                continue
+            pairs = [adapter.factors.get(layer) for adapter in adapters]
+            if present := [pair for pair in pairs if pair]:
+                joined = Factors.side_by_side(present)
+                scale = self._scales.get(layer, torch.ones(1))
+                branch = Branch(joined.a, joined.b * scale[:, None], branch.c)
+            a, b, _ = int8_export.as_inputs(branch, quantised=layer in self._quantised)
+            factors |= {f"{layer}.a": a.contiguous().numpy(), f"{layer}.b": b.contiguous().numpy()}
+            ranks = tuple(pair.rank if pair else 0 for pair in pairs)
+            by_ranks.setdefault(ranks, []).append(f"{layer}.c")
+        return _Bank(factors, by_ranks, sum(array.nbytes for array in factors.values()))
+
+
+def why_unsuited(network: Network) -> str | None:
+    """Why a network cannot run in int8 on this machine's CPU, or None if it is worth trying."""
+    layers = [network.backbone.layer(name) for name in network.backbone.layers]
+    own = sum(layer.weight.numel() for layer in layers if int8_export.is_quantised(layer))
+    if 2 * own < sum(layer.weight.numel() for layer in layers):
+        return "most of this backbone's weights are in convolutions, which it does not speed up."
+    return why_unusable(_CPU)
+
+
+class _LargestProducts(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self._constants = int8_export.quantise(torch.ones(width, width), signed=True)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return int8_export.QuantisedProduct.apply(rows, *self._constants)
+
+
+@cache
+def signed_products_saturate() -> bool:
+    """Whether this processor adds pairs of products in 16 bits, as x86 without VNNI does.
+
+    ONNX Runtime's kernel for unsigned weights never does that.
+    """
+    width = 64
+    ones = torch.ones(width, width)
+    graph = onnx_export.trace(_LargestProducts(width), {"rows": ones}, ["sums"], {})
+    (sums,) = open_session(graph, _CPU, 1).run(None, {"rows": ones.numpy()})
+    return not np.allclose(sums, width, rtol=1e-4)
