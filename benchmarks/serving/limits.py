@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trustlora.engine.autotune import choose_backend
+from trustlora.engine.autotune import choose_backend, typical_mix
 from trustlora.engine.backends.eager import Runner
 from trustlora.engine.cache import WeightCache
 from trustlora.engine.cpu import use_threads
 from trustlora.engine.device_jpeg import decode_jpegs
+from trustlora.engine.int8_choice import choose_int8
 from trustlora.engine.lanes import Lanes
+from trustlora.engine.numerical_check import NumericalCheck
 from trustlora.images.decode import decode
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.model.folder import load_model
@@ -42,18 +44,17 @@ class Limits:
     def __init__(self, folder: Path, files: Sequence[bytes], served: dict) -> None:
         """`served` is the reply of the service's /v1/model."""
         self._model = load_model(folder, pick_device("auto"))
-        self._choice = choose_backend(
-            self._model,
-            self._model.network,
-            Settings(
-                backend=served["backend"],
-                precision=served["precision"],
-                max_batch_size=served["limits"]["max_batch_size"],
-            ),
-            Lanes.of(self._model.network.device),
+        model, self._lanes = self._model, Lanes.of(self._model.network.device)
+        settings = Settings(
+            backend=served["backend"],
+            precision=served["precision"],
+            max_batch_size=served["limits"]["max_batch_size"],
         )
+        parts = model, model.network, settings, self._lanes, NumericalCheck(model, model.network)
+        self._choice = choose_backend(*parts)
+        self._int8 = choose_int8(*parts, self._choice)
+        self._mix = typical_mix(model, parts[-1])
         self._steps, self._files = self._model.manifest.preprocessing, itertools.cycle(files)
-        self._lanes = Lanes.of(self._model.network.device)
         self.on_gpu = self._model.network.device.type == "cuda"
 
     def forward(self, seconds: float) -> float:
@@ -66,6 +67,12 @@ class Limits:
             use_threads(self._lanes.threads_each)
             return len(runner.merged(pixels, network.base)[0].cpu())
 
+        def in_int8() -> int:
+            use_threads(self._lanes.threads_each)
+            return len(self._int8.runner.run(pixels, [self._mix] * len(pixels))[0])
+
+        if self._int8.runner:
+            return _rate([in_int8] * self._lanes.count, seconds)
         runners = [choice.runner] + [
             choice.runner.for_another_thread() for _ in range(self._lanes.count - 1)
         ]
@@ -79,7 +86,7 @@ class Limits:
             return len(decode_jpegs(files, steps, self._model.network.device)[:, 0, 0].cpu())
 
         def on_cpu() -> int:
-            steps.enlarge(steps.view(decode(next(self._files), enough_edge=steps.enough_edge)))
+            steps.enlarge(steps.view(decode(next(self._files))))
             return 1
 
         return _rate([on_device] if self.on_gpu else [on_cpu] * self._lanes.threads, seconds)

@@ -1,5 +1,6 @@
 """Model folders for timing. Their heads and adapters are random, which costs the same to run."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +82,9 @@ def _write(folder: Path, backbone: Backbone, size: int) -> None:
     )
     outputs = tuple(random.normal(size=(len(held_out), n)) for n in (CLASSES, head.in_features))
     mix = Mix.of(model.digest, adapters, coefficients(0.5))
-    tables = {"alpha-0.50": make_table(model, mix, coefficients(0.5), held_out, outputs)}
+    table = make_table(model, mix, coefficients(0.5), held_out, outputs)
+    # Its scores are made up, so the same will do for int8. A real model's twin is measured.
+    tables = {"alpha-0.50": replace(table, int8=table.as_int8(table.predicted, table.scores))}
     none = np.zeros(0, np.int64)
     write_manifest(
         folder, save_calibration(folder, manifest, tables, None, Fingerprints(none, none))

@@ -28,9 +28,7 @@ class Pace:
 
 def race(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
     with ExitStack() as stack:
-        options = (
-            ["--front-ends", "4", "--max-batch-size", "64"] if torch.cuda.is_available() else []
-        )
+        options = ["--max-batch-size", "64"] if torch.cuda.is_available() else []
         servers = {OURS: stack.enter_context(started(OURS, folder, *options))}
         servers |= {name: stack.enter_context(started(name, folder)) for name in PEERS}
         with servers[OURS].awake():
@@ -63,6 +61,8 @@ def race(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
             seldom = min(np.mean(rates[f"{OURS}/1"]) / 4, 20)
             lone = asyncio.run(open_loop(Target(servers[OURS].url, files, 1), seldom, 15 / seldom))
             cache_mib = _metric(servers[OURS], "trustlora_cache_bytes") / 2**20
+            in_int8 = _metric(servers[OURS], "trustlora_int8_images_total")
+            int8_share = in_int8 / _metric(servers[OURS], "trustlora_batch_size_sum")
         return {
             "chosen": {
                 key: chosen[key]
@@ -78,6 +78,7 @@ def race(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
             "lone_p50": float(np.median(lone)),
             "peak_mib": {name: server.peak_mib() for name, server in servers.items()},
             "cache_mib": cache_mib,
+            "int8_share": int8_share,
             "switch_seconds": limits.switch_seconds(),
         }
 

@@ -1,4 +1,4 @@
-"""This checkout's throughput against another's, such as the last release's, in one run.
+"""This checkout's throughput and memory against another's, such as the last release's, in one run.
 
     python -m benchmarks.serving.regression PHOTOS WORK CHECKOUT
 
@@ -30,9 +30,12 @@ class Load(NamedTuple):
 
 # Both get one back end, so that a different choice at start is not taken for a change in the code.
 _FIXED = ("--backend", "onnx", "--precision", "float32", "--max-batch-size", "8")
+_FIXED += ("--decoder", "exact")
 _CEILING = [Load(1, 1, 256), Load(1, 16, 16)]
 CASES = {
     "starter": ("starter", _FIXED, [Load(1, 1, 32), Load(64, 1, 32)]),
+    "starter-by-default": ("starter", (), [Load(1, 1, 32), Load(64, 1, 32)]),
+    "resnet-50-by-default": ("resnet-50", (), [Load(1, 1, 32), Load(64, 1, 32)]),
     "tiny": ("tiny", (), _CEILING),
     "tiny-with-front-end": ("tiny", ("--front-ends", "1"), _CEILING),
 }
@@ -74,6 +77,9 @@ def main() -> None:
                 ratio = f"{np.mean(after / before):.2f} ± {sem(after / before):.2f}"
                 means = f"{before.mean():,.1f}", f"{after.mean():,.1f}"
                 print(row(case, *map(str, load[:2]), *means, ratio), flush=True)
+            peaks = [server.peak_mib() for server in (other, own)]
+            cells = *(f"{peak:,.0f}" for peak in peaks), f"{peaks[1] / peaks[0]:.2f}"
+            print(row(f"{case}: peak MiB", "", "", *cells), flush=True)
 
 
 if __name__ == "__main__":

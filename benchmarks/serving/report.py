@@ -8,11 +8,12 @@ from matplotlib.figure import Figure
 
 from benchmarks.markdown import header, row
 from benchmarks.serving.race import ENTRIES
-from benchmarks.serving.servers import MERGED, OURS, PEFT
+from benchmarks.serving.servers import MERGED, MERGED_FLOAT32, OURS, PEFT
 
 BARE = {"forward": "The bare forward pass", "decoding": "Bare decoding", "limit": "Both: the limit"}
 RATIOS = {
     "Against LitServe on one model": (f"{OURS}/1", f"{MERGED}/1"),
+    "Against LitServe on one model in float32": (f"{OURS}/1", f"{MERGED_FLOAT32}/1"),
     "Against LitServe with PEFT, 16 tenants": (f"{OURS}/16", f"{PEFT}/16"),
     "Against the limit": (f"{OURS}/1", "limit"),
     "64 tenants against 1": (f"{OURS}/64", f"{OURS}/1"),
@@ -50,13 +51,14 @@ def tables(races: dict[str, dict]) -> Iterator[str]:
             "requests",
             "lone_p50",
             "cache_mib",
+            "int8_share",
             "switch_seconds",
         )
         yield f"\n{model}: { {key: race[key] for key in keys} }"
 
 
 def plot(races: dict[str, dict], path: Path) -> None:
-    figure = Figure((10, 3.8), layout="constrained")
+    figure = Figure((10.5, 4), layout="constrained")
     titles = [f"{name}: {n:,} tenant{'s' * (n > 1)}" for name, n in ENTRIES]
     colours = ["#3b5bdb" if name == OURS else "#a0a7b5" for name, _ in ENTRIES]
     for axes, (model, race) in zip(

@@ -23,8 +23,10 @@ OURS = "trustlora"
 # The peers get half precision wherever the hardware has it, as the service would.
 _HALF = ["--half"] * (torch.cuda.is_available() or has_bfloat16())
 MERGED, PEFT = "LitServe, one merged model", "LitServe with PEFT"
+MERGED_FLOAT32 = f"{MERGED}, in float32" if _HALF else MERGED
 PEERS = {
     MERGED: ["merged", *_HALF],
+    MERGED_FLOAT32: ["merged"],
     PEFT: ["peft", *_HALF],
     "FastAPI, one merged model": ["fastapi", *_HALF],
 }

@@ -100,7 +100,7 @@ class OfflineRunner:
                 run = partial(self.trust, f"TRUST at {name}", mix, few.views(), len(few))
                 scores, _ = self._cached(f"{mix.id}-trust", run)
                 tables[name] = replace(tables[name], trust=TrustReference(TRUST, scores, few.kinds))
-        if not keeps_images and (int8 := _int8_runner(model)):
+        if not keeps_images and (int8 := _int8_runner(replace(model, tables=tables))):
             for name, table in tables.items():
                 mix = Mix.of(model.digest, adapters, table.coefficients)
                 in_int8 = partial(self._run_in_int8, int8, model, name, mix, table)

@@ -30,7 +30,7 @@ from trustlora.tenants.policy import Policy
 TABLES = "00" * 7
 _RECALIBRATED, _BORROWED = "01", "02"
 
-_MOST_COVERAGE_LOST, _MOST_ACCURACY_LOST = 0.02, 0.005
+MOST_COVERAGE_LOST, _MOST_ACCURACY_LOST = 0.02, 0.005
 
 _baselines: WeakKeyDictionary[Decider, Baseline] = WeakKeyDictionary()
 
@@ -324,7 +324,7 @@ def _is_as_good(int8: Decider, usual: Decider) -> bool:
     errors, usual_errors = (own.weights @ own.wrong / own.weights.sum() for own in samples)
     return (
         int8.threshold.standing == usual.threshold.standing
-        and int8.expected_coverage >= usual.expected_coverage - _MOST_COVERAGE_LOST
+        and int8.expected_coverage >= usual.expected_coverage - MOST_COVERAGE_LOST
         and errors <= usual_errors + _MOST_ACCURACY_LOST
     )
 

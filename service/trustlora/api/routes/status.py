@@ -18,7 +18,8 @@ router = APIRouter(tags=["Service"])
 @router.get("/v1/model")
 async def describe_model(request: Request, service: TheService, runtime: TheRuntime) -> ModelReply:
     """The version that serves the caller's tenant, or any other that the query names."""
-    executor = (await asyncio.wrap_future(runtime.load())).executor
+    engine = await asyncio.wrap_future(runtime.load())
+    executor = engine.executor
     model, choice = runtime.model, executor.choice
     name, path = tenant_named(request.scope), choice.path
     tenant = service.tenants.get(name) if name in service.tenants else None
@@ -40,7 +41,7 @@ async def describe_model(request: Request, service: TheService, runtime: TheRunt
         backend=path.backend,
         precision=path.precision,
         decoder=runtime.decoder,
-        batch_size=choice.batch_size,
+        batch_size=engine.backbone.int8.batch_size if path is INT8_PATH else choice.batch_size,
         unmerged_from_mixes=choice.costs.crossover(choice.batch_size),
         limits={
             k: v for k, v in service.settings if k.startswith("max_") or k.endswith("queue_size")
