@@ -37,7 +37,7 @@ def chosen(model, **settings):
 def test_auto_takes_the_one_that_measures_clearly_quicker(model, monkeypatch, times, winner):
     monkeypatch.setattr(autotune, "_TINY_PARAMETERS", 0)
     monkeypatch.setattr(autotune.cpu, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(autotune, "_best_seconds", mock.Mock(side_effect=[times, [1, 2, 2, 3]]))
+    monkeypatch.setattr(autotune, "best_seconds", mock.Mock(side_effect=[times, [1, 2, 2, 3]]))
     assert chosen(model, device="cpu") == winner
 
 

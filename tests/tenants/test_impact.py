@@ -128,7 +128,7 @@ def test_a_wait_that_ends_early_changes_nothing(client):
             headers, other = bearer(issued["key"]), {"alpha": 0.34}
             revoked = pool.submit(client.patch, path, json=other, params=WAIT, headers=headers)
             asked = client.service.calibrator._requested
-            eventually(lambda: asked["tenant default"][0].policy.alpha == 0.34)
+            eventually(lambda: asked["tenant default"].plans[0].policy.alpha == 0.34)
             client.delete(f"{path}/keys/{issued['id']}").raise_for_status()
         assert_refused(revoked.result(), 401)
     assert client.get(path).json()["revision"] == 1
