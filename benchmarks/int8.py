@@ -24,7 +24,8 @@ from trustlora.engine.serving_paths import ServingPaths
 from trustlora.registry.startup import StandIn
 from trustlora.settings import DEFAULT_TENANT, Settings
 from trustlora.store.copies import scratch_copy
-from trustlora.tenants.plan import MOST_COVERAGE_LOST, Plan, Planner
+from trustlora.tenants.answer_paths import MOST_COVERAGE_LOST
+from trustlora.tenants.plan import Plan, Planner
 
 PATHS = {"float32": "never", "int8": "always"}
 BUDGETS = (0.02, 0.05, 0.1)

@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from tests.support import pictures
-from tests.support.running import eventually, fit_arguments, run_cli, serving
+from tests.support.running import assert_refused, eventually, fit_arguments, run_cli, serving
 from tests.support.traffic import Stream
 from trustlora.calibration import background
 from trustlora.calibration.held_out_file import open_model_images
@@ -16,6 +17,7 @@ from trustlora.calibration.sets import CalibrationSet
 from trustlora.decision.scorer import compute_score
 from trustlora.engine import autotune, int8_choice
 from trustlora.engine.serving_paths import ServingPaths
+from trustlora.feedback.label_store import Labels, LabelStore, Run
 from trustlora.model.folder import load_model
 from trustlora.retention import prune
 from trustlora.settings import starter_folder
@@ -127,7 +129,7 @@ def test_auto_stays_certified_in_floating_point_until_then_and_keeps_its_labels(
         assert claim(client) == ("certified", False)
 
 
-def test_labels_of_int8s_answers_certify_only_int8(model_folder, tmp_path):
+def test_labels_of_int8s_answers_certify_only_int8(model_folder, tmp_path, monkeypatch, caplog):
     with serving(model_folder, tmp_path, precision="int8") as client:
         assert not client.policy(audit_rate=1)["calibrating"]
         assert claim(client) == ("estimated", True)
@@ -136,21 +138,64 @@ def test_labels_of_int8s_answers_certify_only_int8(model_folder, tmp_path):
         client.post(f"{DEFAULT}/recalibrate").raise_for_status()
         assert claim(client) == ("certified", True)
         threshold = client.predict(IMAGES[0])["results"][0]["threshold"]
+        stream.label(stream.send(120))
+
+    words = "certified in int8, but an estimate in floating point"
     with serving(model_folder, tmp_path, precision="float32") as client:
         assert claim(client) == ("estimated", False)
         assert client.predict(IMAGES[0])["results"][0]["threshold"] == threshold
-    checked = run_cli("check", model_folder, "--state-dir", tmp_path)
-    assert "certified in int8, but an estimate in floating point" in checked.out
+        assert (reply := client.get(DEFAULT).json())["path_caveat"] == words
+        assert client.put(DEFAULT, json=reply).is_success
+        assert f"for default. It is {words}. Recalibrate it" in caplog.text
+        assert_refused(client.post(f"{DEFAULT}/recalibrate"), 422, "120 are of answers in int8")
+    checked = run_cli("check", model_folder, "--state-dir", tmp_path).out
+    assert words in checked
+    assert "Add --device cpu" in checked
+
+    monkeypatch.setattr(int8_choice, "is_tiny_network", lambda _: False)
+    monkeypatch.setattr(int8_choice, "best_seconds", lambda _: [2, 1])
+    with serving(model_folder, tmp_path) as client:
+        assert claim(client) == ("certified", True)
+        assert not client.policy("shop")["int8"]
 
 
-def test_the_reduced_decoder_is_an_estimate_and_so_not_the_default(model_folder, tmp_path):
+def test_the_reduced_decoder_is_certified_only_by_its_own_labels(
+    model_folder, tmp_path, monkeypatch
+):
+    def recalibrate(client, tenant):
+        client.policy(tenant, audit_rate=1)
+        stream = Stream(client, tenant)
+        stream.label(stream.send(200))
+        client.post(f"/v1/tenants/{tenant}/recalibrate").raise_for_status()
+
     with serving(model_folder, tmp_path) as client:
         assert client.get("/v1/model").json()["decoder"] == "exact"
+        recalibrate(client, "exact")
     with serving(model_folder, tmp_path, decoder="reduced") as client:
-        assert claim(client) == ("estimated", False)
+        recalibrate(client, "reduced")
+        claims = [claim(client, tenant=name)[0] for name in ("default", "exact", "reduced")]
+        assert claims == ["estimated", "estimated", "certified"]
         refusal = client.put("/v1/tenants/shop?wait=certified", json={})
-        assert refusal.status_code == 409
-        assert "an estimate with the reduced one" in refusal.text
+        assert_refused(refusal, 409, "an estimate with the reduced decoder")
+    monkeypatch.setenv("TRUSTLORA_DECODER", "reduced")
+    checked = run_cli("check", model_folder, "--state-dir", tmp_path).out
+    assert checked.count("an estimate with the reduced decoder") == 2
+
+
+def test_labels_that_disprove_a_threshold_do_so_on_every_path(model_folder, tmp_path):
+    """They kept the budget that they were given under, so only their scores can speak."""
+    with serving(model_folder, tmp_path) as client:
+        client.policy(audit_rate=1, max_risk=0.3, allow_estimate=True)
+        stream = Stream(client)
+        stream.label(stream.send(300, unknown=0, confusing=0.2))
+        assert stream.claim()[1] is None
+    for path in ({"precision": "int8"}, {"decoder": "reduced"}):
+        with (
+            serving(model_folder, tmp_path, **path) as client,
+            mock.patch.object(LabelStore, "confident", return_value=Run(Labels.of([]), 0)),
+        ):
+            assert client.policy(max_risk=0.05)["warning"] == "broken"
+            assert Stream(client).stats()["audit"]["labels"] == 300
 
 
 def worse_ranked(table, random):

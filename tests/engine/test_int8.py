@@ -163,8 +163,7 @@ def choose(model, monkeypatch):
 
 def test_auto_takes_it_only_where_it_is_clearly_quicker(choose):
     assert choose(0.5).use == "where_as_good"
-    assert (slow := choose(0.95)).use == "never"
-    assert slow.runner is None
+    assert choose(0.95).use == "where_labelled"
     assert choose(2, precision="int8").use == "always"
     assert choose(2, decided="where_as_good").runner is not None
     assert choose(backend="torch").trial is choose(precision="float32").trial is None

@@ -11,6 +11,7 @@ from trustlora.api.writes import ImpactReply
 from trustlora.calibration.sets import Owner
 from trustlora.decision.thresholds import Calibration
 from trustlora.decision.tune import Point
+from trustlora.engine.serving_paths import Int8Use
 from trustlora.errors import TrustLoraError
 from trustlora.inference.answers import Answer
 from trustlora.store.adapters import Version
@@ -74,6 +75,9 @@ class TenantReply(Policy):
     calibrated_on: _CalibratedOn
     calibrating: bool = Field(description="True while its mix's exact table is being made.")
     int8: bool = Field(description="Whether this replica answers it in int8.")
+    path_caveat: str | None = Field(
+        description="Where `estimated` is due to this replica's precision or decoder, says how."
+    )
 
     @classmethod
     def of(cls, tenant: Tenant, **more: Any) -> Self:
@@ -92,6 +96,7 @@ class TenantReply(Policy):
             calibrated_on=plan.calibrated_on,
             calibrating=plan.awaits_table,
             int8=plan.is_int8,
+            path_caveat=plan.path_caveat,
             **more,
         )
 
@@ -180,6 +185,7 @@ class ModelReply(BaseModel):
     device: str
     backend: str
     precision: str = Field(description="For the caller's tenant. Each has its own `int8`.")
+    int8: Int8Use = Field(description="Which of its tenants are answered in int8.")
     decoder: str
     batch_size: int
     unmerged_from_mixes: int | None = Field(

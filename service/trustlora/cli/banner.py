@@ -52,6 +52,7 @@ def describe_engine(runtime: ModelRuntime) -> str:
     usual = f"{path.backend}, in {path.precision}"
     return {
         "never": usual,
+        "where_labelled": usual,
         "where_as_good": f"onnx, in int8 where its table is as good, and otherwise {usual}",
         "always": "onnx, in int8",
     }[runtime.paths.int8]

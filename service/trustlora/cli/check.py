@@ -13,6 +13,7 @@ from trustlora.cli.output import printable
 from trustlora.errors import InvalidModel, some
 
 _ENGINE_SETTINGS = {"backend", "precision", "decoder", "cuda_graphs", "max_batch_size"}
+_IN_FLOAT32 = "This was worked out in float32, and serving may take int8. Add --device cpu to see."
 
 
 def check(
@@ -38,8 +39,11 @@ def check(
 
     location = optional_database(state_dir, database_url)
     settings = COMMAND_SETTINGS.model_copy(update={"model": model, "device": device})
-    if tests_paths := device != "auto":
-        settings = settings.model_copy(update=Settings().model_dump(include=_ENGINE_SETTINGS))
+    asked, tests_paths = Settings().model_dump(include=_ENGINE_SETTINGS), device != "auto"
+    if tests_paths or asked["precision"] == "int8":
+        settings = settings.model_copy(update=asked)
+    elif asked["decoder"] == "reduced":
+        settings = settings.model_copy(update={"decoder": "reduced"})
     with scratch_copy(location) as database, build_service(settings, database) as service:
         tenants, notices = service.tenants.all(), service.models.notices()
         runtime, catalog = service.registry.folder, service.registry.catalog
@@ -64,6 +68,9 @@ def check(
     images = "are kept" if manifest.held_out else "are not kept, so new mixes get no exact table"
     live = catalog.model(DEFAULT_MODEL).live
     outcome = "and live" if live == number else f"but version {live} was chosen, and stays live"
+    lacks_int8 = settings.precision != asked["precision"] == "auto" and any(
+        tenant.plan.path_caveat and tenant.plan.decider.audited for tenant in tenants
+    )
     lines = [
         f"{model} is whole: base {loaded.digest[:12]} on {manifest.backbone.name}.",
         f"Labels: {some(manifest.labels, 20)}",
@@ -78,6 +85,7 @@ def check(
         if location
         else "There is no database here. A new one would have:",
         *(f"  {tenant.name}: {describe_tenant(tenant)}" for tenant in tenants),
+        *([_IN_FLOAT32] if lacks_int8 else []),
         *notices,
         *damage,
         *paths_here,

@@ -37,7 +37,9 @@ def predict(
     state_dir: StateDir = None,
     database_url: DatabaseUrl = None,
     output: Annotated[Format, option("format", "How to print the answers.")] = "table",
-    precision: Annotated[Precision, option("precision", "auto takes the quicker float. int8 is for a CPU.")] = "float32",
+    precision: Annotated[
+        Precision, option("precision", "auto takes the quicker float. int8 is for a CPU.")
+    ] = "float32",
     device: DeviceOption = "auto",
 ) -> None:
     """Label image files without a server. Exits with 1 if any file could not be answered."""

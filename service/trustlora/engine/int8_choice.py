@@ -85,7 +85,8 @@ def choose_int8(
     with cpu.using_threads(lanes.threads_each):
         own, other = (seconds / size for seconds in best_seconds(passes))
     if not use and own * MARGIN >= other:
-        return Int8Choice(trial=(own, other))
+        _log.info("int8 is not clearly quicker here, so only its own recalibrations use it.")
+        use = "where_labelled"
     return Int8Choice(use or "where_as_good", runner, size, (own, other))
 
 

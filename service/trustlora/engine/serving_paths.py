@@ -2,7 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-Int8Use = Literal["never", "where_as_good", "always"]
+Int8Use = Literal["never", "where_labelled", "where_as_good", "always"]
+"""Which plans run in int8. `where_labelled` is for a machine on which it is no quicker: only those
+that labels of int8's answers certify, so that a close timing at start takes no certificate away."""
 
 
 class ServingPaths(NamedTuple):

@@ -43,12 +43,12 @@ def _disproves(
     store: LabelStore, tenant: str, plan: Plan, rule: Rule, kinds: Collection[Kind], since: float
 ) -> bool:
     """Whether the labels, judged again, break a plan's `max_risk` or one label's."""
-    if (SHADOW, plan.scale) in kinds:
+    if any((SHADOW, scale) in kinds for scale in plan.scales):
         wrong = store.shadowed(tenant, plan, rule, since)
         if len(wrong) and betting.is_broken(betting.log_wealth(wrong, rule.value)):
             return True
     runs = [store.passing(tenant, plan, rule, since)]
-    if plan.reference == TABLES and any(r != SHADOW and s != plan.scale for r, s in kinds):
+    if plan.reference == TABLES and any(r != SHADOW and s not in plan.scales for r, s in kinds):
         runs.append(store.confident(tenant, plan, rule, since))
     return any(
         _shows_broken(Run(labels.with_budgets(np.full(len(labels), rule.value)), earlier))

@@ -213,7 +213,7 @@ class LabelStore:
     def passing(self, tenant: str, plan: Plan, rule: Rule, since: float) -> Run:
         """The answers on a plan's scale that it would accept, of the classes that `rule` is for."""
         cut = _threshold(plan, plan.decider.threshold.by_class, feedback.c.predicted)
-        chosen = [feedback.c.scale == plan.scale, feedback.c.score >= cut]
+        chosen = [feedback.c.scale.in_(plan.scales), feedback.c.score >= cut]
         if allowed := rule.accept_labels:
             chosen.append(feedback.c.predicted.in_(allowed))
         if labels := plan.decider.audited:
@@ -225,13 +225,13 @@ class LabelStore:
         """Which were wrong, of the answers that a plan would have accepted while in the shadow."""
         own = shadow.c.tenant == feedback.c.tenant, shadow.c.nonce == feedback.c.nonce
         cut = _threshold(plan, plan.label_thresholds, shadow.c.answer)
-        chosen = [shadow.c.scale == plan.scale, shadow.c.score >= cut]
+        chosen = [shadow.c.scale.in_(plan.scales), shadow.c.score >= cut]
         if allowed := rule.accept_labels:
             chosen.append(shadow.c.answer.in_([plan.labels[n] for n in allowed]))
         if labels := plan.decider.audited:
             chosen.append(feedback.c.issued_at >= labels.since)
         query = select(feedback.c.image, feedback.c.label, shadow.c.answer).where(
-            *_counting(tenant, since), *own, *chosen, feedback.c.scale != plan.scale
+            *_counting(tenant, since), *own, *chosen, feedback.c.scale.not_in(plan.scales)
         )
         with self._database.reading() as connection:
             rows = connection.execute(query.order_by(feedback.c.issued_at, feedback.c.nonce))
@@ -248,7 +248,8 @@ class LabelStore:
 
     def recent(self, tenant: str, plan: Plan, since: float) -> tuple[Labels, Labels]:
         """The latest answers under a plan's reference: those on its scale, and the others."""
-        own, is_on_scale = (*_counting(tenant, since), _under(plan)), feedback.c.scale == plan.scale
+        own = *_counting(tenant, since), _under(plan)
+        is_on_scale = feedback.c.scale.in_(plan.scales)
         with self._database.reading() as connection:
             return (
                 latest_labels(connection, MOST_LABELS, *own, is_on_scale),

@@ -183,9 +183,24 @@ class Recalibrator:
         start = since.timestamp() if since else 0
         unused = self._store.unused_labels(tenant.name, plan.scale, start, _MOST_LABELS)
         labels = unused if since else since_the_shift(unused, tenant)
-        _check_count(labels.distinct(), passed_over := len(unused) - len(labels), plan)
+        try:
+            _check_count(labels.distinct(), passed_over := len(unused) - len(labels), plan)
+        except TooFewLabels as error:
+            raise TooFewLabels(f"{error}{self._on_other_paths(tenant, start)}") from None
         _check_response_rate(ResponseRate.of(labels))
         return labels, passed_over
+
+    def _on_other_paths(self, tenant: Tenant, start: float) -> str:
+        """Words on the unused labels that another precision or decoder has left, if any."""
+        plan, words = tenant.plan, ""
+        for scale, path in plan.scales.items():
+            count = len(self._store.unused_labels(tenant.name, scale, start, _MOST_LABELS))
+            if count and path != plan.path:
+                words += (
+                    f" Another {count:,} are of answers {path.unlike(plan.path)}, and can certify "
+                    "only those."
+                )
+        return words
 
     def _proposal(
         self,

@@ -70,7 +70,7 @@ class FeedbackState:
             return False
         # Plans with no labels of their own share one verdict, so a hot swap reads nothing.
         own = {plan.reference, borrowed_reference(plan.mix)} & known.references
-        promise = plan.promise if plan.scale in known.scales else plan.threshold is None
+        promise = plan.promise if known.scales & plan.scales.keys() else plan.threshold is None
         reference = None if is_borrowed(plan.reference) else plan.reference
         rule = plan.policy.max_risk, plan.decider.rule.accept_labels, plan.decider.rule.label_risks
         key = reference, frozenset(own), promise, *rule, since

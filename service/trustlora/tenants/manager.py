@@ -428,11 +428,16 @@ def _versions(policy: Policy) -> tuple[str, int | None, int | None]:
     return policy.model, policy.version, policy.shadow
 
 
+def _lacks_its_path(tenant: Tenant) -> bool:
+    return bool(tenant.plan.path_caveat) and not tenant.plan.awaits_table
+
+
 def _log_changes(pairs: list[tuple[Tenant | None, Tenant]]) -> None:
     """Logs a line for each kind of trouble that has begun, however many tenants have it."""
     troubles: dict[str, Callable[[Tenant], object]] = {
         "Audited labels show max_risk broken for": lambda tenant: tenant.is_broken,
         "Every answer is rejected for": lambda tenant: tenant.plan.threshold is None,
+        "Answers take another path than the certificate's for": _lacks_its_path,
         "There is no longer a certificate for": lambda t: t.plan.calibration != "certified",
         "A recalibration is no longer in force for": lambda t: not t.plan.decider.audited,
     }
@@ -446,4 +451,5 @@ def _log_changes(pairs: list[tuple[Tenant | None, Tenant]]) -> None:
         if begun:
             first = begun[0].plan
             why = f" {first.why_nothing_is_accepted}" if first.threshold is None else ""
+            why = f" {first.why_not_certified}" if has_it is _lacks_its_path else why
             _log.warning("%s %s.%s", text, some([tenant.name for tenant in begun]), why)

@@ -24,13 +24,12 @@ from trustlora.lora.adapter import Adapter
 from trustlora.lora.mix import COVARIATE, SEMANTIC, Mix
 from trustlora.model.folder import ModelInfo
 from trustlora.monitoring.baseline import Baseline
+from trustlora.tenants.answer_paths import ANSWER_PATHS, AnswerPath, caveat, is_as_good
 from trustlora.tenants.policy import Policy
 
 # A plan's reference is seven bytes in hex, of which the first is its kind. Ids and labels hold it.
 TABLES = "00" * 7
 _RECALIBRATED, _BORROWED = "01", "02"
-
-MOST_COVERAGE_LOST, _MOST_ACCURACY_LOST = 0.02, 0.005
 
 _baselines: WeakKeyDictionary[Decider, Baseline] = WeakKeyDictionary()
 
@@ -49,14 +48,11 @@ def short_digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]
 
 
-def _scale(mix: Mix, table: Table, rule: Rule, int8: bool) -> str:
+def _scales(mix: Mix, table: Table, rule: Rule) -> dict[str, AnswerPath]:
+    """The scale of a mix and a score on each path."""
     fitted_id = get_score(rule.score).fitted_id
     score = fitted_id(table.scorer) if fitted_id else rule.score
-    return short_digest(mix.id, score, *["int8"] * int8)
-
-
-def _is_on_scale(audited: AuditedLabels, mix: Mix, table: Table, rule: Rule) -> bool:
-    return any(audited.scale == _scale(mix, table, rule, int8) for int8 in (False, True))
+    return {short_digest(mix.id, score, *path.marks): path for path in ANSWER_PATHS}
 
 
 @dataclass(frozen=True)
@@ -85,19 +81,28 @@ class Plan:
     """The version of each adapter that the policy uses, or None where there is none."""
     labels: Sequence[str]
     """The model's class names."""
-    is_int8: bool = False
-    """Whether it is answered in int8, and not in floating point."""
-    path_caveat: str | None = None
+    path: AnswerPath
+    """The one that answers."""
+    path_caveat: str | None
     """Why its certificate is not for the path that answers, which makes it an estimate."""
     alternative: "Plan | None" = None
     """The same policy in the other precision, where the service was free to take either."""
     float_table: Table | None = None
     """The table whose twin in int8 it uses or could use. None where int8 is no option."""
 
+    @property
+    def is_int8(self) -> bool:
+        return self.path.int8
+
+    @cached_property
+    def scales(self) -> dict[str, AnswerPath]:
+        """Its scale on every path. Those scores are near enough to count against a threshold."""
+        return _scales(self.mix, self.decider.table, self.decider.rule)
+
     @cached_property
     def scale(self) -> str:
-        """Identifies the mix, the score, and int8. Scores are comparable where this is equal."""
-        return _scale(self.mix, self.decider.table, self.decider.rule, self.is_int8)
+        """Identifies the mix, the score and the path. Only equal ones can certify each other."""
+        return next(scale for scale, path in self.scales.items() if path == self.path)
 
     @cached_property
     def promise(self) -> str:
@@ -181,7 +186,10 @@ class Plan:
         if self.policy.threshold is not None:
             return "A plain `threshold` promises nothing. Set max_risk or coverage."
         if self.path_caveat:
-            return f"It is {self.path_caveat}."
+            cure = "Recalibrate it" if self.decider.audited else "Run `trustlora calibrate`"
+            if self.path.reduced and not self.decider.audited:
+                cure = "Recalibrate it from labels"
+            return f"It is {self.path_caveat}. {cure}, or change --precision or --decoder."
         if not (self.is_exact or self.decider.audited):
             return "The mix has no table, and none can be made without calibration images."
         return "The calibration images do not certify the rule, so it is only an estimate."
@@ -227,10 +235,10 @@ class Planner:
         mix = Mix.of(self._model.digest, adapters, chosen)
         exact = source.table(mix.id)
         table = exact or self._nearest_table(source, chosen, adapters)
-        if audited and not _is_on_scale(audited, mix, table, rule):
+        if audited and audited.scale not in _scales(mix, table, rule):
             # A model with no images may have gained tables since the labels were gathered.
             others = () if source.images else source.fallbacks.values()
-            borrowed = next((t for t in others if _is_on_scale(audited, mix, t, rule)), None)
+            borrowed = next((t for t in others if audited.scale in _scales(mix, t, rule)), None)
             table, audited = (borrowed, audited) if borrowed else (table, None)
         reference = TABLES
         if audited:
@@ -240,32 +248,36 @@ class Planner:
         in_use = policy.adapters_named.union(n for n, c in policy.coefficients.items() if c)
         used = {name: adapters.get(name) for name in in_use}
         # With labels, the table only guides their test, which a twin's arrival must not repeat.
-        float_table = table if self._paths.int8 != "never" and not audited else None
+        use = self._paths.int8
+        float_table = table if use in ("where_as_good", "always") and not audited else None
         twin = float_table and source.int8_table(float_table)
-        has_int8_labels = bool(audited and audited.scale == _scale(mix, table, rule, int8=True))
+        labelled_on = audited and _scales(mix, table, rule)[audited.scale]
 
-        def on_path(int8: bool) -> Plan:
-            own = twin if int8 and twin else table
+        def answered(*, int8: bool) -> Plan:
+            path, own = (
+                AnswerPath(int8, self._paths.reduces_jpegs),
+                twin if int8 and twin else table,
+            )
             decider = self._decider(own, rule, audited, rejects_all=policy_error is not None)
-            standing, caveat = decider.threshold.standing, None
+            standing, doubt = decider.threshold.standing, None
             if is_borrowed(reference):
                 standing = "none"
-            elif (standing == "certified" and not (exact or audited)) or (
-                standing == "certified" and (caveat := self._caveat(decider, int8, has_int8_labels))
-            ):
+            elif standing == "certified" and (exact or audited):
+                doubt = caveat(labelled_on or AnswerPath(own.is_int8), path)
+                standing = "estimated" if doubt else standing
+            elif standing == "certified":
                 standing = "estimated"
-            facts = standing, reference, policy_error, used, labels, int8, caveat
+            facts = standing, reference, policy_error, used, labels, path, doubt
             return Plan(policy, chosen, mix, source, decider, *facts, float_table=float_table)
 
-        if self._paths.int8 != "where_as_good":
-            return on_path(self._paths.int8 == "always")
+        if use in ("never", "always"):
+            return answered(int8=use == "always")
         if not twin:
-            return on_path(has_int8_labels)
-        usual, quick = on_path(False), on_path(True)
-        taken, other = (
-            (quick, usual) if _is_as_good(quick.decider, usual.decider) else (usual, quick)
-        )
-        return replace(taken, alternative=other)
+            return answered(int8=bool(labelled_on and labelled_on.int8))
+        usual, quick = answered(int8=False), answered(int8=True)
+        if is_as_good(quick.decider, usual.decider):
+            return replace(quick, alternative=usual)
+        return replace(usual, alternative=quick)
 
     def check(self, plan: Plan) -> None:
         """Raises if a plan's policy cannot be kept, so that whoever asks for it hears why."""
@@ -284,17 +296,6 @@ class Planner:
     def release_tables(self) -> None:
         """Lets go of the tables that only the cache of thresholds still holds."""
         self._decider.cache_clear()
-
-    def _caveat(self, decider: Decider, int8: bool, has_int8_labels: bool) -> str | None:
-        """Why a certificate is not for the path that would answer."""
-        if int8 and not (decider.table.is_int8 or has_int8_labels):
-            return "certified in floating point, but an estimate in int8"
-        if has_int8_labels and not int8:
-            return "certified in int8, but an estimate in floating point"
-        # Labels are of the answers that this decoder gave. Tables are made with the exact one.
-        if self._paths.reduces_jpegs and not decider.audited:
-            return "certified with the exact decoder, but an estimate with the reduced one"
-        return None
 
     def _nearest_table(
         self, source: CalibrationSet, chosen: Mapping[str, float], adapters: Mapping[str, Adapter]
@@ -316,17 +317,6 @@ class Planner:
         names = {self._own_names.get(adapter.digest) for adapter, _ in mix.parts}
         shares = [c for _, c in mix.parts]
         return names <= {COVARIATE, SEMANTIC} and math.isclose(sum(shares), 1) and min(shares) > 0
-
-
-def _is_as_good(int8: Decider, usual: Decider) -> bool:
-    """Whether int8 has the same standing, and is about as often right and as often accepted."""
-    samples = (own.table.everything(own.rule) for own in (int8, usual))
-    errors, usual_errors = (own.weights @ own.wrong / own.weights.sum() for own in samples)
-    return (
-        int8.threshold.standing == usual.threshold.standing
-        and int8.expected_coverage >= usual.expected_coverage - MOST_COVERAGE_LOST
-        and errors <= usual_errors + _MOST_ACCURACY_LOST
-    )
 
 
 def _missing_score(policy: Policy, model: ModelInfo, source: CalibrationSet) -> str | None:

@@ -40,6 +40,7 @@ async def describe_model(request: Request, service: TheService, runtime: TheRunt
         device=executor.network.device.type,
         backend=path.backend,
         precision=path.precision,
+        int8=runtime.paths.int8,
         decoder=runtime.decoder,
         batch_size=engine.backbone.int8.batch_size if path is INT8_PATH else choice.batch_size,
         unmerged_from_mixes=choice.costs.crossover(choice.batch_size),
