@@ -145,7 +145,8 @@ def test_no_picture_trains_and_certifies_through_export_fit_and_push(client, tra
     shop, url = reviewed_shop(client, 500), ("--url", client.base_url)
     saved = run_cli("export", "--out", tmp_path / "out", *url).out
     assert "kept to certify" in saved
-    assert f"--outliers {tmp_path / 'out/unknown-train'}" in saved
+    unknown = tmp_path / "out/unknown-train"  # Roles are random, and now and then give it none.
+    assert (f"--outliers {unknown}" in saved) == unknown.exists()
     assert "not an empty folder" in run_cli("export", "--out", tmp_path / "out", *url).err
     shutil.copytree(tmp_path / "out/train", tmp_path / "all")
     shutil.copytree(tmp_path / "out/test", tmp_path / "all", dirs_exist_ok=True)
