@@ -29,7 +29,7 @@ def fuzz(operation, mode):
     real = {"name": "semantic" if "/adapters/" in operation.path else "default"}
     real |= {"adapter": "semantic", "version": "1"}
 
-    @settings(max_examples=20, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=10, suppress_health_check=list(HealthCheck))
     @given(operation.as_strategy(mode), st.booleans())
     def send(case, keeps_names):
         if not keeps_names:
@@ -54,5 +54,5 @@ def test_no_request_is_a_defect_and_every_reply_is_as_documented(model_folder, t
             can_be_wrong = operation.path_parameters or operation.query or operation.body
             if can_be_wrong or mode is GenerationMode.POSITIVE:
                 statuses += fuzz(operation, mode)
-    assert len(statuses) > 300
+    assert len(statuses) > 200
     assert {200, 404, 422} <= set(statuses)

@@ -29,7 +29,8 @@ def test_the_shifting_tenants_alarm_and_clear_and_nothing_is_kept(
     assert [path.name for path in tmp_path.iterdir()] == ["images"]
 
 
-def test_it_runs_on_the_starter_with_shipped_photos_until_it_is_interrupted():
+def test_it_runs_on_the_starter_with_shipped_photos_until_it_is_interrupted(monkeypatch):
+    monkeypatch.setenv("TRUSTLORA_BACKEND", "torch")  # The exports would take most of its time.
     with subprocess.Popen(
         DEMO, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
