@@ -29,6 +29,8 @@ torch.set_num_threads(1)
 
 for variable in [name for name in os.environ if name.startswith("TRUSTLORA_")]:
     del os.environ[variable]
+# Or a machine with many cores would start front ends, in which no patch of a test holds.
+os.environ["TRUSTLORA_FRONT_ENDS"] = "0"
 
 
 @pytest.fixture(autouse=True)

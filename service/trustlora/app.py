@@ -9,6 +9,7 @@ from functools import partial
 
 from trustlora.background import BackgroundLoop
 from trustlora.calibration.background import Calibrator
+from trustlora.cores import usable_cores
 from trustlora.engine.lanes import Lanes
 from trustlora.engine.scheduler import Scheduler
 from trustlora.errors import Unavailable
@@ -18,6 +19,7 @@ from trustlora.feedback.recalibration import Recalibrator
 from trustlora.feedback.shadow_store import ShadowStore
 from trustlora.feedback.state import FeedbackState
 from trustlora.inference.decoder import DecoderPool
+from trustlora.inference.observer import TrafficObserver
 from trustlora.inference.pipeline import InferencePipeline
 from trustlora.inference.shadow import ShadowRunner
 from trustlora.jobs.certify import Certifier
@@ -69,6 +71,7 @@ class Service:
     """The service's parts, as routes and commands use them."""
 
     settings: Settings
+    device_type: str
     database: Database
     metrics: Metrics
     scheduler: Scheduler
@@ -79,6 +82,7 @@ class Service:
     models: ModelManager
     keys: KeyManager
     admission: AdmissionController
+    decoder: DecoderPool
     pipeline: InferencePipeline
     shadow: ShadowRunner
     calibrator: Calibrator
@@ -119,7 +123,7 @@ def build_service(
         device = pick_device(settings.device)
         scheduler = Scheduler(Lanes.of(device), settings, metrics)
         stack.callback(scheduler.close)
-        decoder = stack.enter_context(closing(DecoderPool(settings)))
+        decoder = stack.enter_context(closing(DecoderPool(settings, usable_cores())))
         pool = EnginePool(device, scheduler, settings, metrics)
         registry = ModelRegistry(database, pool, replication.state_lock, settings, metrics)
         stack.callback(registry.close)
@@ -165,7 +169,8 @@ def build_service(
             signer=signer,
         )
         improve = ImproveJobs(jobs, tenants, models, review, certifier, settings)
-        pipeline = InferencePipeline(tenants, admission, decoder, feedback, signer, shadow, keeper)
+        observer = TrafficObserver(tenants.monitors, feedback, shadow, keeper)
+        pipeline = InferencePipeline(tenants, admission, decoder, observer, signer)
         metrics.registry.register(TenantGauges(tenants, feedback))
         metrics.queue_images.set_function(lambda: admission.queue.total)
         metrics.trust_queue_images.set_function(lambda: admission.trust_queue.total)
@@ -173,6 +178,7 @@ def build_service(
         metrics.database_up.set_function(lambda: database.is_up)
         yield Service(
             settings=settings,
+            device_type=device.type,
             database=database,
             metrics=metrics,
             scheduler=scheduler,
@@ -183,6 +189,7 @@ def build_service(
             models=models,
             keys=keys,
             admission=admission,
+            decoder=decoder,
             pipeline=pipeline,
             shadow=shadow,
             calibrator=calibrator,

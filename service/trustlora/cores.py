@@ -8,10 +8,27 @@ import joblib
 import torch
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
+_CPU_CORES_A_FRONT_END = 8
+# So many bring about as many requests as the service's own process can take.
+_MOST_FRONT_ENDS = 8
+
 
 def usable_cores() -> int:
     """The machine's cores, or fewer under a CPU affinity or a container's cgroup quota."""
     return joblib.cpu_count()
+
+
+def front_ends_for(device_type: str) -> int:
+    """How many front ends `--front-ends auto` starts.
+
+    A GPU leaves the cores free, but for the service's event loop and its lane. On a CPU the network
+    wants them all, and one process keeps up with it until they are many.
+    """
+    if os.name != "posix":
+        return 0
+    cores = usable_cores()
+    wanted = cores - 2 if device_type == "cuda" else cores // _CPU_CORES_A_FRONT_END
+    return min(max(wanted, 0), _MOST_FRONT_ENDS)
 
 
 def limit_library_threads() -> None:

@@ -3,13 +3,24 @@
 import ipaddress
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, HttpUrl, PositiveInt, SecretStr, field_validator, model_validator
+from pydantic import (
+    Field,
+    HttpUrl,
+    PositiveInt,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 DEFAULT_TENANT = DEFAULT_MODEL = "default"
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 MIB = 1 << 20
 MAX_IMAGE_PIXELS = 120_000_000
 
@@ -21,6 +32,7 @@ LogFormat = Literal["auto", "json", "text"]
 
 _Positive = Annotated[float, Field(ge=0.001, le=1e9)]
 _Days = Annotated[float, Field(gt=0, le=1e6)]
+_FRONT_END_COUNT = TypeAdapter[int](Annotated[int, Field(ge=0, le=64)])
 _OWN_SEGMENTS = ("v1", "v2", "dashboard", "docs", "openapi.json", "healthz", "readyz", "metrics")
 
 
@@ -60,7 +72,7 @@ class Settings(BaseSettings):
     precision: Precision = "auto"
     decoder: Decoder = "auto"
     cuda_graphs: bool = True
-    front_ends: int = Field(0, ge=0, le=64)
+    front_ends: int | Literal["auto"] = "auto"
     admin_key: SecretStr | None = None
     metrics_key: SecretStr | None = None
     log_format: LogFormat = "auto"
@@ -114,6 +126,16 @@ class Settings(BaseSettings):
             raise ValueError("The key is blank")
         return SecretStr(text)
 
+    @field_validator("front_ends", mode="before")
+    @classmethod
+    def _as_count(cls, given: object) -> object:
+        """One message for both forms, where the union would give one for each."""
+        if given == "auto":
+            return given
+        with suppress(ValidationError):
+            return _FRONT_END_COUNT.validate_python(given)
+        raise ValueError("It must be auto, or a number from 0 to 64")
+
     @field_validator("root_path")
     @classmethod
     def _as_prefix(cls, given: str) -> str:
@@ -147,7 +169,7 @@ class Settings(BaseSettings):
     def _fit_together(self) -> Self:
         if self.metrics_key is not None and self.metrics_key == self.admin_key:
             raise ValueError("TRUSTLORA_METRICS_KEY must differ from TRUSTLORA_ADMIN_KEY")
-        if self.front_ends and os.name != "posix":
+        if self.front_ends not in ("auto", 0) and os.name != "posix":
             raise ValueError("--front-ends needs Linux or macOS")
         if self.queue_size < self.max_request_images:
             raise ValueError(

@@ -4,7 +4,7 @@ from tests.inference.gates import DecodingGate
 from tests.support.devices import admitted
 from tests.support.pictures import encode, noise, samples
 from tests.support.running import assert_refused, eventually, serving
-from trustlora.inference import decoder
+from trustlora import app
 
 SMALL = samples(1)[0]
 # Two of these fit in the large lane of this budget.
@@ -15,7 +15,7 @@ OVER_BUDGET = encode(noise(500, 500))
 def test_eight_large_files_keep_to_the_budget_while_a_neighbour_is_answered(
     model_folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(decoder, "_THREADS", 16)
+    monkeypatch.setattr(app, "usable_cores", lambda: 16)
     with (
         serving(model_folder, tmp_path, max_decoding_pixels=BUDGET) as client,
         ThreadPoolExecutor(8) as pool,

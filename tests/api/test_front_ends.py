@@ -16,7 +16,8 @@ from tests.support.running import (
     serving_process,
     through_front_ends,
 )
-from trustlora.api.front_ends.link import Link, Read, ReadImages
+from trustlora.api.front_ends.link import Link
+from trustlora.api.front_ends.messages import Read
 
 pytestmark = [
     pytest.mark.one_path,
@@ -110,7 +111,7 @@ def asked_for_bodies(monkeypatch):
     orders, send = [], Link.send
 
     def noting(link, message):
-        if isinstance(message, Read | ReadImages):
+        if isinstance(message, Read):
             orders.append(type(message))
         send(link, message)
 

@@ -23,13 +23,14 @@ LARGEST_SMALL, OVER_BUDGET = encode(noise(62, 62)), encode(noise(500, 500))
 
 
 @pytest.fixture
-def start(model, monkeypatch):
+def start(model):
     runtime = SimpleNamespace(preprocessing=model.manifest.preprocessing, decoder="exact")
 
     def start(threads, **settings):
-        monkeypatch.setattr(decoder, "_THREADS", threads)
         own = Settings(max_decoding_pixels=BUDGET, **settings)
-        pool = pools.enter_context(waiting_for_decoders(lambda: closing(decoder.DecoderPool(own))))
+        pool = pools.enter_context(
+            waiting_for_decoders(lambda: closing(decoder.DecoderPool(own, threads)))
+        )
         return pool, lambda tenant, files: pool.submit(runtime, tenant, files, needs_pixels=False)
 
     with ExitStack() as pools:

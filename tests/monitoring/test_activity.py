@@ -7,7 +7,7 @@ from trustlora.store.activity import ActivityStore
 from trustlora.store.copies import scratch_copy
 
 NOW = 1_800_000_000
-ONE = tally([("a:b", None)], 0.1, 0.01, "default/1", drift=False)
+ONE = tally([("a:b", None)], 0.1, [0.01], "default/1", drift=False)
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_while_the_database_fails_memory_is_bounded_and_counts_arrive_later(stor
 
 def test_latency_is_within_a_twentieth_of_numpys_quantile():
     seconds = np.random.default_rng(0).lognormal(-3, 1, 2000)
-    counts = total(tally([], 0, each, "default/1", drift=False) for each in seconds)
+    counts = total(tally([], 0, [each], "default/1", drift=False) for each in seconds)
     for quantile in (0.5, 0.95):
         assert latency(counts, quantile) == pytest.approx(np.quantile(seconds, quantile), rel=0.05)
     assert latency({}, 0.5) is None

@@ -96,7 +96,7 @@ class ForkedWorker(_Forked):
         self.wait()
 
 
-def forked_front_end(command, pass_fds):
+def forked_front_end(command, pass_fds, env):
     """Takes the place of the `subprocess.Popen` that starts a front end."""
     return _Forked(_front_end, [command[command.index("-m") + 1]], (1, 2, *pass_fds))
 

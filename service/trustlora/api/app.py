@@ -1,17 +1,21 @@
 """The ASGI application: the routes, inside their middleware."""
 
 from functools import cache
+from http import HTTPStatus
 from typing import Any
 
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trustlora import __version__
 from trustlora.api import openapi
 from trustlora.api.callers import DOCS_ASSETS
+from trustlora.api.errors import error_response, refusal
 from trustlora.api.middleware.auth import AuthMiddleware
-from trustlora.api.middleware.errors import ErrorMiddleware, replace_default_handlers
+from trustlora.api.middleware.errors import ErrorMiddleware
 from trustlora.api.middleware.limits import RequestLimitsMiddleware
 from trustlora.api.middleware.load_shedding import LoadSheddingMiddleware
 from trustlora.api.middleware.observability import ObservabilityMiddleware
@@ -34,6 +38,7 @@ from trustlora.api.routes import (
 from trustlora.api.schemas import Failure
 from trustlora.api.writes import refuse_unheeded_dry_run
 from trustlora.app import Service
+from trustlora.errors import InvalidInput, describe
 
 
 def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
@@ -57,7 +62,7 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
     ):
         app.include_router(routes.router, dependencies=[Depends(refuse_unheeded_dry_run)])
     dashboard.mount_on(app)
-    replace_default_handlers(app)
+    _replace_default_handlers(app)
 
     def with_middleware(routes: ASGIApp) -> ASGIApp:
         """From the innermost to the outermost. Only HTTP passes through it."""
@@ -65,7 +70,12 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
         stack = LoadSheddingMiddleware(stack, service)
         stack = AuthMiddleware(stack, service)
         stack = TranslationMiddleware(stack, service)
-        stack = ObservabilityMiddleware(ErrorMiddleware(stack), service, sends_request_id)
+        stack = ObservabilityMiddleware(
+            ErrorMiddleware(stack),
+            service.settings,
+            service.metrics.observe_request,
+            sends_request_id,
+        )
         stack = RoutingMiddleware(stack, service.settings.root_path)
 
         async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
@@ -83,3 +93,17 @@ def create_app(service: Service, *, sends_request_id: bool = True) -> FastAPI:
 
     app.openapi = completed  # type: ignore[method-assign]
     return app
+
+
+def _replace_default_handlers(app: FastAPI) -> None:
+    """Gives the errors that FastAPI answers by itself the same form as ours."""
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        return refusal(InvalidInput(describe(error.errors())), request.scope)
+
+    @app.exception_handler(HTTPException)
+    async def routing(request: Request, error: HTTPException) -> Response:
+        code = HTTPStatus(error.status_code).name.lower()
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}. See /docs."
+        return error_response(request.scope, error.status_code, code, message, error.headers)

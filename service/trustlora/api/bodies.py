@@ -50,10 +50,6 @@ class _MultipartParser(MultiPartParser):
 
 async def read_images(request: Request, settings: Settings) -> list[bytes | TrustLoraError]:
     """The images of any of the three body forms, with an error in the place of a bad one."""
-    if front_end := request.scope.get("front_end"):
-        parsed = await front_end.read_images(request.scope)  # It calls this same function.
-        await request.receive()  # The body's end, at which the key is checked again.
-        return parsed
     media_type = _media_type(request)
     limit = settings.max_request_bytes
     images: list[bytes | TrustLoraError]

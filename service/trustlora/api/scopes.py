@@ -2,7 +2,7 @@
 
 The middleware adds to it a `caller`, `authorize` to check that again, a `deadline` on the monotonic
 clock, the `owner` of its body, and for a prediction its `tenant` and its route's `template`. A
-front end adds `front_end`, and a gRPC call its `translation`.
+gRPC call adds its `translation`.
 """
 
 from starlette.types import Scope

@@ -83,7 +83,7 @@ class HttpServer(uvicorn.Server):
         """`on_started` is called once every port takes connections."""
         self._on_started = on_started
         with self._listener:
-            self.run([] if self.service.settings.front_ends else [self._listener])
+            self.run([] if self._front_ends.count else [self._listener])
 
     def stop(self) -> None:
         self.should_exit = True
@@ -110,7 +110,7 @@ class HttpServer(uvicorn.Server):
             draining = asyncio.create_task(self._grpc.drain(self.config.timeout_lame_duck))
             self.server_state.tasks.add(draining)
             draining.add_done_callback(self.server_state.tasks.discard)
-        if self.service.settings.front_ends:  # They hold the connections, so they do the draining.
+        if self._front_ends.count:  # They hold the connections, so they do the draining.
             await self._front_ends.stop(self.config.timeout_lame_duck)
             self.config.timeout_lame_duck = 0
         await super().shutdown(sockets)

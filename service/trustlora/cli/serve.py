@@ -60,7 +60,9 @@ def serve(
         bool | None,
         typer.Option("--cuda-graphs/--no-cuda-graphs", help="On by default.", show_default=False),
     ] = None,
-    front_ends: Annotated[int | None, _setting("front-ends", "More processes for HTTP.")] = None,
+    front_ends: Annotated[
+        str | None, _setting("front-ends", "Processes for requests: auto, or a number.")
+    ] = None,
     max_batch_size: Annotated[int | None, _setting("max-batch-size", "Images a batch.")] = None,
     queue_size: Annotated[int | None, _setting("queue-size", "Images waiting, before 429.")] = None,
     trust_queue_size: Annotated[

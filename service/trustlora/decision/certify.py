@@ -10,7 +10,7 @@ spare a good guide, `certify_by_rank` needs none.
 import math
 
 import numpy as np
-from scipy.stats import binom
+import scipy
 
 from trustlora.decision.curve import Sample
 from trustlora.decision.scorer import LOWEST_SCORE
@@ -35,7 +35,7 @@ def certify_risk(
     can_pass = coverage * len(sample) >= fewest_accepted(max_risk, chance)
     start = int(np.argmax(np.where(can_pass, evidence, -np.inf)))
     accepted, errors = sample.tally(thresholds[start:])
-    passed = binom.cdf(errors, accepted, max_risk) <= chance
+    passed = scipy.stats.binom.cdf(errors, accepted, max_risk) <= chance
     run = int(np.logical_and.accumulate(passed).sum())
     return float(thresholds[start + run - 1]) if run else None
 
@@ -51,7 +51,7 @@ def certify_by_rank(
     """
     order = np.argsort(-sample.scores, kind="stable")[: np.count_nonzero(sample.scores > -np.inf)]
     scores, counts = sample.scores[order], np.arange(1, len(order) + 1)
-    p_values = binom.cdf(np.cumsum(sample.wrong[order]), counts, max_risk)
+    p_values = scipy.stats.binom.cdf(np.cumsum(sample.wrong[order]), counts, max_risk)
     stakes, staked = np.zeros(len(order) + 1), 0.0
     for share, part in _RANK_STARTS.items():
         staked += part * chance
@@ -76,7 +76,7 @@ def _next_step(count: int, max_risk: float, chance: float) -> int:
     A test is far more likely to pass there than just before.
     """
     counts = np.arange(max(count - 1, 0), count + fewest_accepted(max_risk, chance) + 1)
-    return int(counts[1 + np.argmax(np.diff(binom.ppf(chance, counts, max_risk)) > 0)])
+    return int(counts[1 + np.argmax(np.diff(scipy.stats.binom.ppf(chance, counts, max_risk)) > 0)])
 
 
 def certify_shifted_risk(
@@ -92,7 +92,7 @@ def certify_shifted_risk(
     coverage, _ = usual.coverage_and_risk(thresholds)
     starts = np.searchsorted(coverage, _START_SHARES * coverage[-1])
     accepted, errors = sample.tally(thresholds)
-    p_values = binom.cdf(errors, accepted, max_risk)
+    p_values = scipy.stats.binom.cdf(errors, accepted, max_risk)
     stakes = np.bincount(starts, minlength=len(thresholds)) * chance / STARTS
     proved, level, most = None, 0.0, 0
     for threshold, count, p_value, stake in zip(
@@ -109,7 +109,7 @@ def certify_shifted_risk(
 
 def certify_coverage(sample: Sample, coverage: float, chance: float = FAILURE_CHANCE) -> float:
     """The strictest threshold proved to accept at least `coverage`: an order statistic."""
-    accepted = int(binom.ppf(1 - chance, len(sample), coverage)) + 1
+    accepted = int(scipy.stats.binom.ppf(1 - chance, len(sample), coverage)) + 1
     if accepted > len(sample):
         return LOWEST_SCORE
     return max(float(np.sort(sample.scores)[-accepted]), LOWEST_SCORE)
@@ -130,7 +130,9 @@ def likely_threshold(evidence: Sample, size: int, max_risk: float) -> float | No
     cuts = evidence.cuts()
     coverage, risk = evidence.coverage_and_risk(cuts)
     accepted = np.round(size * coverage)
-    passing = cuts[binom.cdf(np.round(accepted * risk), accepted, max_risk) <= FAILURE_CHANCE]
+    passing = cuts[
+        scipy.stats.binom.cdf(np.round(accepted * risk), accepted, max_risk) <= FAILURE_CHANCE
+    ]
     return float(passing[-1]) if len(passing) else None
 
 
@@ -141,6 +143,6 @@ def images_to_certify(
     coverage, risk = evidence.coverage_and_risk(evidence.cuts(100))
     sizes = np.geomspace(10, 1e9, 200)
     accepted = np.floor(np.outer(sizes, coverage))
-    passed = binom.cdf(np.ceil(accepted * risk), accepted, max_risk) <= chance
+    passed = scipy.stats.binom.cdf(np.ceil(accepted * risk), accepted, max_risk) <= chance
     enough = sizes[passed.any(axis=1)]
     return math.ceil(enough[0]) if len(enough) else None

@@ -1,7 +1,7 @@
 """Weighted logistic regression with a ridge penalty, which keeps separable data finite."""
 
 import numpy as np
-from scipy.optimize import minimize
+import scipy
 from scipy.special import expit, log_expit
 
 from trustlora.decision.arrays import Flags, Floats
@@ -27,7 +27,9 @@ def fit_logistic(inputs: Floats, outcome: Flags, weights: Floats, ridge: float =
 
     start = np.zeros(design.shape[1])
     options = {"gtol": 1e-9, "ftol": 1e-14, "maxiter": 2000}
-    fitted = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options).x
+    fitted = scipy.optimize.minimize(
+        loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options
+    ).x
     slopes = fitted[:-1] / spread
     return np.append(slopes, fitted[-1] - slopes @ mean)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
-from scipy.stats import binom
+import scipy
 
 from trustlora.decision.arrays import Floats, Integers
 
@@ -63,9 +63,9 @@ class Traffic:
     def sample_size(self, known: Sequence[int], unknown: int) -> int:
         """The largest sample that pools of these sizes can almost surely supply."""
         sizes = np.arange(sum(known) + unknown + 1)
-        runs_out = binom.sf(unknown, sizes, self.unknown)
+        runs_out = scipy.stats.binom.sf(unknown, sizes, self.unknown)
         for count, share in zip(known, self.pool_shares, strict=True):
-            runs_out += binom.sf(count, sizes, min((1 - self.unknown) * share, 1))
+            runs_out += scipy.stats.binom.sf(count, sizes, min((1 - self.unknown) * share, 1))
         return int(sizes[runs_out < 1e-3].max())
 
     def is_short_of_unknowns(self, known: int, unknown: int) -> bool:

@@ -4,6 +4,7 @@ import io
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from trustlora.images.decode import decode
 from trustlora.images.preprocess import Pixels, Preprocessing
 from trustlora.monitoring.near_copies import THUMBNAIL_SIDE
 
-Image = Pixels | bytes
+Image = Pixels | bytes | memoryview
 """The network's input, or a plain JPEG that the device is to decode."""
 
 _MOST_GAP = 1.5
@@ -31,8 +32,9 @@ def gather(
     images: Sequence[Image], steps: Preprocessing, transfer: Transfer, errors: dict[int, Exception]
 ) -> Tensor:
     """The batch's pixels, (n, size, size, 3). A damaged file adds to `errors`, and is black."""
-    files = {place: image for place, image in enumerate(images) if isinstance(image, bytes)}
-    ready = {place: image for place, image in enumerate(images) if not isinstance(image, bytes)}
+    ready = {place: image for place, image in enumerate(images) if isinstance(image, np.ndarray)}
+    # torchvision reads any buffer, so a file in a front end's memory is not copied.
+    files = {place: cast(bytes, own) for place, own in enumerate(images) if place not in ready}
     rows: dict[int, Tensor] = {}
     if files:
         try:
@@ -44,7 +46,8 @@ def gather(
             _log.debug("A batch of JPEGs is left to Pillow: %s", error)
             for place, file in files.items():
                 try:
-                    ready[place] = steps.enlarge(steps.view(decode(file, None, steps.enough_edge)))
+                    picture = decode(bytes(file), None, steps.enough_edge)
+                    ready[place] = steps.enlarge(steps.view(picture))
                 except TrustLoraError as refusal:
                     errors[place] = refusal
                     ready[place] = np.zeros((steps.input_size, steps.input_size, 3), np.uint8)

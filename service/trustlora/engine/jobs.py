@@ -1,64 +1,34 @@
 """Jobs, the queue that forms batches from them, and their results.
 
-A request is one job. The queue may divide a job between batches, and join several in one. Either
-way its caller waits for one future, whose result is arrays with a row for each image.
+A request is one job, and so are a front end's requests under one plan. The queue may divide a job
+between batches, and join several in one. Either way its caller waits for one future, whose result
+is arrays with a row for each image.
 """
 
 import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Protocol
 
 from trustlora.engine.inputs import Image
+from trustlora.engine.results import Arrays, Results, are_finite
 from trustlora.errors import Unavailable
 from trustlora.lora.mix import Mix
 
-Arrays = tuple[NDArray[Any], ...]
-"""Arrays with a row for each image, such as logits (n, classes) and features (n, width)."""
-
-
-def are_finite(arrays: Iterable[NDArray[Any]]) -> bool:
-    return all(np.isfinite(array).all() for array in arrays)
-
-
-@dataclass(frozen=True)
-class Results:
-    """The outcome for `size` images: an error for each that failed, and a row for each other."""
-
-    size: int
-    arrays: Arrays
-    errors: dict[int, Exception]
-    """By the image's position."""
-
-    @classmethod
-    def concatenate(cls, parts: Sequence["Results"]) -> "Results":
-        if len(parts) == 1:
-            return parts[0]
-        size, errors = 0, dict[int, Exception]()
-        for part in parts:
-            errors |= {size + position: error for position, error in part.errors.items()}
-            size += part.size
-        columns = zip(*(part.arrays for part in parts if part.arrays), strict=True)
-        return cls(size, tuple(map(np.concatenate, columns)), errors)
-
-    def complete_arrays(self) -> Arrays:
-        """The arrays, for a caller that needs every row. It raises the first error instead."""
-        if self.errors:
-            raise self.errors[min(self.errors)]
-        return self.arrays
-
-    def part(self, start: int, size: int) -> "Results":
-        errors = {p - start: error for p, error in self.errors.items() if 0 <= p - start < size}
-        first = start - sum(position < start for position in self.errors)
-        rows = slice(first, first + size - len(errors))
-        return Results(size, tuple(array[rows] for array in self.arrays), errors)
+__all__ = [
+    "Arrays",
+    "Batch",
+    "BatchExecutor",
+    "FairQueue",
+    "Job",
+    "Results",
+    "are_finite",
+    "withdraw",
+]
 
 
 class BatchExecutor(Protocol):
@@ -76,6 +46,19 @@ class BatchExecutor(Protocol):
         """Starts a batch with a mix for each image, and returns a function that waits for it."""
 
 
+class _JobFuture(Future[Results]):
+    withdrawn: frozenset[int] = frozenset()
+
+
+def withdraw(future: Future[Results], places: Iterable[int]) -> None:
+    """Keeps some of a job's images from the device, unless they have left the queue already.
+
+    It is for a job of several requests. Its future still completes, with errors in those places.
+    """
+    assert isinstance(future, _JobFuture)
+    future.withdrawn = future.withdrawn.union(places)
+
+
 @dataclass(eq=False)
 class Job:
     """One or more images to run under one mix. Once `future` is cancelled, no more of them run."""
@@ -86,7 +69,7 @@ class Job:
     """None for background work."""
     mix: Mix
     images: Sequence[Image]
-    future: Future[Results] = field(default_factory=Future)
+    future: _JobFuture = field(default_factory=_JobFuture)
     scheduled: int = 0
     """How many of the images have left the queue."""
     _parts: dict[int, Results] = field(default_factory=dict)
@@ -97,8 +80,10 @@ class Job:
 
     def deliver(self, start: int, results: Results) -> None:
         """Takes the results of the images from `start` on. The last part completes the future."""
-        self._parts[start] = results
-        parts = [part for _, part in sorted(self._parts.copy().items())]
+        parts = [results]
+        if results.size < len(self.images):
+            self._parts[start] = results
+            parts = [part for _, part in sorted(self._parts.copy().items())]
         if sum(part.size for part in parts) == len(self.images):
             with suppress(InvalidStateError):  # It was cancelled, or failed during a hang.
                 self.future.set_result(Results.concatenate(parts))
@@ -123,10 +108,18 @@ class Batch:
     def room(self) -> int:
         return self.limit - len(self.images)
 
-    def add(self, job: Job, size: int) -> None:
-        self.parts.append((job, job.scheduled, size))
+    def add_next(self, job: Job) -> int:
+        """Adds a job's next images, or skips a withdrawn one. Returns how many that was."""
+        start, size = job.scheduled, min(job.waiting, self.room)
+        if withdrawn := job.future.withdrawn:
+            if start in withdrawn:
+                job.deliver(start, Results(1, (), {0: CancelledError()}))
+                return 1
+            size = next((n for n in range(size) if start + n in withdrawn), size)
+        self.parts.append((job, start, size))
         self.mixes += [job.mix] * size
-        self.images.extend(job.images[job.scheduled : job.scheduled + size])
+        self.images.extend(job.images[start : start + size])
+        return size
 
     def deliver(self, results: Results) -> None:
         offset = 0
@@ -243,12 +236,11 @@ class FairQueue:
         lines = self._lines[tenant]
         jobs = lines[line]
         while jobs and batch.room:
-            size = jobs[0].waiting
-            if not jobs[0].future.done():
-                batch.add(jobs[0], size := min(size, batch.room))
-            jobs[0].scheduled += size
+            job = jobs[0]
+            size = job.waiting if job.future.done() else batch.add_next(job)
+            job.scheduled += size
             self._images -= size
-            if not jobs[0].waiting:
+            if not job.waiting:
                 jobs.popleft()
         if jobs:
             lines.move_to_end(line)

@@ -61,7 +61,7 @@ class PredictionIdSigner:
     """Turns records into ids, and ids back into records."""
 
     def __init__(self, secret: bytes) -> None:
-        self._secret = secret
+        self.secret = secret
 
     def sign(self, record: PredictionRecord) -> str:
         fixed = _LAYOUT.pack(
@@ -114,5 +114,5 @@ class PredictionIdSigner:
         )
 
     def _token(self, content: bytes) -> str:
-        signature = hmac.digest(self._secret, content, "sha256")[:_SIGNATURE_BYTES]
+        signature = hmac.digest(self.secret, content, "sha256")[:_SIGNATURE_BYTES]
         return base64.urlsafe_b64encode(content + signature).decode().rstrip("=")

@@ -4,19 +4,17 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from trustlora.cores import usable_cores
-from trustlora.engine.inputs import Image
 from trustlora.errors import TooLarge, TrustLoraError
 from trustlora.images.decode import EncodedImage, image_warning
 from trustlora.images.plain_jpeg import as_plain_jpeg, file_fingerprint
+from trustlora.images.preprocess import Pixels, Preprocessing
 from trustlora.images.sample_range import ImageWarning
 from trustlora.inference.decoding_lane import DecodingLane
-from trustlora.registry.runtime import ModelRuntime
-from trustlora.settings import Settings
+from trustlora.settings import Decoder, Settings
 
-_THREADS = min(usable_cores(), 16)
+_MOST_THREADS = 16
 # The lane for small images has a quarter of the budget, in which eight of its largest fit.
 _SMALL_LANE_SHARE = 1 / 4
 _SMALL_IMAGE_SHARE = 1 / 32
@@ -30,21 +28,40 @@ File = bytes | TrustLoraError
 class Decoded(NamedTuple):
     """One file as a model's input."""
 
-    image: Image
+    image: Pixels | bytes
+    """The network's input, or a plain JPEG that the device is to decode."""
     fingerprint: int
     """Equal for equal files."""
     warning: ImageWarning | None = None
+
+
+Outcome = Decoded | TrustLoraError
+
+
+class Outsized(TooLarge):
+    """An image that costs more than a front end's budget, and that the service must decode."""
+
+
+class InputFormat(Protocol):
+    """How a model takes its images, as a `ModelRuntime` or a `PlanSnapshot` says."""
+
+    @property
+    def preprocessing(self) -> Preprocessing: ...
+    @property
+    def decoder(self) -> Decoder: ...
+    @property
+    def least_subsampled_edge(self) -> int: ...
 
 
 class _Request:
     """One request's files. Threads put each one's outcome in its place."""
 
     def __init__(
-        self, runtime: ModelRuntime, tenant: str, files: Sequence[File], on_device: bool
+        self, model: InputFormat, tenant: str, files: Sequence[File], on_device: bool
     ) -> None:
-        self.runtime, self.tenant, self.files, self.on_device = runtime, tenant, files, on_device
-        self.outcomes: dict[int, Decoded | TrustLoraError] = {}
-        self.future: Future[list[Decoded | TrustLoraError]] = Future()
+        self.model, self.tenant, self.files, self.on_device = model, tenant, files, on_device
+        self.outcomes: dict[int, Outcome] = {}
+        self.future: Future[list[Outcome]] = Future()
 
     def finish_if_complete(self) -> None:
         if len(self.outcomes) == len(self.files):
@@ -69,29 +86,37 @@ class DecoderPool:
     to the large lane, so a small image never waits for a large one.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, cores: int, *, takes_outsized: bool = True) -> None:
+        """An image over the large lane's budget is decoded alone there, or else is `Outsized`."""
         self._settings = settings
-        budget = settings.max_decoding_pixels
-        for_small = int(budget * _SMALL_LANE_SHARE)
-        self._most_small_cost = int(budget * _SMALL_IMAGE_SHARE)
-        self._small = DecodingLane[_Turn](for_small)
-        self._large = DecodingLane[_Turn](budget - for_small)
+        self._takes_outsized = takes_outsized
+        self._small, self._large = DecodingLane[_Turn](0), DecodingLane[_Turn](0)
+        self.set_budget(settings.max_decoding_pixels)
+        threads = min(cores, _MOST_THREADS)
         # The large lane must stay open for as long as the small one can pass it an image.
-        self._small_lane_ended = threading.Barrier(_THREADS, self._large.close)
-        for lane in (self._small, self._large) * _THREADS:
+        self._small_lane_ended = threading.Barrier(threads, self._large.close)
+        for lane in (self._small, self._large) * threads:
             threading.Thread(
                 target=self._work, args=(lane,), name="trustlora-decoder", daemon=True
             ).start()
 
+    def set_budget(self, budget: int) -> None:
+        """Gives this pool only a part of `max_decoding_pixels`, where several processes decode."""
+        for_small = int(budget * _SMALL_LANE_SHARE)
+        self._most_small_cost = int(budget * _SMALL_IMAGE_SHARE)
+        self._most_large_cost = budget - for_small
+        self._small.resize(for_small)
+        self._large.resize(self._most_large_cost)
+
     def submit(
-        self, runtime: ModelRuntime, tenant: str, files: Sequence[File], *, needs_pixels: bool
-    ) -> Future[list[Decoded | TrustLoraError]]:
+        self, model: InputFormat, tenant: str, files: Sequence[File], *, needs_pixels: bool
+    ) -> Future[list[Outcome]]:
         """Queues a request's files, and returns one future for an input or an error for each.
 
         Where the model's JPEGs are decoded on the device they stay bytes, unless `needs_pixels`.
         """
-        on_device = runtime.decoder == "device" and not needs_pixels
-        request = _Request(runtime, tenant, files, on_device)
+        on_device = model.decoder == "device" and not needs_pixels
+        request = _Request(model, tenant, files, on_device)
         slow = []
         for place, file in enumerate(files):
             if isinstance(file, TrustLoraError):
@@ -146,6 +171,8 @@ class DecoderPool:
 
     def _defer(self, turn: _Turn, cost: int) -> None:
         """Queues a file until its cost fits. It waits as bytes, since a reader holds memory."""
+        if cost > self._most_large_cost and not self._takes_outsized:
+            raise Outsized("The image is too large for a front end to decode.")
         lane = self._large if cost > self._most_small_cost else self._small
         tenant = turn.request.tenant
         lane.put(tenant, [turn], cost)
@@ -162,17 +189,17 @@ class DecoderPool:
 
     def _for_device(self, request: _Request, file: bytes) -> Decoded | None:
         plain = request.on_device and as_plain_jpeg(file, self._settings.max_image_pixels)
-        if not plain or plain.subsampled_edge < request.runtime.least_subsampled_edge:
+        if not plain or plain.subsampled_edge < request.model.least_subsampled_edge:
             return None
         return Decoded(plain, plain.fingerprint)
 
     def _encoded(self, request: _Request, file: bytes) -> EncodedImage:
-        runtime = request.runtime
-        enough = None if runtime.decoder == "exact" else runtime.preprocessing.enough_edge
+        model = request.model
+        enough = None if model.decoder == "exact" else model.preprocessing.enough_edge
         return EncodedImage(file, self._settings.max_image_pixels, enough)
 
     def _decode(self, request: _Request, file: bytes, image: EncodedImage) -> Decoded:
-        steps = request.runtime.preprocessing
+        steps = request.model.preprocessing
         picture = image.decode(steps.sample_range)
         pixels = steps.enlarge(steps.view(picture))
         return Decoded(pixels, file_fingerprint(file), image_warning(picture))

@@ -27,6 +27,11 @@ class DecodingLane(Generic[_Item]):
         """The cost that has been taken and not yet released."""
         return self._held
 
+    def resize(self, budget: int) -> None:
+        with self._changed:
+            self._budget = budget
+            self._wake_next()
+
     def put(self, tenant: str, items: Sequence[_Item], cost: int = 0) -> None:
         """Queues one or more items, each of which costs `cost`."""
         with self._changed:

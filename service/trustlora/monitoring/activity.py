@@ -5,7 +5,7 @@ import secrets
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -45,14 +45,15 @@ SPANS: dict[SpanName, Span] = {
 def tally(
     answers: Iterable[tuple[str, str | None]],
     expected_rejection: float,
-    seconds: float | None,
+    seconds: Sequence[float | None],
     version: str,
     *,
     drift: bool,
 ) -> Counts:
-    """One request's counts, from each answer's label and its reason for a rejection.
+    """Some requests' counts, from each answer's label and its reason for a rejection.
 
-    `version` is the model's name, a slash and the number.
+    `seconds` has each request's latency, or None where that is not to count. `version` is the
+    model's name, a slash and the number.
     """
     counts: defaultdict[str, float] = defaultdict(float)
     for label, reason in answers:
@@ -62,9 +63,10 @@ def tally(
         if reason:
             counts[f"reason:{reason}"] += 1
     if drift:
-        counts["sum:drift"] = 1
-    if seconds is not None:
-        counts[f"latency:{round(_LATENCY_BINS_AN_OCTAVE * math.log2(max(seconds, 1e-6)))}"] = 1
+        counts["sum:drift"] = len(seconds)
+    for own in seconds:
+        if own is not None:
+            counts[f"latency:{round(_LATENCY_BINS_AN_OCTAVE * math.log2(max(own, 1e-6)))}"] += 1
     return counts
 
 

@@ -44,6 +44,7 @@ class Metrics:
         self.front_end_requests = counter(
             "front_end_requests", "Requests through a front end, by what it did.", ["body"]
         )
+        self.front_end_images = counter("front_end_images", "Images that front ends have scored.")
         self.worker_up = gauge("worker_up", "0 while the worker is dead or stuck.")
         self.database_up = gauge("database_up", "0 while the database cannot be read.")
         self.replicas = gauge("replicas", "Living replicas on this database.")
@@ -90,10 +91,11 @@ class Metrics:
             self._predictions.labels(tenant, decision)
 
     def count_predictions(
-        self, tenant: str, decisions: Iterable[str], percentiles: Iterable[float]
+        self, tenant: str, accepted: int, rejected: int, percentiles: Iterable[float]
     ) -> None:
-        for decision in decisions:
-            self._predictions.labels(tenant, decision).inc()
+        for decision, count in zip(_DECISIONS, (accepted, rejected), strict=True):
+            if count:
+                self._predictions.labels(tenant, decision).inc(count)
         for percentile in percentiles:
             self._percentiles.labels(tenant).observe(percentile)
 

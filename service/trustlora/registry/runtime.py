@@ -48,10 +48,14 @@ class ModelRuntime:
         )
         self._reload = reload
 
+    def use(self) -> ModelEngine | None:
+        """Its engine if that is loaded. This counts as a use."""
+        self.used_at = time.monotonic()
+        return self.engine
+
     def load(self) -> Future[ModelEngine]:
         """Its engine, at once if it is loaded. This counts as a use."""
-        self.used_at = time.monotonic()
-        if not (engine := self.engine):
+        if not (engine := self.use()):
             return self._reload(self)
         future: Future[ModelEngine] = Future()
         future.set_result(engine)

@@ -1,20 +1,14 @@
 """Tenants' keys, and their own rate limits."""
 
-import hashlib
 import secrets
 from datetime import UTC, datetime
 
 from trustlora.errors import Conflict, NotFound
 from trustlora.store.access import AccessStore, Key, Scope
+from trustlora.tenants.key_secrets import digest_of, new_secret
 from trustlora.tenants.manager import TenantManager
 
-KEY_PREFIX = "tlk_"
 _MOST_KEYS_A_TENANT = 100
-
-
-def _digest(secret: bytes) -> str:
-    """A key's stored form. It is 256 random bits, so a slow hash or a salt would add nothing."""
-    return hashlib.sha256(secret).hexdigest()
 
 
 class KeyManager:
@@ -29,8 +23,8 @@ class KeyManager:
         keys, self._rate_limits = store.read()
         self._keys = {key.digest: key for key in keys}
 
-    def key_for(self, secret: bytes) -> Key | None:
-        return self._keys.get(_digest(secret))
+    def key_for(self, digest: str) -> Key | None:
+        return self._keys.get(digest)
 
     def keys_of(self, tenant: str) -> list[Key]:
         self._tenants.get(tenant)
@@ -42,8 +36,8 @@ class KeyManager:
         with self._tenants.writing():
             if len(self.keys_of(tenant)) >= _MOST_KEYS_A_TENANT:
                 raise Conflict(f"A tenant can have {_MOST_KEYS_A_TENANT} keys. Revoke one first.")
-            secret = KEY_PREFIX + secrets.token_urlsafe(32)
-            digest, now = _digest(secret.encode()), datetime.now(UTC)
+            secret = new_secret()
+            digest, now = digest_of(secret.encode()), datetime.now(UTC)
             key = Key(secrets.token_hex(8), tenant, scope, digest, now, name)
             self._store.add_key(key)
             self._keys[digest] = key

@@ -167,14 +167,15 @@ class TenantMonitors:
     def record(
         self,
         monitor: TrafficMonitor,
-        decisions: Sequence[str],
+        accepted: int,
+        rejected: int,
         percentiles: Sequence[float],
         counts: Counts,
     ) -> None:
-        """Counts a request's answers, unless it has outlived its tenant."""
+        """Counts answers, unless they have outlived their tenant."""
         with self._dropping:
             if monitor.tenant in self._monitors:
-                self._metrics.count_predictions(monitor.tenant, decisions, percentiles)
+                self._metrics.count_predictions(monitor.tenant, accepted, rejected, percentiles)
                 self.activity.add(monitor.tenant, counts, time.time())
 
     def save_later(self, monitor: TrafficMonitor) -> bool:

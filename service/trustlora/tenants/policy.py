@@ -19,8 +19,8 @@ from trustlora.errors import InvalidPolicy, describe, some
 from trustlora.lora.mix import coefficients
 from trustlora.model.manifest import ROUNDING, TrafficShares
 from trustlora.settings import DEFAULT_MODEL
+from trustlora.settings import NAME_PATTERN as NAME_PATTERN
 
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 PLAIN_TEXT = r"^[^\x00-\x1f\x7f-\x9f]*$"
 """For a name that people choose: any text with no control character."""
 RULES: tuple[RuleName, ...] = get_args(RuleName)

@@ -11,9 +11,7 @@ from typing import Any, Literal, Self
 
 from trustlora.decision.thresholds import Calibration
 from trustlora.tenants.plan import TABLES, Plan, is_borrowed
-
-WarningName = Literal["broken", "drift", "repeats"]
-"""Why to doubt a tenant's answers. The gravest comes first."""
+from trustlora.tenants.warning_names import WarningName as WarningName
 
 _MOST_KEPT = 32
 

@@ -1,45 +1,73 @@
-"""A front end's process. Its arguments are the descriptors of the listener and of its link."""
+"""A front end's process. Its arguments are the descriptors of the listener, link and arena."""
 
 import asyncio
 import signal
 import socket
 import sys
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
+from trustlora import garbage_collection
 from trustlora.api.front_ends.app import FrontEnd
-from trustlora.api.front_ends.link import Configure, Link, Stop, ToFrontEnd, ToService
+from trustlora.api.front_ends.arena import ArenaWriter
+from trustlora.api.front_ends.link import Link
+from trustlora.api.front_ends.messages import Configure, Stop, ToFrontEnd, ToService
+from trustlora.api.front_ends.service_client import ServiceClient
 from trustlora.api.http_protocol import uvicorn_config
 from trustlora.logs import logging_as
 
+# uvicorn ticks ten times a second.
+_TICKS_BETWEEN_TRIMS = 50
+
 
 class _Server(uvicorn.Server):
+    """A front end's server, which the service alone tells when to stop."""
+
+    def __init__(self, service: ServiceClient, configuration: Configure) -> None:
+        self._app, self._arena = FrontEnd(service, configuration), service.arena
+        super().__init__(uvicorn_config(self._app, configuration.settings, lifespan="off"))
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A signal often goes to the whole group. The service alone says when to stop."""
+        """A signal often goes to the whole group, so it is ignored."""
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_BETWEEN_TRIMS == 0:
+            self._arena.trim()
+        return await super().on_tick(counter)
+
+    def take(self, message: ToFrontEnd) -> None:
+        if isinstance(message, Stop):
+            self.config.timeout_lame_duck, self.should_exit = message.drain_seconds, True
+        elif not isinstance(message, Configure):
+            self._app.take(message)
+
+    def cut_off(self) -> None:
+        self._app.cut_off()
+        self.should_exit = True
 
 
-async def _serve(listener: socket.socket, end: socket.socket) -> None:
-    link = await Link[ToService, ToFrontEnd].over(end)
-    messages = link.messages()
-    if not isinstance(configuration := await anext(messages, None), Configure):
-        return
-    app = FrontEnd(link, configuration)
-    server = _Server(uvicorn_config(app, configuration.settings, lifespan="off"))
+async def _serve(listener: int, end: int, arena: int) -> None:
+    link = Link[ToService, ToFrontEnd]()
+    configured: asyncio.Future[tuple[_Server, Configure]] = asyncio.Future()
 
-    async def listen() -> None:
-        async for message in messages:
-            if isinstance(message, Stop):
-                server.config.timeout_lame_duck, server.should_exit = message.drain_seconds, True
-            elif not isinstance(message, Configure):
-                app.take(message)
-        app.cut_off()
-        server.should_exit = True
+    def take(message: ToFrontEnd) -> None:
+        if isinstance(message, Configure):
+            service = ServiceClient(link, ArenaWriter(arena))
+            configured.set_result((_Server(service, message), message))
+        else:
+            configured.result()[0].take(message)
 
-    listening = asyncio.create_task(listen())
-    with logging_as(configuration.settings.log_format):
-        await server.serve([listener])
-    listening.cancel()
+    await link.open(socket.socket(fileno=end), take)
+    either: list[asyncio.Future[Any]] = [configured, link.closed]
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    if configured.done():
+        server, configuration = configured.result()
+        link.closed.add_done_callback(lambda _: server.cut_off())
+        garbage_collection.freeze_loaded_objects()
+        with logging_as(configuration.settings.log_format):
+            await server.serve([socket.socket(fileno=listener)])
 
 
 if __name__ == "__main__":
@@ -47,4 +75,4 @@ if __name__ == "__main__":
         signal.signal(stop, signal.SIG_IGN)
     loops = uvicorn.Config("", log_config=None).get_loop_factory()
     with asyncio.Runner(loop_factory=loops) as runner:
-        runner.run(_serve(*(socket.socket(fileno=int(number)) for number in sys.argv[1:])))
+        runner.run(_serve(*map(int, sys.argv[1:])))

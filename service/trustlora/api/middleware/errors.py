@@ -1,16 +1,12 @@
 """Turns every exception into an error reply."""
 
 import logging
-from http import HTTPStatus
 
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trustlora.api.errors import error_response, refusal
-from trustlora.errors import InvalidInput, TrustLoraError, describe
+from trustlora.errors import TrustLoraError
 
 _log = logging.getLogger(__name__)
 
@@ -41,17 +37,3 @@ class ErrorMiddleware:
             response = error_response(scope, 500, "internal", message)
         if not has_begun:
             await response(scope, receive, send)
-
-
-def replace_default_handlers(app: FastAPI) -> None:
-    """Gives the errors that FastAPI answers by itself the same form as ours."""
-
-    @app.exception_handler(RequestValidationError)
-    async def invalid(request: Request, error: RequestValidationError) -> Response:
-        return refusal(InvalidInput(describe(error.errors())), request.scope)
-
-    @app.exception_handler(HTTPException)
-    async def routing(request: Request, error: HTTPException) -> Response:
-        code = HTTPStatus(error.status_code).name.lower()
-        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}. See /docs."
-        return error_response(request.scope, error.status_code, code, message, error.headers)

@@ -4,13 +4,14 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trustlora.api.callers import Caller
 from trustlora.api.scopes import header
-from trustlora.app import Service
 from trustlora.logs import request_id
+from trustlora.settings import Settings
 
 _REQUEST_ID = b"x-request-id"
 # A caller's own id is used only if it can be put in a header and a log as it is.
@@ -24,10 +25,18 @@ _log = logging.getLogger(__name__)
 class ObservabilityMiddleware:
     """Sits outside all that can answer, so every reply has its id, its metric and its log line."""
 
-    def __init__(self, app: ASGIApp, service: Service, sends_request_id: bool) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        observe: Callable[[str, int, float], None],
+        sends_request_id: bool = True,
+    ) -> None:
+        """`observe` takes each request's route, status and seconds."""
         self._app = app
         self._sends_request_id = sends_request_id
-        self._service = service
+        self._logs_all = settings.access_log
+        self._observe = observe
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun, status, given = time.perf_counter(), 500, header(scope, _REQUEST_ID)
@@ -51,9 +60,9 @@ class ObservabilityMiddleware:
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         # The route's template, never the path: callers must not be able to mint series.
         route = scope.get("template") or getattr(scope.get("route"), "path", "other")
-        self._service.metrics.observe_request(route, status, seconds)
+        self._observe(route, status, seconds)
         is_change = scope["method"] != "GET" and not route.endswith(_CHANGES_NOTHING)
-        if not (self._service.settings.access_log or is_change or status == 500):
+        if not (self._logs_all or is_change or status == 500):
             return
         caller: Caller | None = scope.get("caller")
         fields = {

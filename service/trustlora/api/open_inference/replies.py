@@ -4,9 +4,9 @@ import struct
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from fastapi import Response
 from pydantic import BaseModel, Field
 from pydantic_core import to_json
+from starlette.responses import Response
 
 from trustlora.errors import TrustLoraError
 from trustlora.inference.answers import Answer, Prediction

@@ -1,29 +1,19 @@
 """The Open Inference Protocol, as tritonclient and KServe speak it. Each tenant is a model."""
 
-import asyncio
-import time
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Request, Response
 from pydantic import BaseModel
 
 from trustlora import __version__
-from trustlora.api.bodies import read_body
 from trustlora.api.dependencies import TenantName, TheService
-from trustlora.api.middleware.limits import while_wanted
-from trustlora.api.open_inference.replies import (
-    COLUMNS,
-    InferReply,
-    OutputName,
-    TensorMetadata,
-    reply,
-)
-from trustlora.api.open_inference.requests import InferRequest, Parameters, parse
+from trustlora.api.open_inference.infer import answer_inference
+from trustlora.api.open_inference.replies import COLUMNS, InferReply, TensorMetadata
+from trustlora.api.open_inference.requests import InferRequest
 from trustlora.api.openapi import json_body
 from trustlora.api.routes import status
-from trustlora.api.scopes import caller_reference
 from trustlora.app import Service
-from trustlora.errors import InvalidInput, NotFound, some
+from trustlora.errors import NotFound, some
 
 
 class InferenceFailure(BaseModel):
@@ -127,38 +117,7 @@ async def model_ready(name: _Tenant, request: Request, service: TheService) -> M
 
 async def infer(name: _Tenant, request: Request, service: TheService) -> Response:
     """As /v1/predict, under the tenant's policy. Among several images, a bad one is an `error`."""
-    scope, headers, settings = request.scope, request.headers, service.settings
-    if headers.get("content-encoding", "identity") != "identity":
-        raise InvalidInput("The body is compressed. Send it plain: images gain nothing by it.")
-    body = await read_body(request, settings.max_request_bytes, "--max-request-bytes")
-    json_length = headers.get("inference-header-content-length")
-    asked, images = await asyncio.to_thread(parse, body, json_length, settings)
-    parameters = asked.parameters or Parameters.model_validate({})
-    if parameters.timeout:
-        scope["deadline"] = min(scope["deadline"], time.monotonic() + parameters.timeout / 1e6)
-    wanted = _wanted(asked, parameters)
-    async with while_wanted(request):
-        alpha, trust = parameters.alpha, "trust" in wanted
-        version = int(request.path_params.get("version", 0)) or None
-        prediction = await service.pipeline.predict(
-            name,
-            images,
-            alpha=alpha,
-            version=version,
-            trust=trust,
-            reference=caller_reference(scope),
-        )
-    opening = {"model_name": name, "model_version": str(prediction.version)}
-    return reply(opening | ({} if asked.id is None else {"id": asked.id}), prediction, wanted)
-
-
-def _wanted(asked: InferRequest, parameters: Parameters) -> dict[OutputName, bool]:
-    """Whether each wanted output goes in binary. TRUST is dear, so it comes only when asked for."""
-    usual = parameters.binary_data_output
-    if not asked.outputs:
-        return {name: usual for name in COLUMNS if name != "trust" or parameters.trust}
-    chosen = {o.name: o.parameters.binary_data if o.parameters else None for o in asked.outputs}
-    return {name: usual if is_binary is None else is_binary for name, is_binary in chosen.items()}
+    return await answer_inference(request, name, service.settings, service.pipeline.predict)
 
 
 for _path, _checks in (

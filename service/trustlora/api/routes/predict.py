@@ -6,32 +6,19 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import to_json
 
 from trustlora.api.bodies import EncodedImages, read_images
 from trustlora.api.dependencies import TenantName, TheService
 from trustlora.api.middleware.limits import while_wanted
-from trustlora.api.schemas import Failure, Prediction
-from trustlora.api.scopes import caller_reference, tenant_named
+from trustlora.api.predictions import PredictQuery, answer_prediction
+from trustlora.api.schemas import Prediction
+from trustlora.api.scopes import tenant_named
 from trustlora.app import Service
-from trustlora.errors import InvalidInput, describe
+from trustlora.errors import InvalidInput
 from trustlora.inference.explain import Explanation, explain_image
 from trustlora.settings import DEFAULT_TENANT
 
 router = APIRouter(tags=["Predict"])
-
-
-class PredictQuery(BaseModel):
-    """The options of one prediction."""
-
-    # A misspelt `alpha` must not be answered as if it had been applied.
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    alpha: float | None = Field(None, ge=0, le=1, description="For this request only.")
-    version: int | None = Field(None, ge=1, lt=2**31, description="For this request only.")
-    top_k: int = Field(1, ge=1, description="How many labels to list in `top`.")
-    trust: bool = Field(False, description="Add a TRUST score, at many times the cost.")
 
 
 def _body_forms() -> dict[str, Any]:
@@ -65,16 +52,6 @@ def _parameters() -> dict[str, Any]:
     return {"parameters": query + named}
 
 
-def _query(request: Request) -> dict[str, Any]:
-    if not request.scope["query_string"]:
-        return {}
-    try:
-        return dict(PredictQuery.model_validate(dict(request.query_params)))
-    except ValidationError as error:
-        problems = [{**problem, "loc": ("query", *problem["loc"])} for problem in error.errors()]
-        raise InvalidInput(describe(problems)) from None
-
-
 # It reads its own parameters and writes its own reply, since FastAPI's validation of the two would
 # take as long as all the rest of a request.
 @router.post("/v1/predict", response_model=Prediction, openapi_extra=_body_forms() | _parameters())
@@ -84,12 +61,8 @@ async def predict(request: Request) -> Response:
     One bad image alone gets a 4xx. Among several it gets an error in its place in `results`.
     """
     service: Service = request.app.state.service
-    name, query = service.tenants.get(tenant_named(request.scope)).name, _query(request)
-    reference = caller_reference(request.scope)
-    files = await read_images(request, service.settings)
-    async with while_wanted(request):
-        prediction = await service.pipeline.predict(name, files, reference=reference, **query)
-    return Response(to_json(prediction, fallback=Failure.of), media_type="application/json")
+    name = service.tenants.get(tenant_named(request.scope)).name
+    return await answer_prediction(request, name, service.settings, service.pipeline.predict)
 
 
 @router.post("/v1/tenants/{name}/explain", openapi_extra=_body_forms())

@@ -1,0 +1,188 @@
+"""The CPU time that a request of one JPEG costs the device's process, and a front end.
+
+    python -m benchmarks.serving.request_path PHOTOS WORK [--checkout OTHER]
+
+The times are the processes' own, so a busy machine matters little. The model is `tiny`, whose
+forward pass is timed apart, as decoding is. It needs Linux.
+"""
+
+import argparse
+import asyncio
+import io
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import uvloop
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.serving.load import alpha_of
+from benchmarks.serving.metered import GAUGE
+from benchmarks.serving.models import model_folder
+from benchmarks.serving.servers import Server
+
+_ADMIN_KEY = "benchmark"
+# More than monitoring remembers, so that it finds no image to be a repeat.
+_PICTURES = 1000
+_WARM_UP_SECONDS = 2
+_COLUMNS = (
+    *("Front ends", "Decoder", "Tenants", "Images a batch"),
+    *("Device's process, µs an image", "its network", "its decoding"),
+    *("Front end, µs a request", "requests a second", "its decoding, µs", "Peak MiB"),
+)
+
+
+def pictures(photos: Path, work: Path) -> list[bytes]:
+    """Distinct JPEGs of about the photos' own size: a random crop of each, in turn."""
+    random, folder = np.random.default_rng(0), work / "crops"
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{number}.jpg" for number in range(_PICTURES)]
+    for path, photo in zip(paths, itertools.cycle(sorted(photos.iterdir()))):
+        if not path.exists():
+            with Image.open(photo) as image:
+                margins = random.uniform(0, 0.15, 4) * (image.size * 2)
+                box = (*margins[:2], *(image.size - margins[2:]))
+                image.convert("RGB").crop(box).save(
+                    file := io.BytesIO(), "JPEG", quality=95, subsampling=0
+                )
+            path.write_bytes(file.getvalue())
+    return [path.read_bytes() for path in paths]
+
+
+class _Caller(asyncio.Protocol):
+    """A connection that sends its next request as soon as its last one is answered."""
+
+    def __init__(self, requests: Iterator[tuple[bytes, bytes]], statuses: Counter[bytes]) -> None:
+        self._requests, self._statuses, self._reply = requests, statuses, b""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        transport.writelines(next(self._requests))
+
+    def data_received(self, data: bytes) -> None:
+        self._reply += data
+        head, has_head, body = self._reply.partition(b"\r\n\r\n")
+        if has_head and len(body) == int(head.partition(b"content-length: ")[2].split()[0]):
+            self._statuses[head.split()[1]] += 1
+            self._reply = b""
+            self._transport.writelines(next(self._requests))
+
+
+def _requests(files: Sequence[bytes], keys: Sequence[str]) -> Iterator[tuple[bytes, bytes]]:
+    """Heads and bodies, built beforehand, with the tenants in random order."""
+    head = "POST /v1/predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: image/jpeg\r\n"
+    head += "Authorization: Bearer {}\r\nContent-Length: {}\r\n\r\n"
+    chosen = np.random.default_rng(0).integers(len(keys), size=50 * len(files))
+    pairs = zip(chosen, itertools.cycle(files))
+    return itertools.cycle([(head.format(keys[n], len(f)).encode(), f) for n, f in pairs])
+
+
+def _reading(server: Server) -> Counter[str]:
+    """The counts and the seconds of CPU so far."""
+    found: Counter[str] = Counter()
+    for family in text_string_to_metric_families(server.client.get("/metrics").text):
+        for sample in family.samples:
+            found[sample.labels["part"] if sample.name == GAUGE else sample.name] += sample.value
+    for child in psutil.Process(server.process.pid).children():
+        for thread in child.threads():  # All but the event loop's are the decoder's.
+            part = "front end" if thread.id == child.pid else "front end's decoding"
+            found[part] += thread.user_time + thread.system_time
+    return found
+
+
+async def _spent(
+    server: Server, requests: Iterator[tuple[bytes, bytes]], callers: int, seconds: float
+) -> Counter[str]:
+    loop, url, statuses = asyncio.get_running_loop(), server.client.base_url, Counter[bytes]()
+    connections = [
+        await loop.create_connection(lambda: _Caller(requests, statuses), url.host, url.port)
+        for _ in range(callers)
+    ]
+    await asyncio.sleep(_WARM_UP_SECONDS)
+    before = await asyncio.to_thread(_reading, server)
+    await asyncio.sleep(seconds)
+    after = await asyncio.to_thread(_reading, server)
+    for transport, _ in connections:
+        transport.abort()
+    if set(statuses) != {b"200"}:
+        raise SystemExit(f"Not every request was answered: {statuses}")
+    return after - before
+
+
+@contextmanager
+def _serving(model: Path, front_ends: int, decoder: str, checkout: Path | None) -> Iterator[Server]:
+    variables = os.environ | {"TRUSTLORA_ADMIN_KEY": _ADMIN_KEY}
+    if checkout:
+        variables["PYTHONPATH"] = str(checkout.resolve() / "service")
+    with tempfile.TemporaryDirectory() as state:
+        arguments = "benchmarks.serving.metered", model, state, str(front_ends), decoder
+        with subprocess.Popen(
+            [sys.executable, "-m", *arguments], stdout=subprocess.PIPE, text=True, env=variables
+        ) as process:
+            try:
+                if not (address := process.stdout.readline().strip()):
+                    raise SystemExit("The service did not start.")
+                options = {"headers": {"Authorization": f"Bearer {_ADMIN_KEY}"}, "timeout": 60}
+                with httpx.Client(base_url=address, trust_env=False, **options) as client:
+                    yield Server(process, client, f"{address}/v1/predict")
+            finally:
+                process.kill()
+
+
+def _figures(spent: Counter[str]) -> list[str]:
+    images = spent["trustlora_predictions_total"]
+    each = Counter({part: 1e6 * seconds / images for part, seconds in spent.items()})
+    batch = spent["trustlora_batch_size_sum"] / spent["trustlora_batch_size_count"]
+    figures = [batch, each["all"] - each["network"] - each["decoding"]]
+    figures += [each["network"], each["decoding"]]
+    if own := each["front end"]:
+        figures += [own, 1e6 / own, each["front end's decoding"]]
+    return [f"{figure:,.0f}" for figure in figures] + [""] * (7 - len(figures))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--checkout", type=Path, help="Measure the service of another checkout.")
+    parser.add_argument("--front-ends", type=int, nargs="+", default=[1, 0])
+    parser.add_argument("--decoders", nargs="+", default=["reduced", "device"])
+    parser.add_argument("--tenants", type=int, nargs="+", default=[1, 64])
+    parser.add_argument("--callers", type=int, default=256)
+    parser.add_argument("--seconds", type=float, default=10)
+    options = parser.parse_args()
+    model = model_folder("tiny", options.work / "serving")
+    files = pictures(options.photos, options.work / "serving")
+    print(f"{len(files)} JPEGs of {np.mean(list(map(len, files))) / 1000:.0f} kB on average.\n")
+    print("|", " | ".join(_COLUMNS), "|\n" + "|---" * len(_COLUMNS) + "|")
+    for front_ends, decoder in itertools.product(options.front_ends, options.decoders):
+        with _serving(model, front_ends, decoder, options.checkout) as server:
+            keys = []
+            for number in range(max(options.tenants)):
+                path, policy = (
+                    f"/v1/tenants/t{number}",
+                    {"alpha": alpha_of(number), "threshold": 0.5},
+                )
+                server.client.put(path, json=policy).raise_for_status()
+                keys.append(
+                    server.client.post(f"{path}/keys", json={"scope": "predict"}).json()["key"]
+                )
+            for tenants in options.tenants:
+                requests = _requests(files, keys[:tenants])
+                spent = uvloop.run(_spent(server, requests, options.callers, options.seconds))
+                row = front_ends, decoder, tenants, *_figures(spent), f"{server.peak_mib():,.0f}"
+                print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
