@@ -3,7 +3,8 @@
     python -m benchmarks.serving.request_path PHOTOS WORK [--checkout OTHER]
 
 The times are the processes' own, so a busy machine matters little. The model is `tiny`, whose
-forward pass is timed apart, as decoding is. It needs Linux.
+forward pass is stated apart. So are decoding, and what the service's background loops take with no
+request at all, which does not grow with the load. It needs Linux.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,10 +36,9 @@ from benchmarks.serving.servers import Server
 _ADMIN_KEY = "benchmark"
 # More than monitoring remembers, so that it finds no image to be a repeat.
 _PICTURES = 1000
-_WARM_UP_SECONDS = 2
 _COLUMNS = (
-    *("Front ends", "Decoder", "Tenants", "Images a batch"),
-    *("Device's process, µs an image", "its network", "its decoding"),
+    *("Front ends", "Decoder", "Tenants", "Answered a second", "Images a batch"),
+    *("Device's process, µs an image", "its network", "its decoding", "its idling"),
     *("Front end, µs a request", "requests a second", "its decoding, µs", "Peak MiB"),
 )
 
@@ -89,7 +90,7 @@ def _requests(files: Sequence[bytes], keys: Sequence[str]) -> Iterator[tuple[byt
 
 def _reading(server: Server) -> Counter[str]:
     """The counts and the seconds of CPU so far."""
-    found: Counter[str] = Counter()
+    found = Counter({"clock": time.monotonic()})
     for family in text_string_to_metric_families(server.client.get("/metrics").text):
         for sample in family.samples:
             found[sample.labels["part"] if sample.name == GAUGE else sample.name] += sample.value
@@ -108,7 +109,8 @@ async def _spent(
         await loop.create_connection(lambda: _Caller(requests, statuses), url.host, url.port)
         for _ in range(callers)
     ]
-    await asyncio.sleep(_WARM_UP_SECONDS)
+    while statuses.total() < 2 * _PICTURES:
+        await asyncio.sleep(0.1)
     before = await asyncio.to_thread(_reading, server)
     await asyncio.sleep(seconds)
     after = await asyncio.to_thread(_reading, server)
@@ -139,15 +141,23 @@ def _serving(model: Path, front_ends: int, decoder: str, checkout: Path | None) 
                 process.kill()
 
 
-def _figures(spent: Counter[str]) -> list[str]:
+def _idle(server: Server, seconds: float) -> float:
+    """The share of a core that the service takes with no request, for its background loops."""
+    before = _reading(server)
+    time.sleep(seconds)
+    spent = _reading(server) - before
+    return spent["all"] / spent["clock"]
+
+
+def _figures(spent: Counter[str], idle: float) -> list[str]:
     images = spent["trustlora_predictions_total"]
     each = Counter({part: 1e6 * seconds / images for part, seconds in spent.items()})
     batch = spent["trustlora_batch_size_sum"] / spent["trustlora_batch_size_count"]
-    figures = [batch, each["all"] - each["network"] - each["decoding"]]
-    figures += [each["network"], each["decoding"]]
+    apart = each["network"], each["decoding"], idle * each["clock"]
+    figures = [images / spent["clock"], batch, each["all"] - sum(apart), *apart]
     if own := each["front end"]:
         figures += [own, 1e6 / own, each["front end's decoding"]]
-    return [f"{figure:,.0f}" for figure in figures] + [""] * (7 - len(figures))
+    return [f"{figure:,.0f}" for figure in figures] + [""] * (9 - len(figures))
 
 
 def main() -> None:
@@ -177,10 +187,17 @@ def main() -> None:
                 keys.append(
                     server.client.post(f"{path}/keys", json={"scope": "predict"}).json()["key"]
                 )
+            idle = _idle(server, options.seconds)
             for tenants in options.tenants:
                 requests = _requests(files, keys[:tenants])
                 spent = uvloop.run(_spent(server, requests, options.callers, options.seconds))
-                row = front_ends, decoder, tenants, *_figures(spent), f"{server.peak_mib():,.0f}"
+                row = (
+                    front_ends,
+                    decoder,
+                    tenants,
+                    *_figures(spent, idle),
+                    f"{server.peak_mib():,.0f}",
+                )
                 print("|", " | ".join(map(str, row)), "|", flush=True)
 
 

@@ -143,6 +143,8 @@ class FairQueue:
         self._batches_before_background = batches_before_background
         self._batches_since_background = 0
         self._lines: OrderedDict[str | None, OrderedDict[_Line, deque[Job]]] = OrderedDict()
+        self._sharers: dict[_Line, int] = {}
+        """How many tenants have each line."""
         self._images = 0
         self._lock = threading.Lock()
         self._is_closed = False
@@ -160,7 +162,10 @@ class FairQueue:
             if self._is_closed:
                 raise Unavailable("The service is shutting down.")
             lines = self._lines.setdefault(job.tenant, OrderedDict())
-            lines.setdefault((job.executor, job.mix.id), deque()).append(job)
+            if (line := (job.executor, job.mix.id)) not in lines:
+                lines[line] = deque()
+                self._sharers[line] = self._sharers.get(line, 0) + 1
+            lines[line].append(job)
             self._images += job.waiting
 
     def take(self, most: int = sys.maxsize, *, mixed: bool = False) -> Batch | None:
@@ -201,6 +206,7 @@ class FairQueue:
     def drain(self) -> list[Job]:
         with self._lock:
             lines, self._lines, self._images = self._lines, OrderedDict(), 0
+            self._sharers.clear()
             return [job for own in lines.values() for jobs in own.values() for job in jobs]
 
     def close(self) -> None:
@@ -224,7 +230,7 @@ class FairQueue:
         if line is None:
             return False
         # Other tenants on the same mix ride along where there is room, and keep their turns.
-        for tenant in tenants:
+        for tenant in tenants if self._sharers[line] > 1 else [leader]:
             if batch.room and line in self._lines.get(tenant, ()):
                 self._add_line(batch, tenant, line)
         if leader in self._lines:
@@ -246,5 +252,7 @@ class FairQueue:
             lines.move_to_end(line)
         else:
             del lines[line]
+            if others := self._sharers.pop(line) - 1:
+                self._sharers[line] = others
         if not lines:
             del self._lines[tenant]

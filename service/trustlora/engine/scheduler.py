@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -45,7 +46,9 @@ class Scheduler:
         self._queue = FairQueue(settings.batches_before_background)
         self._preemptible = FairQueue(settings.batches_before_background)
         self._preempt_from = 0.0
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(lock := threading.RLock())
+        self._flooded = threading.Condition(lock)
+        """For the express lane, which would otherwise be woken in vain twice for every batch."""
         self._changes = 0
         self._busy: dict[int, Batch] = {}
         """By lane."""
@@ -105,6 +108,7 @@ class Scheduler:
             if is_lone := len(batch.images) == 1 and not (self._busy or self._queue):
                 self._has_all_cores = lane
             self._busy[lane] = batch
+            self._wake_express()
         use_threads(self.lanes.threads if is_lone else self.lanes.threads_each)
         return batch
 
@@ -163,7 +167,7 @@ class Scheduler:
                 if not work_once(lane):
                     if is_last_look:
                         return
-                    self._sleep(seen)
+                    self._sleep(seen, is_express=lane >= self.lanes.count)
         except BaseException:
             _log.exception("The worker has died.")
             self._watchdog.died("its log has the cause")
@@ -177,13 +181,18 @@ class Scheduler:
         return (not self._is_closing and self.cache.merge_a_slice()) or has_worked
 
     def _serve_quiet_tenant(self, lane: int) -> bool:
-        """The express lane's work. A flood is enough images to fill every other lane again."""
-        full = max((b.executor.batch_size for b in self._busy.copy().values()), default=0)
-        flood = max(self.lanes.count * full, 2 * _MOST_FOR_A_QUIET_TENANT)
-        if batch := full and self._queue.take_quiet(_MOST_FOR_A_QUIET_TENANT, flood):
+        """The express lane's work."""
+        if batch := self._queue.take_quiet(_MOST_FOR_A_QUIET_TENANT, self._flood()):
             use_threads(self.lanes.threads_each)
             self._postprocess(self._run(batch, lane))
         return bool(batch)
+
+    def _flood(self) -> int:
+        """Enough images to fill every other lane again. There is no flood while none is busy."""
+        if not (busy := self._busy.copy()):
+            return sys.maxsize
+        full = max(batch.executor.batch_size for batch in busy.values())
+        return max(self.lanes.count * full, 2 * _MOST_FOR_A_QUIET_TENANT)
 
     def _release(self, lane: int) -> None:
         with self._changed:
@@ -196,9 +205,14 @@ class Scheduler:
         with self._changed:
             self._changes += 1
             self._changed.notify_all()
+            self._wake_express()
 
-    def _sleep(self, seen: int) -> None:
+    def _wake_express(self) -> None:
+        if self._is_closing or len(self._queue) > self._flood():
+            self._flooded.notify()
+
+    def _sleep(self, seen: int, *, is_express: bool = False) -> None:
         """Waits for a change, unless there has been one since `seen` was read."""
         with self._watchdog.resting(), self._changed:
             if self._changes == seen:
-                self._changed.wait()
+                (self._flooded if is_express else self._changed).wait()

@@ -40,6 +40,8 @@ SPANS: dict[SpanName, Span] = {
     "24h": Span(900, 96),
     "30d": Span(21_600),
 }
+# It divides every step, so each of its periods lies within one of any span.
+_SHORTEST_STEP = math.gcd(*(span.step for span in SPANS.values()))
 
 
 def tally(
@@ -104,6 +106,9 @@ class ActivityLog:
         self._periods: dict[str, dict[tuple[int, int], Counter[str]]] = {}
         """By tenant, then by step and start."""
         self._unstored: set[tuple[str, int, int]] = set()
+        self._latest: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        """By tenant: counts of one shortest period, which no span's period has taken up yet."""
+        self._latest_start = 0
         self._now = 0.0
         self._counting = threading.Lock()
         self.storing = threading.RLock()
@@ -113,13 +118,12 @@ class ActivityLog:
         with self._counting:
             # A period that has left memory must never open again, or it would overwrite its row.
             self._now = max(self._now, now)
-            periods = self._periods.setdefault(tenant, {})
-            for span in SPANS.values():
-                key = span.step, int(self._now) // span.step * span.step
-                if key not in periods:
-                    periods[key] = Counter()
-                periods[key].update(counts)
-                self._unstored.add((tenant, *key))
+            if (start := int(self._now) // _SHORTEST_STEP * _SHORTEST_STEP) != self._latest_start:
+                self._distribute()
+                self._latest_start = start
+            latest = self._latest[tenant]
+            for name, count in counts.items():
+                latest[name] = latest.get(name, 0) + count
 
     @contextmanager
     def flushing(self) -> Iterator[None]:
@@ -133,6 +137,7 @@ class ActivityLog:
     def flush(self, now: float) -> None:
         with self.storing:
             with self._counting:
+                self._distribute()
                 self._now = now = max(self._now, now)
                 pending, self._unstored = self._unstored, set()
                 changed = {
@@ -160,6 +165,7 @@ class ActivityLog:
         """All replicas' counts by tenant and start, for the periods that had traffic."""
         since = span.starts(now)[0]
         with self._counting:
+            self._distribute()
             own: dict[Period, dict[str, float]] = {
                 Period(tenant, step, start, self._writer): dict(counts)
                 for tenant in tenants
@@ -175,11 +181,22 @@ class ActivityLog:
     def forget(self, tenant: str) -> None:
         with self.storing:
             with self._counting:
+                self._latest.pop(tenant, None)
                 self._periods.pop(tenant, None)
                 self._unstored = {key for key in self._unstored if key[0] != tenant}
             # This replica may have stored some after another deleted the tenant.
             with suppress(Unavailable):
                 self._store.forget(tenant, self._writer)
+
+    def _distribute(self) -> None:
+        """Adds the latest counts to a period of each span, so that a request need add to one."""
+        for tenant, counts in self._latest.items():
+            periods = self._periods.setdefault(tenant, {})
+            for span in SPANS.values():
+                key = span.step, self._latest_start // span.step * span.step
+                periods.setdefault(key, Counter()).update(counts)
+                self._unstored.add((tenant, *key))
+        self._latest.clear()
 
     def _let_go(self, now: float) -> None:
         for tenant, periods in list(self._periods.items()):

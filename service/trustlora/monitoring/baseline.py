@@ -47,7 +47,7 @@ class Baseline:
 
     def percentiles(self, scores: Floats) -> Floats:
         """Each score's place from 0 to 1. A tie takes the higher, so it never looks like drift."""
-        return np.searchsorted(self.quantiles, scores, side="right") / _QUANTILES
+        return self.quantiles.searchsorted(scores, side="right") / _QUANTILES
 
 
 def _independent_images(table: Table, sample: Sample) -> int:

@@ -50,7 +50,7 @@ class DriftTest:
     """The alarm on a moving window of distinct images, raised when too many score low."""
 
     def __init__(self) -> None:
-        self.window = Window(WINDOW, columns=4)
+        self.window = Window(WINDOW, columns=4, low_under=LOW_SHARE)
         self.limit = self.low = 0
         self.alarm = False
         self.onset = 0.0
@@ -68,7 +68,8 @@ class DriftTest:
 
         They add no variance, so a window that is part full is the less likely to alarm falsely.
         """
-        empty = WINDOW - len(self.window) if len(self.window) >= FEWEST_SCORES else 0
+        size = len(self.window)
+        empty = WINDOW - size if size >= FEWEST_SCORES else 0
         return self.low + LOW_SHARE * empty
 
     def add(
@@ -86,7 +87,7 @@ class DriftTest:
             self.limit, self._added_under_limit = limit, 0
         is_new = self.window.add(image, percentile, now, score, scale)
         self._added_under_limit += is_new
-        self.low = self.window.count_under(LOW_SHARE)
+        self.low = self.window.low
         if self.alarm:
             self.alarm = not self.is_normal
         elif self._low_when_full >= self.limit:

@@ -88,7 +88,7 @@ class DriftMonitor:
         if not baseline.size:
             return []
         limit, scale = drift.alarm_limit(baseline.size), int(baseline.scale, 16)
-        rows = zip(images, baseline.percentiles(scores).tolist(), scores, strict=True)
+        rows = zip(images, baseline.percentiles(scores).tolist(), scores.tolist(), strict=True)
         with self._lock:
             self._reading = None
             return [p for i, p, score in rows if self._test.add(i, p, now, limit, score, scale)]

@@ -1,7 +1,7 @@
 """Prometheus metrics. Labels come from fixed sets or the tenant list, never from a request."""
 
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 
 from prometheus_client import (
     CollectorRegistry,
@@ -38,6 +38,12 @@ class Metrics:
         self._request_seconds = histogram(
             "request_duration_seconds", "Time to answer.", ["route", "status"], buckets=_SECONDS
         )
+        # Looking a series up by its labels takes longer than counting in it.
+        self._seconds_of = cache(
+            lambda route, kind: self._request_seconds.labels(route, f"{kind}xx")
+        )
+        self._decisions_of: dict[str, list[Counter]] = {}
+        self._percentiles_of: dict[str, Histogram] = {}
         self._refusals = counter("refusals", "Requests that met a limit.", ["status"])
         for status in _LIMIT_STATUSES:
             self._refusals.labels(status)
@@ -82,24 +88,27 @@ class Metrics:
             self.shadow_images.labels(outcome)
 
     def observe_request(self, route: str, status: int, seconds: float) -> None:
-        self._request_seconds.labels(route, f"{status // 100}xx").observe(seconds)
+        self._seconds_of(route, status // 100).observe(seconds)
         if status in _LIMIT_STATUSES:
             self._refusals.labels(status).inc()
 
     def add_tenant(self, tenant: str) -> None:
-        for decision in _DECISIONS:
-            self._predictions.labels(tenant, decision)
+        self._decisions_of[tenant] = [self._predictions.labels(tenant, own) for own in _DECISIONS]
 
     def count_predictions(
         self, tenant: str, accepted: int, rejected: int, percentiles: Iterable[float]
     ) -> None:
-        for decision, count in zip(_DECISIONS, (accepted, rejected), strict=True):
+        for series, count in zip(self._decisions_of[tenant], (accepted, rejected), strict=True):
             if count:
-                self._predictions.labels(tenant, decision).inc(count)
+                series.inc(count)
         for percentile in percentiles:
-            self._percentiles.labels(tenant).observe(percentile)
+            if tenant not in self._percentiles_of:
+                self._percentiles_of[tenant] = self._percentiles.labels(tenant)
+            self._percentiles_of[tenant].observe(percentile)
 
     def drop_tenant(self, tenant: str) -> None:
         for decision in _DECISIONS:
             self._predictions.remove(tenant, decision)
         self._percentiles.remove(tenant)
+        del self._decisions_of[tenant]
+        self._percentiles_of.pop(tenant, None)

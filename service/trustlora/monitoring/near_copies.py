@@ -1,7 +1,7 @@
 """Recognises live images that differ only by sensor noise, so that they are one observation."""
 
 import math
-from collections import Counter, deque
+from collections import deque
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,11 +22,30 @@ _LEAST_GAP = 2.5
 _NEIGHBOURS = 8
 _LATEST = 100
 _STUCK_FROM = 80
+_SKETCH_SIZE = 12
+# Far more than float32 loses in a squared distance between sketches.
+_ROUNDING = 1
 
 
 def _noise(view_size: int) -> float:
     """What is allowed for in a thumbnail's cell. A smaller view averages less of it away."""
     return max(_NOISE * math.sqrt(2) * THUMBNAIL_SIDE / max(view_size, 16), _LEAST_NOISE)
+
+
+def _sketching() -> NDArray[np.float64]:
+    """(192, 13): maps a thumbnail's cells to its sketch, and then to their mean.
+
+    A sketch is each colour's mean in each quarter, less the mean of all. It is scaled so that the
+    squared distance of two never exceeds the variance of their cells' differences.
+    """
+    down, across, colour = np.indices((THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3)).reshape(3, -1)
+    half, cells = THUMBNAIL_SIDE // 2, len(colour)
+    groups = np.eye(_SKETCH_SIZE)[6 * (down // half) + 3 * (across // half) + colour]
+    sketch = (groups / half**2 - 1 / cells) / math.sqrt(_SKETCH_SIZE)
+    return np.column_stack([sketch, np.full(cells, 1 / cells)])
+
+
+_SKETCHING = _sketching()
 
 
 def _are_near(
@@ -71,16 +90,22 @@ class RecentPictures:
     def __init__(self) -> None:
         self._thumbnails = np.zeros((_CAPACITY, 3 * THUMBNAIL_SIDE**2), np.uint8)
         self._means = np.full(_CAPACITY, np.inf)
+        self._sketches = np.zeros((_CAPACITY, _SKETCH_SIZE + 1), np.float32)
+        """Each sketch and half its squared length, so that one product compares it with all."""
+        self._sketches[:, -1] = np.finfo(np.float32).max
         self._first_seen, self._last_seen = np.zeros((2, _CAPACITY), np.int64)
         self._fingerprints = [0] * _CAPACITY
         self._seen = 0
         self._latest: deque[int] = deque()
-        self._counts: Counter[int] = Counter()
+        self._counts: dict[int, int] = {}
 
     @property
     def is_stuck(self) -> bool:
         """Whether most of the latest images are one picture, as from a stuck camera."""
-        return max(self._counts.values(), default=0) >= _STUCK_FROM
+        return (
+            len(self._counts) <= _LATEST - _STUCK_FROM + 1
+            and max(self._counts.values(), default=0) >= _STUCK_FROM
+        )
 
     def identify(self, fingerprints: list[int], thumbnails: Pixels, view_size: int) -> list[int]:
         """Each image's picture: the fingerprint of its first near-copy, or else its own.
@@ -89,29 +114,45 @@ class RecentPictures:
         """
         noise = _noise(view_size)
         cells = thumbnails.reshape(len(thumbnails), -1)
-        rows = zip(fingerprints, cells, cells.mean(axis=1).tolist(), strict=True)
-        return [self._identify(*row, noise) for row in rows]
+        probes = cells @ _SKETCHING
+        pictures, exact = [], probes.tolist()
+        probes = probes.astype(np.float32)
+        probes[:, -1] = -1
+        for fingerprint, own, probe, (*sketch, mean) in zip(
+            fingerprints, cells, probes, exact, strict=True
+        ):
+            half_square = math.hypot(*sketch) ** 2 / 2
+            # Nearly every new picture is told from all the others by its sketch alone.
+            closeness, least = self._sketches.dot(probe), half_square - (noise**2 + _ROUNDING) / 2
+            place = None
+            if closeness[closeness.argmax()] >= least:
+                place = self._find(own, mean, noise, closeness >= least)
+            if place is None:
+                place = int(self._last_seen.argmin())
+                probe[-1] = half_square
+                self._thumbnails[place], self._means[place] = own, mean
+                self._sketches[place] = probe
+                self._fingerprints[place], self._first_seen[place] = fingerprint, self._seen
+            pictures.append(self._count(place))
+        return pictures
 
-    def _identify(self, fingerprint: int, cells: Pixels, mean: float, noise: float) -> int:
-        place = self._find(cells, mean, noise)
-        if place is None:
-            place = int(self._last_seen.argmin())
-            self._thumbnails[place], self._means[place] = cells, mean
-            self._fingerprints[place], self._first_seen[place] = fingerprint, self._seen
+    def _count(self, place: int) -> int:
         self._seen += 1
         self._last_seen[place] = self._seen
         picture = self._fingerprints[place]
         self._latest.append(picture)
-        self._counts[picture] += 1
+        self._counts[picture] = self._counts.get(picture, 0) + 1
         if len(self._latest) > _LATEST:
             self._counts[oldest := self._latest.popleft()] -= 1
             if not self._counts[oldest]:
                 del self._counts[oldest]
         return picture
 
-    def _find(self, cells: Pixels, mean: float, noise: float) -> int | None:
+    def _find(
+        self, cells: Pixels, mean: float, noise: float, is_candidate: NDArray[np.bool_]
+    ) -> int | None:
         offsets = self._means - mean
-        (places,) = (np.abs(offsets) <= _FLICKER).nonzero()
+        (places,) = (is_candidate & (np.abs(offsets) <= _FLICKER)).nonzero()
         if not len(places):
             return None
         gaps = self._thumbnails[places] - cells.astype(np.float32)

@@ -1,5 +1,7 @@
 """A moving window of distinct images."""
 
+import math
+
 import numpy as np
 
 from trustlora.decision.arrays import Floats
@@ -11,7 +13,10 @@ _LIFE_IN_CAPACITIES = 10
 class Window:
     """The latest values of up to `capacity` distinct images, shaped (capacity, columns)."""
 
-    def __init__(self, capacity: int, columns: int) -> None:
+    def __init__(self, capacity: int, columns: int, low_under: float = -math.inf) -> None:
+        self.low = 0
+        """How many rows have a first column under `low_under`."""
+        self._low_under = low_under
         self._images = np.zeros(capacity, np.int64)
         self._last_seen = np.zeros(capacity, np.int64)
         self._rows = np.zeros((capacity, columns))
@@ -31,17 +36,18 @@ class Window:
         self.offered += 1
         if self.offered % len(self._images) == 0:
             self._drop_unseen()
-        if len(same := np.flatnonzero(self._images[: len(self)] == image)):
+        capacity, same = len(self._images), (self._images == image).argmax()
+        if same < self._added and self._images[same] == image:
             self._last_seen[same] = self.offered
             return False
-        place = self._added % len(self._images)
+        place = self._added % capacity
+        if self._added >= capacity and self._rows[place, 0] < self._low_under:
+            self.low -= 1
+        if values[0] < self._low_under:
+            self.low += 1
         self._images[place], self._last_seen[place], self._rows[place] = image, self.offered, values
         self._added += 1
         return True
-
-    def count_under(self, limit: float) -> int:
-        """How many rows have a first column under `limit`."""
-        return int(np.count_nonzero(self._rows[: len(self), 0] < limit))
 
     def columns(self) -> Floats:
         """A copy of the values, shaped (columns, images), oldest first."""
@@ -55,3 +61,4 @@ class Window:
         for column in (self._images, self._last_seen, self._rows):
             column[: len(kept)] = column[kept]
         self._added = len(kept)
+        self.low = int(np.count_nonzero(self._rows[: len(kept), 0] < self._low_under))

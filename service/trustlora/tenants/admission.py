@@ -23,7 +23,7 @@ class Quota:
         self._name = name
         self._option = option
         self._unit = unit
-        self._held: Counter[str] = Counter()
+        self._held: dict[str, int] = {}
         self._lock = threading.Lock()
 
     @contextmanager
@@ -39,7 +39,7 @@ class Quota:
 
         A tenant's only request may pass its share.
         """
-        own = self._held[tenant]
+        own = self._held.get(tenant, 0)
         over_share = own > begun_with and own + amount > _TENANT_SHARE * self._capacity
         if over_share or self.total + amount > self._capacity:
             raise Overloaded(
@@ -50,15 +50,14 @@ class Quota:
     def take(self, tenant: str, amount: int, begun_with: int = 0) -> None:
         with self._lock:
             self.check(tenant, amount, begun_with)
-            self._held[tenant] += amount
+            self._held[tenant] = self._held.get(tenant, 0) + amount
             self.total += amount
 
     def give_back(self, tenant: str, amount: int) -> None:
         with self._lock:
             self.total -= amount
-            self._held[tenant] -= amount
-            if not self._held[tenant]:
-                del self._held[tenant]
+            if left := self._held.pop(tenant, 0) - amount:
+                self._held[tenant] = left
 
 
 class RateLimiter:

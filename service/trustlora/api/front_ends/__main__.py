@@ -27,6 +27,7 @@ class _Server(uvicorn.Server):
 
     def __init__(self, service: ServiceClient, configuration: Configure) -> None:
         self._app, self._arena = FrontEnd(service, configuration), service.arena
+        self._gone = service.gone
         super().__init__(uvicorn_config(self._app, configuration.settings, lifespan="off"))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -35,6 +36,7 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_BETWEEN_TRIMS == 0:
             self._arena.trim()
+        self.should_exit |= self._gone.done()
         return await super().on_tick(counter)
 
     def take(self, message: ToFrontEnd) -> None:
@@ -42,10 +44,6 @@ class _Server(uvicorn.Server):
             self.config.timeout_lame_duck, self.should_exit = message.drain_seconds, True
         elif not isinstance(message, Configure):
             self._app.take(message)
-
-    def cut_off(self) -> None:
-        self._app.cut_off()
-        self.should_exit = True
 
 
 async def _serve(listener: int, end: int, arena: int) -> None:
@@ -64,7 +62,6 @@ async def _serve(listener: int, end: int, arena: int) -> None:
     await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     if configured.done():
         server, configuration = configured.result()
-        link.closed.add_done_callback(lambda _: server.cut_off())
         garbage_collection.freeze_loaded_objects()
         with logging_as(configuration.settings.log_format):
             await server.serve([socket.socket(fileno=listener)])

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trustlora.api.authorization import check_access, issued_key_digest
 from trustlora.api.callers import Caller
+from trustlora.api.front_ends.cut_off import CutOffMiddleware
 from trustlora.api.front_ends.messages import Check, Configure, Record
 from trustlora.api.front_ends.remote_pipeline import RemotePipeline
 from trustlora.api.front_ends.service_client import ServiceClient
@@ -33,7 +34,7 @@ class PredictionRoutes:
         self._settings = settings = configuration.settings
         self._pipeline = RemotePipeline(service, configuration)
         self._limited = RequestLimitsMiddleware(self._answer, settings)
-        stack: ASGIApp = ErrorMiddleware(self._authorize_and_shed)
+        stack: ASGIApp = ErrorMiddleware(CutOffMiddleware(self._authorize_and_shed, service.gone))
         stack = ObservabilityMiddleware(stack, settings, self._record)
         self.app = RoutingMiddleware(stack, settings.root_path)
 

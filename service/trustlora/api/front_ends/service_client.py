@@ -15,6 +15,7 @@ class ServiceClient:
     def __init__(self, link: Link[ToService, ToFrontEnd], arena: ArenaWriter) -> None:
         self.arena = arena
         self.send = link.send
+        self.gone = link.closed
         self.next_number = itertools.count().__next__
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, tuple[asyncio.Future[Any], Parcel | None]] = {}
