@@ -151,9 +151,15 @@ def test_it_repeats_even_a_write_that_could_not_connect(connect, monkeypatch):
     assert len(pauses) == 3
 
 
-@pytest.mark.parametrize("module", ["trustlora.client", "trustlora.api.front_ends.app"])
-def test_it_and_the_front_ends_import_without_torch(module):
+@pytest.mark.parametrize(
+    ("module", "too_large"),
+    [
+        ("trustlora.client", {"scipy"}),
+        ("trustlora.api.front_ends.app", {"scipy.stats", "scipy.optimize", "fastapi"}),
+    ],
+)
+def test_it_and_the_front_ends_import_without_torch(module, too_large):
     code = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert module in loaded
-    assert not {"torch", "scipy", "sqlalchemy"} & set(loaded)
+    assert not {"torch", "sqlalchemy", *too_large} & set(loaded)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from trustlora.cores import usable_cores
+from trustlora.cores import front_ends_for, usable_cores
 from trustlora.engine.cpu import using_threads
 from trustlora.engine.lanes import Lanes
 from trustlora.model.network import pick_device
@@ -44,6 +44,14 @@ def container(monkeypatch):
 def test_it_follows_a_quota(container, files, cores):
     container(files)
     assert usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("cores", "on_cpu", "on_cuda"), [(2, 0, 0), (4, 0, 2), (8, 1, 6), (64, 8, 8)]
+)
+def test_front_ends_follow_the_device_and_the_quota(container, cores, on_cpu, on_cuda):
+    container({"cpu.max": f"{cores}00000 100000\n"})
+    assert (front_ends_for("cpu"), front_ends_for("cuda")) == (on_cpu, on_cuda)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")

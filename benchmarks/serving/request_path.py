@@ -36,6 +36,8 @@ from benchmarks.serving.servers import Server
 _ADMIN_KEY = "benchmark"
 # More than monitoring remembers, so that it finds no image to be a repeat.
 _PICTURES = 1000
+# The tables of `tiny` are random, so each tenant soon stores a drift alarm, once.
+_WARM_UP_A_TENANT = 170
 _COLUMNS = (
     *("Front ends", "Decoder", "Tenants", "Answered a second", "Images a batch"),
     *("Device's process, µs an image", "its network", "its decoding", "its idling"),
@@ -80,12 +82,15 @@ class _Caller(asyncio.Protocol):
 
 
 def _requests(files: Sequence[bytes], keys: Sequence[str]) -> Iterator[tuple[bytes, bytes]]:
-    """Heads and bodies, built beforehand, with the tenants in random order."""
+    """Heads and bodies, built beforehand, in random order. Each tenant goes through all files."""
     head = "POST /v1/predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: image/jpeg\r\n"
     head += "Authorization: Bearer {}\r\nContent-Length: {}\r\n\r\n"
-    chosen = np.random.default_rng(0).integers(len(keys), size=50 * len(files))
-    pairs = zip(chosen, itertools.cycle(files))
-    return itertools.cycle([(head.format(keys[n], len(f)).encode(), f) for n, f in pairs])
+    random, requests = np.random.default_rng(0), []
+    rounds = [itertools.cycle(random.permutation(len(files)).tolist()) for _ in keys]
+    for tenant in random.permutation(np.arange(len(keys)).repeat(len(files))):
+        file = files[next(rounds[tenant])]
+        requests.append((head.format(keys[tenant], len(file)).encode(), file))
+    return itertools.cycle(requests)
 
 
 def _reading(server: Server) -> Counter[str]:
@@ -102,14 +107,18 @@ def _reading(server: Server) -> Counter[str]:
 
 
 async def _spent(
-    server: Server, requests: Iterator[tuple[bytes, bytes]], callers: int, seconds: float
+    server: Server,
+    requests: Iterator[tuple[bytes, bytes]],
+    callers: int,
+    seconds: float,
+    warm_up: int = 0,
 ) -> Counter[str]:
     loop, url, statuses = asyncio.get_running_loop(), server.client.base_url, Counter[bytes]()
     connections = [
         await loop.create_connection(lambda: _Caller(requests, statuses), url.host, url.port)
         for _ in range(callers)
     ]
-    while statuses.total() < 2 * _PICTURES:
+    while statuses.total() < warm_up:
         await asyncio.sleep(0.1)
     before = await asyncio.to_thread(_reading, server)
     await asyncio.sleep(seconds)
@@ -190,7 +199,10 @@ def main() -> None:
             idle = _idle(server, options.seconds)
             for tenants in options.tenants:
                 requests = _requests(files, keys[:tenants])
-                spent = uvloop.run(_spent(server, requests, options.callers, options.seconds))
+                warm_up = max(2 * _PICTURES, _WARM_UP_A_TENANT * tenants)
+                spent = uvloop.run(
+                    _spent(server, requests, options.callers, options.seconds, warm_up)
+                )
                 row = (
                     front_ends,
                     decoder,

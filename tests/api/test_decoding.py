@@ -1,5 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.inference.gates import DecodingGate
 from tests.support.devices import admitted
 from tests.support.pictures import encode, noise, samples
@@ -12,6 +14,7 @@ LARGE, BUDGET = encode(noise(200, 200), "TIFF", compression="tiff_adobe_deflate"
 OVER_BUDGET = encode(noise(500, 500))
 
 
+@pytest.mark.one_path  # Its gate is in this process.
 def test_eight_large_files_keep_to_the_budget_while_a_neighbour_is_answered(
     model_folder, tmp_path, monkeypatch
 ):

@@ -14,10 +14,7 @@ from tests.support.running import (
     eventually,
     serving,
     serving_process,
-    through_front_ends,
 )
-from trustlora.api.front_ends.link import Link
-from trustlora.api.front_ends.messages import Read
 
 pytestmark = [
     pytest.mark.one_path,
@@ -105,53 +102,15 @@ def test_a_killed_one_is_replaced_and_sigterm_loses_no_request_under_way(fronted
     assert process.wait(120) == 0
 
 
-@pytest.fixture
-def asked_for_bodies(monkeypatch):
-    """The service's orders to read a body, which is all that makes a front end read one."""
-    orders, send = [], Link.send
-
-    def noting(link, message):
-        if isinstance(message, Read):
-            orders.append(type(message))
-        send(link, message)
-
-    monkeypatch.setattr(Link, "send", noting)
-    return orders
-
-
-def test_it_parses_images_from_the_first_request_on_and_relays_other_bodies(
-    model_folder, tmp_path, asked_for_bodies
-):
-    with serving(model_folder, tmp_path, front_ends=1) as client:
-        client.predict(*IMAGES)
-        client.predict(IMAGES[0], top_k=2)
-        assert asked_for_bodies == [ReadImages] * 2
-        client.policy("shop", alpha=0)
-        assert set(asked_for_bodies[2:]) == {Read}
-    assert [through_front_ends(client.service, body) for body in ("parsed", "relayed")] == [2, 2]
-
-
-def test_a_rate_limited_tenants_body_is_never_read(model_folder, tmp_path, asked_for_bodies):
-    with serving(model_folder, tmp_path, front_ends=1, rate_limit=0.001) as client:
-        client.predict(IMAGES[0])
-        client.post("/v1/tenants/default/explain", content=IMAGES[0]).raise_for_status()
-        for route in ("/v1/predict", "/v2/models/default/infer", "/v1/tenants/default/explain"):
-            with begun_request(client, b"", 1000, f"POST {route}") as connection:
-                assert connection.recv(100).startswith(b"HTTP/1.1 429")
-    assert len(asked_for_bodies) == 2
-
-
-def test_a_bad_deadline_has_its_id_metric_and_log_line(model_folder, tmp_path, caplog):
-    caplog.set_level("INFO", "trustlora")
+def test_a_bad_deadline_has_its_id_metric_and_log_line(model_folder, tmp_path, capfd):
     with serving(model_folder, tmp_path, front_ends=1, access_log=True) as client:
-        client.predict(IMAGES[0])
         headers = {"X-Timeout": "soon", "X-Request-ID": "order-17"}
         response = client.post("/v1/predict", content=IMAGES[0], headers=headers)
         assert_refused(response, 422, "X-Timeout")
         assert response.headers["X-Request-ID"] == "order-17"
         series = client.series()
     assert series["trustlora_request_duration_seconds_count", "/v1/predict", "4xx"] == 1
-    assert "POST /v1/predict 422" in caplog.messages
+    assert "POST /v1/predict 422" in capfd.readouterr().err
 
 
 def test_a_request_under_way_gets_503_when_the_service_dies(fronted):

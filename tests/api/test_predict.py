@@ -206,6 +206,7 @@ def test_each_limit_says_how_to_raise_it(model_folder, tmp_path):
         assert (large["error"]["code"], small["label"]) == ("too_large", "blue")
 
 
+@pytest.mark.one_path  # Its gate is in this process.
 def test_a_full_queue_answers_429_while_health_is_still_answered(
     model_folder, tmp_path, monkeypatch
 ):

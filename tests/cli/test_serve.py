@@ -15,6 +15,7 @@ from tests.support.running import run_cli
         (["--auth-proxy", "yes"], "--auth-proxy: Input should be a valid URL"),
         (["--database-url", "postgresql://127.0.0.1,127.0.0.1/db?port=x"], "one:5432,two:5432"),
         (["--port", "70000"], "--port"),
+        (["--front-ends", "many"], "--front-ends: It must be auto, or a number from 0 to 64"),
         (["--queue-size", "8"], "cannot hold one request"),
         (["--model", "nowhere"], "not a model folder"),
         (["--database-url", "nonsense"], "SQLite"),

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trustlora.engine.jobs import FairQueue, Job, Results
+from trustlora.engine.jobs import FairQueue, Job, Results, withdraw
 from trustlora.errors import Unavailable
 from trustlora.lora.mix import Mix
 
@@ -130,3 +130,16 @@ def test_each_job_gets_its_own_rows_and_errors_however_it_is_batched(specs, most
         errors = {place: error.args[0] for place, error in results.errors.items()}
         assert [errors.get(place) or next(rows) for place in range(results.size)] == job.images
         assert next(rows, None) is None
+
+
+@given(st.sets(st.integers(0, 9)), st.integers(1, 12))
+def test_withdrawn_images_never_run_and_the_others_keep_their_rows(withdrawn, most):
+    job = Job(EXECUTOR, "a", Mix("mix", ()), list(range(10)))
+    queue = queue_of(job)
+    withdraw(job.future, withdrawn)
+    for batch in drain(queue, most):
+        assert not withdrawn & set(batch.images)
+        batch.deliver(Results(len(batch.images), (np.array(batch.images),), {}))
+    results = job.future.result(0)
+    assert (set(results.errors), len(queue)) == (withdrawn, 0)
+    assert [row for array in results.arrays for row in array] == sorted({*range(10)} - withdrawn)

@@ -109,3 +109,11 @@ def test_the_last_rise_is_found_and_a_fall_or_a_steady_rate_is_none():
     assert last_rise(flags(0.5, 0.2)) == 0
     assert sum(last_rise(flags(0.2)) > 0 for _ in range(500)) <= 5
     assert last_rise(np.zeros(0, bool)) == 0
+
+
+@given(st.lists(st.tuples(st.integers(0, 8), st.floats(0, 1)), max_size=200))
+def test_a_window_counts_its_low_rows_through_repeats_and_forgetting(offers):
+    window = Window(5, 1, low_under=0.5)
+    for image, value in [*offers, *[(0, 0.0)] * 60]:
+        window.add(image, value)
+        assert window.low == (window.columns()[0] < 0.5).sum()

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from PIL import Image
 
 from tests.support import pictures
 from trustlora.engine.inputs import thumbnails
+from trustlora.monitoring import near_copies
 from trustlora.monitoring.near_copies import RecentPictures
 
 SIZE = 112
@@ -63,3 +66,16 @@ def test_a_scene_that_keeps_coming_is_remembered_and_only_a_stuck_one_is_reporte
     assert recent.is_stuck
     identities(mixed[1:31], recent)
     assert not recent.is_stuck
+
+
+@given(st.integers(0, 10**6), st.sampled_from([16, 224]))
+def test_the_sketch_rules_out_no_near_copy(seed, view_size):
+    """The differences are in whole quarters, where a sketch comes closest to their variance."""
+    random = np.random.default_rng(seed)
+    scene = random.choice([20, 235], (2, 2, 3)).repeat(4, 0).repeat(4, 1)
+    reach = 7 if view_size == 16 else 1
+    changes = random.integers(-reach, reach + 1, (60, 2, 2, 3)).repeat(4, 1).repeat(4, 2)
+    frames, names = (scene + changes).astype(np.uint8), list(range(60))
+    found = RecentPictures().identify(names, frames, view_size)
+    with mock.patch.object(near_copies, "_ROUNDING", 1e9):  # Every picture is then a candidate.
+        assert found == RecentPictures().identify(names, frames, view_size)

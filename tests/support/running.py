@@ -181,11 +181,13 @@ def serving(model, state_dir, **settings):
     settings = Settings(model=model, state_dir=state_dir, **settings)
     if settings.front_ends:
         start_parent()
-    answered = []
+    answered, ordinary = [], []
 
     def note(response):
         if response.url.path == "/v1/predict" and response.is_success:
             answered.append(response.url)
+            if not response.url.query and b'"trust":null' in response.read():
+                ordinary.append(response.url)
 
     with bind("127.0.0.1", 0) as listener, contextlib.ExitStack() as opened:
         with timing_each_model_once():
@@ -206,6 +208,12 @@ def serving(model, state_dir, **settings):
                 thread.join()
         parsed = through_front_ends(service, "parsed")
         assert parsed >= len(answered) if settings.front_ends else parsed == 0
+        # Only a request that had to wait for its version to load is left to the service.
+        loads = service.metrics.registry.get_sample_value(
+            "trustlora_version_loads_total", {"outcome": "loaded"}
+        )
+        scored = service.metrics.registry.get_sample_value("trustlora_front_end_images_total")
+        assert scored >= len(ordinary) - loads if settings.front_ends else scored == 0
 
 
 def through_front_ends(service, body):

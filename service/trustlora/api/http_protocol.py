@@ -1,8 +1,9 @@
 """uvicorn's HTTP/1.1 protocol, made to ignore offers of another protocol, and its settings."""
 
+import asyncio
 import socket
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import httptools
 import uvicorn
@@ -11,6 +12,37 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from trustlora.api.tls import server_context
 from trustlora.settings import Settings
+
+
+class _JoinedWrites:
+    """One reply's transport, which sends the head together with the body that follows it.
+
+    uvicorn writes the two apart, and each write is a system call and a packet of its own.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+        self._has_begun = False
+
+    def __getattr__(self, name: str) -> Any:
+        self._flush()
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._has_begun:
+            self._head, self._has_begun = data, True
+            asyncio.get_running_loop().call_soon(self._flush)
+        elif head := self._head:
+            self._head = None
+            self._transport.writelines((head, data))
+        else:
+            self._transport.write(data)
+
+    def _flush(self) -> None:
+        head, self._head = self._head, None
+        if head and not self._transport.is_closing():
+            self._transport.write(head)
 
 
 class NoUpgradeProtocol(HttpToolsProtocol):
@@ -32,6 +64,8 @@ class NoUpgradeProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            if self.cycle:
+                self.cycle.transport = cast(asyncio.Transport, _JoinedWrites(self.transport))
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():

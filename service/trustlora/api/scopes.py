@@ -13,7 +13,10 @@ from trustlora.settings import DEFAULT_TENANT
 
 
 def header(scope: Scope, name: bytes) -> bytes | None:
-    return next((value for key, value in scope["headers"] if key == name), None)
+    for key, value in scope["headers"]:
+        if key == name:
+            return value
+    return None
 
 
 def route_path(scope: Scope) -> str:

@@ -155,7 +155,11 @@ class FairQueue:
 
     @property
     def has_tenants_waiting(self) -> bool:
-        return len(self._lines) > (None in self._lines)
+        return self.tenants_waiting > 0
+
+    @property
+    def tenants_waiting(self) -> int:
+        return len(self._lines) - (None in self._lines)
 
     def put(self, job: Job) -> None:
         with self._lock:

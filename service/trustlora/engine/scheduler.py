@@ -208,7 +208,8 @@ class Scheduler:
             self._wake_express()
 
     def _wake_express(self) -> None:
-        if self._is_closing or len(self._queue) > self._flood():
+        queue = self._queue
+        if self._is_closing or (queue.tenants_waiting > 1 and len(queue) > self._flood()):
             self._flooded.notify()
 
     def _sleep(self, seen: int, *, is_express: bool = False) -> None:

@@ -35,6 +35,8 @@ class Classified:
     """(n,)"""
     logits: Floats
     """(n, classes)"""
+    probabilities: Floats
+    """(n, classes)"""
     features: Floats
     """(n, width)"""
     thumbnails: Pixels
@@ -56,10 +58,10 @@ class Classified:
     def verdicts(self, top_k: int, *, withheld_for: Reason | None = None) -> list[Verdict]:
         """A verdict for each of the n images. An alarm may be a reason to reject them all."""
         decided, labels, threshold = self.decisions, self.plan.labels, self.plan.decider.threshold
-        likeliest = (-self.logits).argsort(axis=1, kind="stable")[:, :top_k]
-        # SciPy's softmax takes longer than all the rest of a verdict.
-        odds = np.exp(self.logits - self.logits.max(axis=1, keepdims=True))
-        chances = odds[np.arange(len(odds))[:, None], likeliest] / odds.sum(axis=1, keepdims=True)
+        likeliest = decided.labels[:, None]
+        if top_k > 1:
+            likeliest = (-self.logits).argsort(axis=1, kind="stable")[:, :top_k]
+        chances = self.probabilities[np.arange(len(likeliest))[:, None], likeliest]
         columns = decided.confidences, decided.scores, likeliest, chances
         verdicts = []
         for decoded, own_reason, confidence, score, classes, probabilities in zip(
@@ -160,9 +162,11 @@ def classify(
     *outputs, thumbnails = results.arrays or _NO_ARRAYS
     outputs = [array.astype(np.float64) for array in outputs]
     is_sound = are_finite(outputs)
-    decided = NO_DECISIONS
-    if len(thumbnails):
-        decided = plan.decider.decide(*(outputs if is_sound else map(_zeroed, outputs)))
+    logits, features, *others = outputs if is_sound else map(_zeroed, outputs)
+    decided = plan.decider.decide(logits, features, *others) if len(logits) else NO_DECISIONS
+    # SciPy's softmax would take longer than all the rest of a verdict.
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    probabilities = odds / odds.sum(axis=1, keepdims=True)
 
     found: list[Classified | Exception] = []
     position = row = 0
@@ -186,7 +190,7 @@ def classify(
                 f"The mix {plan.mix} overflows the network. Lower the policy's weights, "
                 "or roll the adapter back."
             )
-        arrays = outputs[0][rows], outputs[1][rows], thumbnails[rows]
+        arrays = logits[rows], probabilities[rows], features[rows], thumbnails[rows]
         columns = decided.labels[rows], decided.scores[rows], decided.confidences[rows]
         own = Decisions(*columns, decided.reasons[rows])
         found.append(failure or Classified(plan, inputs, *arrays, own, errors))

@@ -48,7 +48,7 @@ class Assessment(NamedTuple):
 
     def part(self, start: int, size: int) -> "Assessment":
         rows = slice(start, start + size)
-        return self._replace(pictures=self.pictures[rows], audits=self.audits[rows])
+        return Assessment(*self[:4], self.pictures[rows], self.audits[rows])
 
 
 class AnsweredImage(NamedTuple):

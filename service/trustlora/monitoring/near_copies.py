@@ -52,9 +52,9 @@ def _are_near(
     gaps: NDArray[np.floating], offsets: NDArray[np.floating], noise: float
 ) -> NDArray[np.bool_]:
     """Which pairs are near-copies, from their cells' differences (n, 192) and those rows' means."""
-    variances = np.einsum("ij,ij->i", gaps, gaps) / gaps.shape[1] - offsets**2
+    variances = np.einsum("ij,ij->i", gaps, gaps) / gaps.shape[1] - offsets * offsets
     is_near = variances <= noise**2
-    if is_near.any():
+    if np.count_nonzero(is_near):
         widest = np.abs(gaps[is_near] - offsets[is_near, None]).max(axis=1)
         spreads = np.abs(variances[is_near]) ** 0.5
         is_near[is_near] = widest <= np.maximum(_MOST_DEVIATIONS * spreads, _LEAST_GAP)
@@ -126,7 +126,7 @@ class RecentPictures:
             closeness, least = self._sketches.dot(probe), half_square - (noise**2 + _ROUNDING) / 2
             place = None
             if closeness[closeness.argmax()] >= least:
-                place = self._find(own, mean, noise, closeness >= least)
+                place = self._find(own, mean, noise, (closeness >= least).nonzero()[0])
             if place is None:
                 place = int(self._last_seen.argmin())
                 probe[-1] = half_square
@@ -149,13 +149,16 @@ class RecentPictures:
         return picture
 
     def _find(
-        self, cells: Pixels, mean: float, noise: float, is_candidate: NDArray[np.bool_]
+        self, cells: Pixels, mean: float, noise: float, places: NDArray[np.intp]
     ) -> int | None:
-        offsets = self._means - mean
-        (places,) = (is_candidate & (np.abs(offsets) <= _FLICKER)).nonzero()
-        if not len(places):
+        """The picture, of those in `places`, that a thumbnail is a near-copy of."""
+        if len(places) == 1 and self._thumbnails[places[0]].tobytes() == cells.tobytes():
+            return int(places[0])
+        offsets = self._means[places] - mean
+        is_alike = np.abs(offsets) <= _FLICKER
+        if not len(places := places[is_alike]):
             return None
-        gaps = self._thumbnails[places] - cells.astype(np.float32)
-        places = places[_are_near(gaps, offsets[places], noise)]
+        gaps = self._thumbnails.take(places, axis=0) - cells.astype(np.float32)
+        places = places[_are_near(gaps, offsets[is_alike], noise)]
         # The earliest, so that a rare frame which fell outside does not share the scene's frames.
         return int(places[self._first_seen[places].argmin()]) if len(places) else None

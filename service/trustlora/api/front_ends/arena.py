@@ -91,3 +91,7 @@ class ArenaReader:
 
     def copies(self, parcel: Parcel) -> list[bytes]:
         return list(map(bytes, self.views(parcel)))
+
+    def close(self) -> None:
+        """Lets go of the memory now, and not when the collector finds whatever refers to this."""
+        self._memory = memoryview(b"")

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +26,17 @@ class _Member(NamedTuple):
     future: asyncio.Future[tuple[Classified, Assessment]]
 
 
+@dataclass
+class _Group:
+    plan: PlanSnapshot
+    members: list[_Member] = field(default_factory=list)
+    images: int = 0
+
+
 class Batcher:
     """Sends the service one job for all the ready requests that share a token.
 
-    Requests leave the decoder one by one, and a batch for each would cost the service ten times as
+    Requests leave the decoder one by one, and a batch for each would cost the service many times as
     much. So while others are being decoded a request waits for them, until a batch is full. It
     never waits longer than it spent in the decoder, and so hardly at all without a backlog.
     """
@@ -37,7 +45,7 @@ class Batcher:
         self._service = service
         self._batch_size = batch_size
         self._loop = asyncio.get_running_loop()
-        self._groups: dict[int, tuple[PlanSnapshot, list[_Member]]] = {}
+        self._groups: dict[int, _Group] = {}
         """By token."""
         self._images = self._decoding = 0
         self._due = math.inf
@@ -58,10 +66,15 @@ class Batcher:
     ) -> asyncio.Future[tuple[Classified, Assessment]]:
         """A request's decisions and standing. `begun` is what `begin_decoding` returned."""
         member = _Member(ticket, outcomes, self._loop.create_future())
-        self._groups.setdefault(token, (plan, []))[1].append(member)
+        group = self._groups.get(token) or self._groups.setdefault(token, _Group(plan))
+        group.members.append(member)
+        group.images += len(outcomes)
         self._images += len(outcomes)
-        may_wait = self._decoding and self._images < self._batch_size
-        self._send_within(min(time.monotonic() - begun, _LONGEST_WAIT) if may_wait else 0)
+        if group.images >= self._batch_size:  # In a longer job, its first would wait for its last.
+            self._start(token)
+        else:
+            may_wait = self._decoding and self._images < self._batch_size
+            self._send_within(min(time.monotonic() - begun, _LONGEST_WAIT) if may_wait else 0)
         return member.future
 
     def _send_within(self, seconds: float) -> None:
@@ -71,11 +84,18 @@ class Batcher:
             self._due, self._sending = due, self._loop.call_later(seconds, self._send)
 
     def _send(self) -> None:
-        groups, self._groups = self._groups, {}
-        self._images, self._due, self._sending = 0, math.inf, None
-        for plan, members in groups.values():
-            self._tasks.add(task := self._loop.create_task(self._answer(plan, members)))
-            task.add_done_callback(self._tasks.discard)
+        self._due, self._sending = math.inf, None
+        for token in list(self._groups):
+            self._start(token)
+
+    def _start(self, token: int) -> None:
+        group = self._groups.pop(token)
+        self._images -= group.images
+        if self._sending and not self._groups:
+            self._sending.cancel()
+            self._due, self._sending = math.inf, None
+        self._tasks.add(task := self._loop.create_task(self._answer(group.plan, group.members)))
+        task.add_done_callback(self._tasks.discard)
 
     async def _answer(self, plan: PlanSnapshot, members: list[_Member]) -> None:
         # A member whose future is done has been cancelled, and its ticket may have ended.

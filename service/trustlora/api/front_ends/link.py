@@ -1,4 +1,4 @@
-"""The link between the service and a front end: pickled messages over a private socket pair."""
+"""The link between the service and a front end: pickled named tuples over a socket pair."""
 
 import asyncio
 import pickle
@@ -52,11 +52,13 @@ class Link(asyncio.Protocol, Generic[_Sent, _Taken]):
                 return
             messages = pickle.loads(unread[_LENGTH.size : end])
             del unread[:end]
-            for message in messages:
-                self._take(message)
+            for kind, fields in messages:
+                self._take(tuple.__new__(kind, fields))
 
     def _flush(self) -> None:
         messages, self._unsent = self._unsent, []
         if self._transport and not self._transport.is_closing():
-            content = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+            # A named tuple takes several times as long to pickle as its class and a plain one.
+            plain = [(type(message), tuple(message)) for message in messages]
+            content = pickle.dumps(plain, pickle.HIGHEST_PROTOCOL)
             self._transport.write(_LENGTH.pack(len(content)) + content)

@@ -80,7 +80,7 @@ class FrontEndPool:
                     env=os.environ | _ONE_THREAD,
                 )
             await self._serve(ours, arena, configuration)
-            del arena
+            arena.close()
             code = await asyncio.to_thread(process.wait)
             await asyncio.sleep(0 if self._stop else _RESTART_SECONDS)
             if not self._stop:

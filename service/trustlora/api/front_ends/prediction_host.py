@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -242,6 +243,7 @@ class PredictionHost:
 def _portable(error: BaseException) -> Exception:
     """An error as a front end gets it. A defect is logged here, since it may not be picklable."""
     if isinstance(error, TrustLoraError | CancelledError):
-        return error
+        with suppress(Exception):  # One that failed on the way would take the link with it.
+            return pickle.loads(pickle.dumps(error))
     _log.error("A front end's request failed in the service.", exc_info=error)
     return RuntimeError(f"In the service: {error!r}")
