@@ -2,7 +2,7 @@
 
     python -m benchmarks.serving.request_path PHOTOS WORK [--checkout OTHER]
 
-The times are the processes' own, so a busy machine matters little. The model is `tiny`, whose
+The times are the processes' own, so other work adds only what it costs their caches. The model is `tiny`, whose
 forward pass is stated apart. So are decoding, and what the service's background loops take with no
 request at all, which does not grow with the load. It needs Linux.
 """
@@ -109,25 +109,26 @@ def _reading(server: Server) -> Counter[str]:
 async def _spent(
     server: Server,
     requests: Iterator[tuple[bytes, bytes]],
-    callers: int,
-    seconds: float,
-    warm_up: int = 0,
-) -> Counter[str]:
+    options: argparse.Namespace,
+    warm_up: int,
+) -> list[Counter[str]]:
+    """What each round spent, after `warm_up` requests."""
     loop, url, statuses = asyncio.get_running_loop(), server.client.base_url, Counter[bytes]()
     connections = [
         await loop.create_connection(lambda: _Caller(requests, statuses), url.host, url.port)
-        for _ in range(callers)
+        for _ in range(options.callers)
     ]
     while statuses.total() < warm_up:
         await asyncio.sleep(0.1)
-    before = await asyncio.to_thread(_reading, server)
-    await asyncio.sleep(seconds)
-    after = await asyncio.to_thread(_reading, server)
+    readings = [await asyncio.to_thread(_reading, server)]
+    for _ in range(options.rounds):
+        await asyncio.sleep(options.seconds)
+        readings.append(await asyncio.to_thread(_reading, server))
     for transport, _ in connections:
         transport.abort()
     if set(statuses) != {b"200"}:
         raise SystemExit(f"Not every request was answered: {statuses}")
-    return after - before
+    return [after - before for before, after in itertools.pairwise(readings)]
 
 
 @contextmanager
@@ -158,7 +159,7 @@ def _idle(server: Server, seconds: float) -> float:
     return spent["all"] / spent["clock"]
 
 
-def _figures(spent: Counter[str], idle: float) -> list[str]:
+def _figures(spent: Counter[str], idle: float) -> list[float]:
     images = spent["trustlora_predictions_total"]
     each = Counter({part: 1e6 * seconds / images for part, seconds in spent.items()})
     batch = spent["trustlora_batch_size_sum"] / spent["trustlora_batch_size_count"]
@@ -166,7 +167,16 @@ def _figures(spent: Counter[str], idle: float) -> list[str]:
     figures = [images / spent["clock"], batch, each["all"] - sum(apart), *apart]
     if own := each["front end"]:
         figures += [own, 1e6 / own, each["front end's decoding"]]
-    return [f"{figure:,.0f}" for figure in figures] + [""] * (9 - len(figures))
+    return figures
+
+
+def _cells(rounds: Sequence[Counter[str]], idle: float) -> list[str]:
+    """The rounds' medians, and for the two figures that matter most, their range too."""
+    columns = np.array([_figures(spent, idle) for spent in rounds]).T
+    cells = [f"{np.median(column):,.0f}" for column in columns]
+    for place in {2, 6}.intersection(range(len(cells))):
+        cells[place] += f" ({columns[place].min():,.0f} to {columns[place].max():,.0f})"
+    return cells + [""] * (9 - len(cells))
 
 
 def main() -> None:
@@ -178,7 +188,8 @@ def main() -> None:
     parser.add_argument("--decoders", nargs="+", default=["reduced", "device"])
     parser.add_argument("--tenants", type=int, nargs="+", default=[1, 64])
     parser.add_argument("--callers", type=int, default=256)
-    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     model = model_folder("tiny", options.work / "serving")
     files = pictures(options.photos, options.work / "serving")
@@ -200,14 +211,12 @@ def main() -> None:
             for tenants in options.tenants:
                 requests = _requests(files, keys[:tenants])
                 warm_up = max(2 * _PICTURES, _WARM_UP_A_TENANT * tenants)
-                spent = uvloop.run(
-                    _spent(server, requests, options.callers, options.seconds, warm_up)
-                )
+                spent = uvloop.run(_spent(server, requests, options, warm_up))
                 row = (
                     front_ends,
                     decoder,
                     tenants,
-                    *_figures(spent, idle),
+                    *_cells(spent, idle),
                     f"{server.peak_mib():,.0f}",
                 )
                 print("|", " | ".join(map(str, row)), "|", flush=True)

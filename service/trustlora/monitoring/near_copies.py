@@ -89,10 +89,10 @@ class RecentPictures:
 
     def __init__(self) -> None:
         self._thumbnails = np.zeros((_CAPACITY, 3 * THUMBNAIL_SIDE**2), np.uint8)
-        self._means = np.full(_CAPACITY, np.inf)
+        self._means = np.zeros(_CAPACITY)
         self._sketches = np.zeros((_CAPACITY, _SKETCH_SIZE + 1), np.float32)
         """Each sketch and half its squared length, so that one product compares it with all."""
-        self._sketches[:, -1] = np.finfo(np.float32).max
+        self._size = 0
         self._first_seen, self._last_seen = np.zeros((2, _CAPACITY), np.int64)
         self._fingerprints = [0] * _CAPACITY
         self._seen = 0
@@ -123,12 +123,13 @@ class RecentPictures:
         ):
             half_square = math.hypot(*sketch) ** 2 / 2
             # Nearly every new picture is told from all the others by its sketch alone.
-            closeness, least = self._sketches.dot(probe), half_square - (noise**2 + _ROUNDING) / 2
-            place = None
-            if closeness[closeness.argmax()] >= least:
+            closeness = self._sketches[: self._size].dot(probe)
+            place, least = None, half_square - (noise**2 + _ROUNDING) / 2
+            if self._size and closeness[closeness.argmax()] >= least:
                 place = self._find(own, mean, noise, (closeness >= least).nonzero()[0])
             if place is None:
-                place = int(self._last_seen.argmin())
+                place = self._size if self._size < _CAPACITY else int(self._last_seen.argmin())
+                self._size = max(self._size, place + 1)
                 probe[-1] = half_square
                 self._thumbnails[place], self._means[place] = own, mean
                 self._sketches[place] = probe
