@@ -2,9 +2,9 @@
 
     python -m benchmarks.serving.request_path PHOTOS WORK [--checkout OTHER]
 
-The times are the processes' own, so other work adds only what it costs their caches. The model is `tiny`, whose
-forward pass is stated apart. So are decoding, and what the service's background loops take with no
-request at all, which does not grow with the load. It needs Linux.
+The times are the processes' own, so other work adds only what it costs their caches. The model is
+`tiny`, whose forward pass is stated apart. So are decoding, and what the service's background loops
+take with no request at all, which does not grow with the load. It needs Linux.
 """
 
 import argparse

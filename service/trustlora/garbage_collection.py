@@ -22,3 +22,8 @@ def freeze_loaded_objects() -> None:
     """Exempts all present objects from collection, or each full one would stall requests."""
     gc.collect()
     gc.freeze()
+
+
+def collect_seldom() -> None:
+    """For a process that knows when it has made cycles, and then collects by itself."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -1,6 +1,7 @@
 """A front end's process. Its arguments are the descriptors of the listener, link and arena."""
 
 import asyncio
+import gc
 import signal
 import socket
 import sys
@@ -28,13 +29,19 @@ class _Server(uvicorn.Server):
     def __init__(self, service: ServiceClient, configuration: Configure) -> None:
         self._app, self._arena = FrontEnd(service, configuration), service.arena
         self._gone = service.gone
+        self._failures = 0
         super().__init__(uvicorn_config(self._app, configuration.settings, lifespan="off"))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A signal often goes to the whole group, so it is ignored."""
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % _TICKS_BETWEEN_TRIMS == 0:
+        # Answered requests leave no cycles, and looking for some took a tenth of the time.
+        # A failed one does, through its traceback, and that holds its body.
+        failures, is_due = self._app.predictions.failures, counter % _TICKS_BETWEEN_TRIMS == 0
+        if is_due or failures > self._failures:
+            self._failures = failures
+            gc.collect()
             self._arena.trim()
         self.should_exit |= self._gone.done()
         return await super().on_tick(counter)
@@ -63,6 +70,7 @@ async def _serve(listener: int, end: int, arena: int) -> None:
     if configured.done():
         server, configuration = configured.result()
         garbage_collection.freeze_loaded_objects()
+        garbage_collection.collect_seldom()
         with logging_as(configuration.settings.log_format):
             await server.serve([socket.socket(fileno=listener)])
 

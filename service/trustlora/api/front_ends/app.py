@@ -15,12 +15,12 @@ class FrontEnd:
 
     def __init__(self, service: ServiceClient, configuration: Configure) -> None:
         self._service = service
-        self._predictions = PredictionRoutes(service, configuration)
+        self.predictions = PredictionRoutes(service, configuration)
         self._relay = Relay(service)
         self._relaying = ErrorMiddleware(CutOffMiddleware(self._relay, service.gone))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._predictions.app if self._predictions.matches(scope) else self._relaying
+        app = self.predictions.app if self.predictions.matches(scope) else self._relaying
         await app(scope, receive, send)
 
     def take(self, message: Read | Write | Reply) -> None:

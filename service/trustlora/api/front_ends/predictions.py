@@ -30,6 +30,8 @@ class PredictionRoutes:
     """`POST /v1/predict` and `POST /v2/models/{name}/infer`, as an ASGI application."""
 
     def __init__(self, service: ServiceClient, configuration: Configure) -> None:
+        self.failures = 0
+        """How many requests have had an error for a reply."""
         self._service = service
         self._settings = settings = configuration.settings
         self._pipeline = RemotePipeline(service, configuration)
@@ -70,4 +72,5 @@ class PredictionRoutes:
         await response(scope, receive, send)
 
     def _record(self, route: str, status: int, seconds: float) -> None:
+        self.failures += status >= 400
         self._service.send(Record(route, status, seconds))
