@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from trustlora.errors import InvalidId
 from trustlora.feedback.prediction_ids import PredictionIdSigner, PredictionRecord
-from trustlora.tenants.policy import NAME_PATTERN
+from trustlora.settings import NAME_PATTERN
 
 SIGNER = PredictionIdSigner(b"secret")
 digests = st.binary(min_size=6, max_size=6).map(bytes.hex)

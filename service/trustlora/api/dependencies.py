@@ -12,8 +12,7 @@ from trustlora.app import Service
 from trustlora.errors import Forbidden
 from trustlora.registry.runtime import ModelRuntime
 from trustlora.registry.versions import once_loaded
-from trustlora.settings import DEFAULT_MODEL
-from trustlora.tenants.policy import NAME_PATTERN
+from trustlora.settings import DEFAULT_MODEL, NAME_PATTERN
 
 
 async def _service(request: Request) -> Service:

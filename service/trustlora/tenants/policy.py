@@ -18,8 +18,7 @@ from trustlora.decision.scores import ScoreName
 from trustlora.errors import InvalidPolicy, describe, some
 from trustlora.lora.mix import coefficients
 from trustlora.model.manifest import ROUNDING, TrafficShares
-from trustlora.settings import DEFAULT_MODEL
-from trustlora.settings import NAME_PATTERN as NAME_PATTERN
+from trustlora.settings import DEFAULT_MODEL, NAME_PATTERN
 
 PLAIN_TEXT = r"^[^\x00-\x1f\x7f-\x9f]*$"
 """For a name that people choose: any text with no control character."""

@@ -20,7 +20,7 @@ from trustlora.api.stats_schemas import (
 from trustlora.api.writes import TheWrite, only
 from trustlora.errors import InvalidInput, TooLarge, TrustLoraError
 from trustlora.feedback.labels import Item
-from trustlora.tenants.policy import NAME_PATTERN
+from trustlora.settings import NAME_PATTERN
 
 router = APIRouter(prefix="/v1", tags=["Monitoring"])
 

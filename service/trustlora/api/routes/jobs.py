@@ -13,7 +13,8 @@ from trustlora.api.openapi import json_body
 from trustlora.app import Service
 from trustlora.jobs.certify import Certificate
 from trustlora.jobs.store import Job, Kind, State
-from trustlora.tenants.policy import NAME_PATTERN, VersionNumber
+from trustlora.settings import NAME_PATTERN
+from trustlora.tenants.policy import VersionNumber
 
 router = APIRouter(prefix="/v1", tags=["Models"])
 

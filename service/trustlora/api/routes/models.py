@@ -25,9 +25,8 @@ from trustlora.errors import InvalidInput
 from trustlora.feedback.comparison import Comparison, compare_versions
 from trustlora.registry.loader import needing_room
 from trustlora.registry.versions import once_loaded
-from trustlora.settings import DEFAULT_TENANT
+from trustlora.settings import DEFAULT_TENANT, NAME_PATTERN
 from trustlora.tenants.models import Switched
-from trustlora.tenants.policy import NAME_PATTERN
 
 router = APIRouter(prefix="/v1/models", tags=["Models"])
 

@@ -23,8 +23,8 @@ from trustlora.review.groups import Group, find_groups
 from trustlora.review.previews import preview
 from trustlora.review.queue import ReviewItem
 from trustlora.review.roles import assign_roles
+from trustlora.settings import NAME_PATTERN
 from trustlora.stats.reader import VersionCount
-from trustlora.tenants.policy import NAME_PATTERN
 
 router = APIRouter(prefix="/v1", tags=["Review"])
 
