@@ -67,7 +67,7 @@ def scores(predictions):
     return [answer.score for own in predictions for answer in own.results]
 
 
-@pytest.mark.parametrize("arena_bytes", [1 << 20, 1], ids=["room", "full arena"])
+@pytest.mark.parametrize("arena_bytes", [1 << 20, 0], ids=["room", "no room"])
 def test_requests_share_a_job_for_each_tenant_and_batch_and_get_their_own_rows(client, arena_bytes):
     tenants = ["default"] * 10 + ["other"] * 2
     expected = [client.scores(file, tenant=t)[0] for t, file in zip(tenants, JPEGS, strict=True)]

@@ -159,7 +159,7 @@ class RecentPictures:
         is_alike = np.abs(offsets) <= _FLICKER
         if not len(places := places[is_alike]):
             return None
-        gaps = self._thumbnails.take(places, axis=0) - cells.astype(np.float32)
+        gaps = self._thumbnails.take(places, axis=0).astype(np.float32) - cells
         places = places[_are_near(gaps, offsets[is_alike], noise)]
         # The earliest, so that a rare frame which fell outside does not share the scene's frames.
         return int(places[self._first_seen[places].argmin()]) if len(places) else None

@@ -1,5 +1,6 @@
 """The arena: memory in which a front end leaves images and bodies for the service to read."""
 
+import logging
 import mmap
 import os
 import tempfile
@@ -20,6 +21,8 @@ Parcel = tuple[int | bytes, list[int]]
 Where the arena had no room, their bytes take the offset's place, and so go through the link.
 """
 
+_log = logging.getLogger(__name__)
+
 
 def arena_file() -> BinaryIO:
     """A sparse file with no name, which is gone with its last user however that ends.
@@ -30,15 +33,25 @@ def arena_file() -> BinaryIO:
         file = os.fdopen(os.memfd_create("trustlora-arena"), "r+b")
     else:
         file = tempfile.TemporaryFile()  # noqa: SIM115
-    file.truncate(_CAPACITY)
+    try:
+        file.truncate(_CAPACITY)
+    except OSError as error:  # As under a limit on the size of files.
+        _log.warning("A front end has no shared memory (%s), and so is slower.", error.strerror)
     return file
+
+
+def _mapped(descriptor: int, access: int) -> mmap.mmap:
+    """The file's memory. An empty file cannot be mapped, so it gets a page that is never used."""
+    is_empty = not os.fstat(descriptor).st_size
+    return mmap.mmap(-1, mmap.PAGESIZE) if is_empty else mmap.mmap(descriptor, 0, access=access)
 
 
 class ArenaWriter:
     """A front end's side. It takes the lowest gap that fits, to touch as few pages as it can."""
 
     def __init__(self, descriptor: int) -> None:
-        self._memory = mmap.mmap(descriptor, 0)
+        self._capacity = os.fstat(descriptor).st_size
+        self._memory = _mapped(descriptor, mmap.ACCESS_WRITE)
         self._taken: list[tuple[int, int]] = []
         """Each parcel's start and end, in order."""
         self._highest = 0
@@ -54,7 +67,7 @@ class ArenaWriter:
             if start + total <= taken_from:
                 break
             start, index = taken_to, index + 1
-        if not total or start + total > len(self._memory):
+        if not total or start + total > self._capacity:
             return b"".join(views), sizes
         self._taken.insert(index, (start, start + total))
         self._highest = max(self._highest, start + total)
@@ -81,7 +94,7 @@ class ArenaReader:
     """The service's side. The memory stays mapped for as long as any job holds a view of it."""
 
     def __init__(self, descriptor: int) -> None:
-        self._memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+        self._memory = memoryview(_mapped(descriptor, mmap.ACCESS_READ))
 
     def views(self, parcel: Parcel) -> list[memoryview]:
         """The buffers, uncopied. They are valid until the front end is told that they were used."""
