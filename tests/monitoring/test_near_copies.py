@@ -79,3 +79,18 @@ def test_the_sketch_rules_out_no_near_copy(seed, view_size):
     found = RecentPictures().identify(names, frames, view_size)
     with mock.patch.object(near_copies, "_ROUNDING", 1e9):  # Every picture is then a candidate.
         assert found == RecentPictures().identify(names, frames, view_size)
+
+
+@given(st.integers(0, 10**6), st.integers(2, 70))
+def test_images_that_come_together_are_identified_as_if_each_came_alone(seed, together):
+    random = np.random.default_rng(seed)
+    scenes = random.integers(20, 235, (60, 8, 8, 3))
+    frames = scenes[random.integers(60, size=210)] + random.integers(-4, 5, (210, 8, 8, 3))
+    frames, names = frames.astype(np.uint8), list(range(210))
+
+    def identified(step):
+        recent, parts = RecentPictures(), (slice(n, n + step) for n in range(0, 210, step))
+        return [own for part in parts for own in recent.identify(names[part], frames[part], 18)]
+
+    with mock.patch.object(near_copies, "_CAPACITY", 40):  # So that pictures are forgotten too.
+        assert identified(together) == identified(1) != names

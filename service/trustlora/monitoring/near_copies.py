@@ -1,7 +1,9 @@
 """Recognises live images that differ only by sensor noise, so that they are one observation."""
 
 import math
+from array import array
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +25,8 @@ _NEIGHBOURS = 8
 _LATEST = 100
 _STUCK_FROM = 80
 _SKETCH_SIZE = 12
+# It bounds the memory of comparing images that all look like the known ones.
+_AT_ONCE = 32
 # Far more than float32 loses in a squared distance between sketches.
 _ROUNDING = 1
 
@@ -46,6 +50,7 @@ def _sketching() -> NDArray[np.float64]:
 
 
 _SKETCHING = _sketching()
+_HALVING = np.array([0.5] * _SKETCH_SIZE + [0])
 
 
 def _are_near(
@@ -80,6 +85,41 @@ def near_pairs(thumbnails: Pixels, rows: NDArray[np.int64], view_size: int) -> N
     return np.concatenate(found)
 
 
+class _Thumbnails(NamedTuple):
+    cells: Pixels
+    """(n, 192)"""
+    means: NDArray[np.float64]
+    """(n,)"""
+    sketches: NDArray[np.float32]
+    """(n, 13): each sketch and half its squared length, so that one product compares them all."""
+
+
+def _near_copies(
+    new: _Thumbnails, known: _Thumbnails, size: int, noise: float
+) -> dict[int, list[int]]:
+    """For each row of `new` that has any, its near-copies among the first `size` of `known`."""
+    probes = new.sketches.copy()
+    probes[:, -1] = -1
+    least = new.sketches[:, -1] - (noise**2 + _ROUNDING) / 2
+    # Nearly every pair of different pictures is told apart by its sketches alone.
+    (pairs,) = (known.sketches[:size].dot(probes.T) >= least).ravel().nonzero()
+    found: dict[int, list[int]] = {}
+    if not len(pairs):
+        return found
+    places, rows = np.divmod(pairs, len(probes))
+    offsets = known.means[places] - new.means[rows]
+    is_alike = np.abs(offsets) <= _FLICKER
+    if known is new:
+        is_alike &= places < rows
+    if len(rows := rows[is_alike]):
+        places = places[is_alike]
+        gaps = np.subtract(known.cells[places], new.cells[rows], dtype=np.float32)
+        is_near = _are_near(gaps, offsets[is_alike], noise)
+        for row, place in zip(rows[is_near].tolist(), places[is_near].tolist(), strict=True):
+            found.setdefault(row, []).append(place)
+    return found
+
+
 class RecentPictures:
     """The thumbnails of a tenant's latest distinct pictures. The least recently seen leaves first.
 
@@ -88,12 +128,14 @@ class RecentPictures:
     """
 
     def __init__(self) -> None:
-        self._thumbnails = np.zeros((_CAPACITY, 3 * THUMBNAIL_SIDE**2), np.uint8)
-        self._means = np.zeros(_CAPACITY)
-        self._sketches = np.zeros((_CAPACITY, _SKETCH_SIZE + 1), np.float32)
-        """Each sketch and half its squared length, so that one product compares it with all."""
+        self._known = _Thumbnails(
+            np.zeros((_CAPACITY, 3 * THUMBNAIL_SIDE**2), np.uint8),
+            np.zeros(_CAPACITY),
+            np.zeros((_CAPACITY, _SKETCH_SIZE + 1), np.float32),
+        )
         self._size = 0
-        self._first_seen, self._last_seen = np.zeros((2, _CAPACITY), np.int64)
+        self._first_seen = array("q", [0]) * _CAPACITY
+        self._last_seen = np.zeros(_CAPACITY, np.int64)
         self._fingerprints = [0] * _CAPACITY
         self._seen = 0
         self._latest: deque[int] = deque()
@@ -112,28 +154,35 @@ class RecentPictures:
 
         `thumbnails` is (n, 8, 8, 3).
         """
-        noise = _noise(view_size)
+        noise, pictures = _noise(view_size), []
         cells = thumbnails.reshape(len(thumbnails), -1)
-        probes = cells @ _SKETCHING
-        pictures, exact = [], probes.tolist()
-        probes = probes.astype(np.float32)
-        probes[:, -1] = -1
-        for fingerprint, own, probe, (*sketch, mean) in zip(
-            fingerprints, cells, probes, exact, strict=True
-        ):
-            half_square = math.hypot(*sketch) ** 2 / 2
-            # Nearly every new picture is told from all the others by its sketch alone.
-            closeness = self._sketches[: self._size].dot(probe)
-            place, least = None, half_square - (noise**2 + _ROUNDING) / 2
-            if self._size and closeness[closeness.argmax()] >= least:
-                place = self._find(own, mean, noise, (closeness >= least).nonzero()[0])
-            if place is None:
+        for start in range(0, len(cells), _AT_ONCE):
+            rows = slice(start, start + _AT_ONCE)
+            pictures += self._identify(fingerprints[rows], cells[rows], noise)
+        return pictures
+
+    def _identify(self, fingerprints: list[int], cells: Pixels, noise: float) -> list[int]:
+        """Compares all the images at once, and then takes them in turn as if each came alone."""
+        projected = cells.dot(_SKETCHING)
+        sketches = projected.astype(np.float32)
+        sketches[:, -1] = (projected * projected).dot(_HALVING)
+        new, known = _Thumbnails(cells, projected[:, -1], sketches), self._known
+        like_known = _near_copies(new, known, self._size, noise)
+        like_new = _near_copies(new, new, len(cells), noise) if len(cells) > 1 else {}
+
+        pictures, added, begun, first_seen = [], dict[int, int](), self._seen, self._first_seen
+        for row, fingerprint in enumerate(fingerprints):
+            places = [place for place in like_known.get(row, ()) if first_seen[place] < begun]
+            places += [added[other] for other in like_new.get(row, ()) if other in added]
+            if places:
+                # The earliest, so that a rare frame which fell outside does not share the scene's.
+                place = min(places, key=first_seen.__getitem__)
+            else:
                 place = self._size if self._size < _CAPACITY else int(self._last_seen.argmin())
-                self._size = max(self._size, place + 1)
-                probe[-1] = half_square
-                self._thumbnails[place], self._means[place] = own, mean
-                self._sketches[place] = probe
-                self._fingerprints[place], self._first_seen[place] = fingerprint, self._seen
+                added[row], self._size = place, max(self._size, place + 1)
+                known.cells[place], known.means[place] = cells[row], new.means[row]
+                known.sketches[place] = new.sketches[row]
+                self._fingerprints[place], first_seen[place] = fingerprint, self._seen
             pictures.append(self._count(place))
         return pictures
 
@@ -148,18 +197,3 @@ class RecentPictures:
             if not self._counts[oldest]:
                 del self._counts[oldest]
         return picture
-
-    def _find(
-        self, cells: Pixels, mean: float, noise: float, places: NDArray[np.intp]
-    ) -> int | None:
-        """The picture, of those in `places`, that a thumbnail is a near-copy of."""
-        if len(places) == 1 and self._thumbnails[places[0]].tobytes() == cells.tobytes():
-            return int(places[0])
-        offsets = self._means[places] - mean
-        is_alike = np.abs(offsets) <= _FLICKER
-        if not len(places := places[is_alike]):
-            return None
-        gaps = self._thumbnails.take(places, axis=0).astype(np.float32) - cells
-        places = places[_are_near(gaps, offsets[is_alike], noise)]
-        # The earliest, so that a rare frame which fell outside does not share the scene's frames.
-        return int(places[self._first_seen[places].argmin()]) if len(places) else None
