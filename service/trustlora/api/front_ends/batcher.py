@@ -36,9 +36,9 @@ class _Group:
 class Batcher:
     """Sends the service one job for all the ready requests that share a token.
 
-    Requests leave the decoder one by one, and a batch for each would cost the service many times as
-    much. So while others are being decoded a request waits for them, until a batch is full. It
-    never waits longer than it spent in the decoder, and so hardly at all without a backlog.
+    Requests become ready one by one, and a batch for each would cost the service many times as
+    much. So while others are being admitted or decoded a request waits for them, until a batch is
+    full. It never waits longer than those steps took it, and so hardly at all without a backlog.
     """
 
     def __init__(self, service: ServiceClient, batch_size: int) -> None:
@@ -47,24 +47,24 @@ class Batcher:
         self._loop = asyncio.get_running_loop()
         self._groups: dict[int, _Group] = {}
         """By token."""
-        self._images = self._decoding = 0
+        self._images = self._preparing = 0
         self._due = math.inf
         self._sending: asyncio.Handle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def begin_decoding(self) -> float:
-        self._decoding += 1
+    def begin_preparing(self) -> float:
+        self._preparing += 1
         return time.monotonic()
 
-    def end_decoding(self) -> None:
-        self._decoding -= 1
-        if self._groups and not self._decoding:
+    def end_preparing(self) -> None:
+        self._preparing -= 1
+        if self._groups and not self._preparing:
             self._send_within(0)
 
     def add(
         self, token: int, plan: PlanSnapshot, ticket: int, outcomes: list[Outcome], begun: float
     ) -> asyncio.Future[tuple[Classified, Assessment]]:
-        """A request's decisions and standing. `begun` is what `begin_decoding` returned."""
+        """A request's decisions and standing. `begun` is what `begin_preparing` returned."""
         member = _Member(ticket, outcomes, self._loop.create_future())
         group = self._groups.get(token) or self._groups.setdefault(token, _Group(plan))
         group.members.append(member)
@@ -73,7 +73,7 @@ class Batcher:
         if group.images >= self._batch_size:  # In a longer job, its first would wait for its last.
             self._start(token)
         else:
-            may_wait = self._decoding and self._images < self._batch_size
+            may_wait = self._preparing and self._images < self._batch_size
             self._send_within(min(time.monotonic() - begun, _LONGEST_WAIT) if may_wait else 0)
         return member.future
 

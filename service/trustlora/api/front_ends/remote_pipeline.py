@@ -87,8 +87,18 @@ class RemotePipeline:
         """Answers a request under its tenant's own plan, and leaves any other to the service."""
         service, ticket, admitted = self._service, self._service.next_number(), None
         try:
-            if alpha is None and version is None and not trust:
-                admitted = await service.ask(messages.Admit(ticket, key_digest, name, len(files)))
+            begun = self._batcher.begin_preparing()
+            try:
+                if alpha is None and version is None and not trust:
+                    admitted = await service.ask(
+                        messages.Admit(ticket, key_digest, name, len(files))
+                    )
+                if admitted:
+                    token, revision = admitted
+                    plan = await self._snapshots.get(name, token, ticket)
+                    outcomes = await self._decode(ticket, plan, name, files)
+            finally:
+                self._batcher.end_preparing()
             if admitted is None:
                 options = {
                     "alpha": alpha,
@@ -98,13 +108,6 @@ class RemotePipeline:
                     "reference": reference,
                 }
                 return await self._predict_there(ticket, key_digest, name, files, options)
-            token, revision = admitted
-            plan = await self._snapshots.get(name, token, ticket)
-            begun = self._batcher.begin_decoding()
-            try:
-                outcomes = await self._decode(ticket, plan, name, files)
-            finally:
-                self._batcher.end_decoding()
             found, assessment = await self._batcher.add(token, plan, ticket, outcomes, begun)
             prediction, wanted = found.signed(
                 self._signer,
