@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from PIL import Image
 
 from tests.support import pictures
 from trustlora.engine.inputs import thumbnails
+from trustlora.monitoring import near_copies
 from trustlora.monitoring.near_copies import RecentPictures
 
 SIZE = 112
@@ -63,3 +66,31 @@ def test_a_scene_that_keeps_coming_is_remembered_and_only_a_stuck_one_is_reporte
     assert recent.is_stuck
     identities(mixed[1:31], recent)
     assert not recent.is_stuck
+
+
+@given(st.integers(0, 10**6), st.sampled_from([16, 224]))
+def test_the_sketch_rules_out_no_near_copy(seed, view_size):
+    """The differences are in whole quarters, where a sketch comes closest to their variance."""
+    random = np.random.default_rng(seed)
+    scene = random.choice([20, 235], (2, 2, 3)).repeat(4, 0).repeat(4, 1)
+    reach = 7 if view_size == 16 else 1
+    changes = random.integers(-reach, reach + 1, (60, 2, 2, 3)).repeat(4, 1).repeat(4, 2)
+    frames, names = (scene + changes).astype(np.uint8), list(range(60))
+    found = RecentPictures().identify(names, frames, view_size)
+    with mock.patch.object(near_copies, "_ROUNDING", 1e9):  # Every picture is then a candidate.
+        assert found == RecentPictures().identify(names, frames, view_size)
+
+
+@given(st.integers(0, 10**6), st.integers(2, 70))
+def test_images_that_come_together_are_identified_as_if_each_came_alone(seed, together):
+    random = np.random.default_rng(seed)
+    scenes = random.integers(20, 235, (60, 8, 8, 3))
+    frames = scenes[random.integers(60, size=210)] + random.integers(-4, 5, (210, 8, 8, 3))
+    frames, names = frames.astype(np.uint8), list(range(210))
+
+    def identified(step):
+        recent, parts = RecentPictures(), (slice(n, n + step) for n in range(0, 210, step))
+        return [own for part in parts for own in recent.identify(names[part], frames[part], 18)]
+
+    with mock.patch.object(near_copies, "_CAPACITY", 40):  # So that pictures are forgotten too.
+        assert identified(together) == identified(1) != names

@@ -2,7 +2,7 @@
 
 The middleware adds to it a `caller`, `authorize` to check that again, a `deadline` on the monotonic
 clock, the `owner` of its body, and for a prediction its `tenant` and its route's `template`. A
-front end adds `front_end`, and a gRPC call its `translation`.
+gRPC call adds its `translation`.
 """
 
 from starlette.types import Scope
@@ -13,7 +13,10 @@ from trustlora.settings import DEFAULT_TENANT
 
 
 def header(scope: Scope, name: bytes) -> bytes | None:
-    return next((value for key, value in scope["headers"] if key == name), None)
+    for key, value in scope["headers"]:
+        if key == name:
+            return value
+    return None
 
 
 def route_path(scope: Scope) -> str:

@@ -5,7 +5,7 @@ import secrets
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -40,19 +40,22 @@ SPANS: dict[SpanName, Span] = {
     "24h": Span(900, 96),
     "30d": Span(21_600),
 }
+# It divides every step, so each of its periods lies within one of any span.
+_SHORTEST_STEP = math.gcd(*(span.step for span in SPANS.values()))
 
 
 def tally(
     answers: Iterable[tuple[str, str | None]],
     expected_rejection: float,
-    seconds: float | None,
+    seconds: Sequence[float | None],
     version: str,
     *,
     drift: bool,
 ) -> Counts:
-    """One request's counts, from each answer's label and its reason for a rejection.
+    """Some requests' counts, from each answer's label and its reason for a rejection.
 
-    `version` is the model's name, a slash and the number.
+    `seconds` has each request's latency, or None where that is not to count. `version` is the
+    model's name, a slash and the number.
     """
     counts: defaultdict[str, float] = defaultdict(float)
     for label, reason in answers:
@@ -62,9 +65,10 @@ def tally(
         if reason:
             counts[f"reason:{reason}"] += 1
     if drift:
-        counts["sum:drift"] = 1
-    if seconds is not None:
-        counts[f"latency:{round(_LATENCY_BINS_AN_OCTAVE * math.log2(max(seconds, 1e-6)))}"] = 1
+        counts["sum:drift"] = len(seconds)
+    for own in seconds:
+        if own is not None:
+            counts[f"latency:{round(_LATENCY_BINS_AN_OCTAVE * math.log2(max(own, 1e-6)))}"] += 1
     return counts
 
 
@@ -102,6 +106,9 @@ class ActivityLog:
         self._periods: dict[str, dict[tuple[int, int], Counter[str]]] = {}
         """By tenant, then by step and start."""
         self._unstored: set[tuple[str, int, int]] = set()
+        self._latest: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        """By tenant: counts of one shortest period, which no span's period has taken up yet."""
+        self._latest_start = 0
         self._now = 0.0
         self._counting = threading.Lock()
         self.storing = threading.RLock()
@@ -111,13 +118,12 @@ class ActivityLog:
         with self._counting:
             # A period that has left memory must never open again, or it would overwrite its row.
             self._now = max(self._now, now)
-            periods = self._periods.setdefault(tenant, {})
-            for span in SPANS.values():
-                key = span.step, int(self._now) // span.step * span.step
-                if key not in periods:
-                    periods[key] = Counter()
-                periods[key].update(counts)
-                self._unstored.add((tenant, *key))
+            if (start := int(self._now) // _SHORTEST_STEP * _SHORTEST_STEP) != self._latest_start:
+                self._distribute()
+                self._latest_start = start
+            latest = self._latest[tenant]
+            for name, count in counts.items():
+                latest[name] = latest.get(name, 0) + count
 
     @contextmanager
     def flushing(self) -> Iterator[None]:
@@ -131,6 +137,7 @@ class ActivityLog:
     def flush(self, now: float) -> None:
         with self.storing:
             with self._counting:
+                self._distribute()
                 self._now = now = max(self._now, now)
                 pending, self._unstored = self._unstored, set()
                 changed = {
@@ -158,6 +165,7 @@ class ActivityLog:
         """All replicas' counts by tenant and start, for the periods that had traffic."""
         since = span.starts(now)[0]
         with self._counting:
+            self._distribute()
             own: dict[Period, dict[str, float]] = {
                 Period(tenant, step, start, self._writer): dict(counts)
                 for tenant in tenants
@@ -173,11 +181,22 @@ class ActivityLog:
     def forget(self, tenant: str) -> None:
         with self.storing:
             with self._counting:
+                self._latest.pop(tenant, None)
                 self._periods.pop(tenant, None)
                 self._unstored = {key for key in self._unstored if key[0] != tenant}
             # This replica may have stored some after another deleted the tenant.
             with suppress(Unavailable):
                 self._store.forget(tenant, self._writer)
+
+    def _distribute(self) -> None:
+        """Adds the latest counts to a period of each span, so that a request need add to one."""
+        for tenant, counts in self._latest.items():
+            periods = self._periods.setdefault(tenant, {})
+            for span in SPANS.values():
+                key = span.step, self._latest_start // span.step * span.step
+                periods.setdefault(key, Counter()).update(counts)
+                self._unstored.add((tenant, *key))
+        self._latest.clear()
 
     def _let_go(self, now: float) -> None:
         for tenant, periods in list(self._periods.items()):

@@ -1,7 +1,9 @@
 """Recognises live images that differ only by sensor noise, so that they are one observation."""
 
 import math
-from collections import Counter, deque
+from array import array
+from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,11 @@ _LEAST_GAP = 2.5
 _NEIGHBOURS = 8
 _LATEST = 100
 _STUCK_FROM = 80
+_SKETCH_SIZE = 12
+# It bounds the memory of comparing images that all look like the known ones.
+_AT_ONCE = 32
+# Far more than float32 loses in a squared distance between sketches.
+_ROUNDING = 1
 
 
 def _noise(view_size: int) -> float:
@@ -29,13 +36,30 @@ def _noise(view_size: int) -> float:
     return max(_NOISE * math.sqrt(2) * THUMBNAIL_SIDE / max(view_size, 16), _LEAST_NOISE)
 
 
+def _sketching() -> NDArray[np.float64]:
+    """(192, 13): maps a thumbnail's cells to its sketch, and then to their mean.
+
+    A sketch is each colour's mean in each quarter, less the mean of all. It is scaled so that the
+    squared distance of two never exceeds the variance of their cells' differences.
+    """
+    down, across, colour = np.indices((THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3)).reshape(3, -1)
+    half, cells = THUMBNAIL_SIDE // 2, len(colour)
+    groups = np.eye(_SKETCH_SIZE)[6 * (down // half) + 3 * (across // half) + colour]
+    sketch = (groups / half**2 - 1 / cells) / math.sqrt(_SKETCH_SIZE)
+    return np.column_stack([sketch, np.full(cells, 1 / cells)])
+
+
+_SKETCHING = _sketching()
+_HALVING = np.array([0.5] * _SKETCH_SIZE + [0])
+
+
 def _are_near(
     gaps: NDArray[np.floating], offsets: NDArray[np.floating], noise: float
 ) -> NDArray[np.bool_]:
     """Which pairs are near-copies, from their cells' differences (n, 192) and those rows' means."""
-    variances = np.einsum("ij,ij->i", gaps, gaps) / gaps.shape[1] - offsets**2
+    variances = np.einsum("ij,ij->i", gaps, gaps) / gaps.shape[1] - offsets * offsets
     is_near = variances <= noise**2
-    if is_near.any():
+    if np.count_nonzero(is_near):
         widest = np.abs(gaps[is_near] - offsets[is_near, None]).max(axis=1)
         spreads = np.abs(variances[is_near]) ** 0.5
         is_near[is_near] = widest <= np.maximum(_MOST_DEVIATIONS * spreads, _LEAST_GAP)
@@ -61,6 +85,41 @@ def near_pairs(thumbnails: Pixels, rows: NDArray[np.int64], view_size: int) -> N
     return np.concatenate(found)
 
 
+class _Thumbnails(NamedTuple):
+    cells: Pixels
+    """(n, 192)"""
+    means: NDArray[np.float64]
+    """(n,)"""
+    sketches: NDArray[np.float32]
+    """(n, 13): each sketch and half its squared length, so that one product compares them all."""
+
+
+def _near_copies(
+    new: _Thumbnails, known: _Thumbnails, size: int, noise: float
+) -> dict[int, list[int]]:
+    """For each row of `new` that has any, its near-copies among the first `size` of `known`."""
+    probes = new.sketches.copy()
+    probes[:, -1] = -1
+    least = new.sketches[:, -1] - (noise**2 + _ROUNDING) / 2
+    # Nearly every pair of different pictures is told apart by its sketches alone.
+    (pairs,) = (known.sketches[:size].dot(probes.T) >= least).ravel().nonzero()
+    found: dict[int, list[int]] = {}
+    if not len(pairs):
+        return found
+    places, rows = np.divmod(pairs, len(probes))
+    offsets = known.means[places] - new.means[rows]
+    is_alike = np.abs(offsets) <= _FLICKER
+    if known is new:
+        is_alike &= places < rows
+    if len(rows := rows[is_alike]):
+        places = places[is_alike]
+        gaps = np.subtract(known.cells[places], new.cells[rows], dtype=np.float32)
+        is_near = _are_near(gaps, offsets[is_alike], noise)
+        for row, place in zip(rows[is_near].tolist(), places[is_near].tolist(), strict=True):
+            found.setdefault(row, []).append(place)
+    return found
+
+
 class RecentPictures:
     """The thumbnails of a tenant's latest distinct pictures. The least recently seen leaves first.
 
@@ -69,52 +128,72 @@ class RecentPictures:
     """
 
     def __init__(self) -> None:
-        self._thumbnails = np.zeros((_CAPACITY, 3 * THUMBNAIL_SIDE**2), np.uint8)
-        self._means = np.full(_CAPACITY, np.inf)
-        self._first_seen, self._last_seen = np.zeros((2, _CAPACITY), np.int64)
+        self._known = _Thumbnails(
+            np.zeros((_CAPACITY, 3 * THUMBNAIL_SIDE**2), np.uint8),
+            np.zeros(_CAPACITY),
+            np.zeros((_CAPACITY, _SKETCH_SIZE + 1), np.float32),
+        )
+        self._size = 0
+        self._first_seen = array("q", [0]) * _CAPACITY
+        self._last_seen = np.zeros(_CAPACITY, np.int64)
         self._fingerprints = [0] * _CAPACITY
         self._seen = 0
         self._latest: deque[int] = deque()
-        self._counts: Counter[int] = Counter()
+        self._counts: dict[int, int] = {}
 
     @property
     def is_stuck(self) -> bool:
         """Whether most of the latest images are one picture, as from a stuck camera."""
-        return max(self._counts.values(), default=0) >= _STUCK_FROM
+        return (
+            len(self._counts) <= _LATEST - _STUCK_FROM + 1
+            and max(self._counts.values(), default=0) >= _STUCK_FROM
+        )
 
     def identify(self, fingerprints: list[int], thumbnails: Pixels, view_size: int) -> list[int]:
         """Each image's picture: the fingerprint of its first near-copy, or else its own.
 
         `thumbnails` is (n, 8, 8, 3).
         """
-        noise = _noise(view_size)
+        noise, pictures = _noise(view_size), []
         cells = thumbnails.reshape(len(thumbnails), -1)
-        rows = zip(fingerprints, cells, cells.mean(axis=1).tolist(), strict=True)
-        return [self._identify(*row, noise) for row in rows]
+        for start in range(0, len(cells), _AT_ONCE):
+            rows = slice(start, start + _AT_ONCE)
+            pictures += self._identify(fingerprints[rows], cells[rows], noise)
+        return pictures
 
-    def _identify(self, fingerprint: int, cells: Pixels, mean: float, noise: float) -> int:
-        place = self._find(cells, mean, noise)
-        if place is None:
-            place = int(self._last_seen.argmin())
-            self._thumbnails[place], self._means[place] = cells, mean
-            self._fingerprints[place], self._first_seen[place] = fingerprint, self._seen
+    def _identify(self, fingerprints: list[int], cells: Pixels, noise: float) -> list[int]:
+        """Compares all the images at once, and then takes them in turn as if each came alone."""
+        projected = cells.dot(_SKETCHING)
+        sketches = projected.astype(np.float32)
+        sketches[:, -1] = (projected * projected).dot(_HALVING)
+        new, known = _Thumbnails(cells, projected[:, -1], sketches), self._known
+        like_known = _near_copies(new, known, self._size, noise)
+        like_new = _near_copies(new, new, len(cells), noise) if len(cells) > 1 else {}
+
+        pictures, added, begun, first_seen = [], dict[int, int](), self._seen, self._first_seen
+        for row, fingerprint in enumerate(fingerprints):
+            places = [place for place in like_known.get(row, ()) if first_seen[place] < begun]
+            places += [added[other] for other in like_new.get(row, ()) if other in added]
+            if places:
+                # The earliest, so that a rare frame which fell outside does not share the scene's.
+                place = min(places, key=first_seen.__getitem__)
+            else:
+                place = self._size if self._size < _CAPACITY else int(self._last_seen.argmin())
+                added[row], self._size = place, max(self._size, place + 1)
+                known.cells[place], known.means[place] = cells[row], new.means[row]
+                known.sketches[place] = new.sketches[row]
+                self._fingerprints[place], first_seen[place] = fingerprint, self._seen
+            pictures.append(self._count(place))
+        return pictures
+
+    def _count(self, place: int) -> int:
         self._seen += 1
         self._last_seen[place] = self._seen
         picture = self._fingerprints[place]
         self._latest.append(picture)
-        self._counts[picture] += 1
+        self._counts[picture] = self._counts.get(picture, 0) + 1
         if len(self._latest) > _LATEST:
             self._counts[oldest := self._latest.popleft()] -= 1
             if not self._counts[oldest]:
                 del self._counts[oldest]
         return picture
-
-    def _find(self, cells: Pixels, mean: float, noise: float) -> int | None:
-        offsets = self._means - mean
-        (places,) = (np.abs(offsets) <= _FLICKER).nonzero()
-        if not len(places):
-            return None
-        gaps = self._thumbnails[places] - cells.astype(np.float32)
-        places = places[_are_near(gaps, offsets[places], noise)]
-        # The earliest, so that a rare frame which fell outside does not share the scene's frames.
-        return int(places[self._first_seen[places].argmin()]) if len(places) else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -69,6 +69,7 @@ class ModelEngine:
         self.paths = ServingPaths(backbone.int8.use, self.decoder == "reduced")
         self.trust_executor = TrustExecutor(reference, scheduler, metrics)
         self._task_delta = model.task_delta
+        self._with_task_delta: WeakKeyDictionary[Mix, Mix] = WeakKeyDictionary()
         self._scheduler = scheduler
 
     def submit(
@@ -83,8 +84,9 @@ class ModelEngine:
         """Queues one job, for the network's outputs or for TRUST. It needs at least one image."""
         executor = self.trust_executor if trust else self.int8_executor if int8 else self.executor
         assert executor is not None
-        job = Job(executor, tenant, mix.with_task_delta(self._task_delta), images)
-        return self._scheduler.submit(job)
+        if not (whole := self._with_task_delta.get(mix)):
+            whole = self._with_task_delta[mix] = mix.with_task_delta(self._task_delta)
+        return self._scheduler.submit(Job(executor, tenant, whole, images))
 
     def run_views(
         self,
