@@ -105,7 +105,9 @@ def test_parameters_of_others_are_ignored_unless_they_ask_for_another_tensor(cli
     for output, words in ((ranked, "classification"), (shared, "shared_memory_region")):
         with pytest.raises(triton.InferenceServerException, match=words):
             standard.infer("default", inputs(IMAGES[0]), outputs=[output])
-    assert_refused(client.post(INFER, json=body | {"parameters": {"alpha": "1"}}), 422, "alpha")
+    refusal = client.post(INFER, json=body | {"parameters": {"alpha": "1"}})
+    assert_refused(refusal, 422, "alpha")
+    assert "BYTES" not in refusal.text, "the input is not at fault"
 
 
 def test_plain_json_works_and_a_mismatch_is_named(client):

@@ -168,7 +168,7 @@ MULTIPART = {"Content-Type": "multipart/form-data; boundary=x"}
         ({"json": {"images": [""] * 65}}, 413, "--max-request-images"),
         ({"json": dict.fromkeys(range(1000), 0)}, 413, "more values"),
         ({"content": b"[" * 100_000, "headers": JSON}, 422, "JSON"),
-        ({"content": IMAGES[0], "headers": JSON}, 422, "JSON"),
+        ({"content": IMAGES[0] + b"," * 300, "headers": JSON}, 422, "Content-Type says JSON"),
         ({"files": {"image": IMAGES[0]}}, 422, "`file`"),
         ({"files": {"file": (None, "photo.jpg")}}, 422, "file=@"),
         ({"content": b"garbage", "headers": MULTIPART}, 422, "multipart"),

@@ -144,7 +144,7 @@ def test_labels_of_int8s_answers_certify_only_int8(model_folder, tmp_path, monke
     with serving(model_folder, tmp_path, precision="float32") as client:
         assert claim(client) == ("estimated", False)
         assert client.predict(IMAGES[0])["results"][0]["threshold"] == threshold
-        assert (reply := client.get(DEFAULT).json())["path_caveat"] == words
+        assert (reply := client.get(DEFAULT).json())["caveat"] == words
         assert client.put(DEFAULT, json=reply).is_success
         assert f"for default. It is {words}. Recalibrate it" in caplog.text
         assert_refused(client.post(f"{DEFAULT}/recalibrate"), 422, "120 are of answers in int8")

@@ -1,6 +1,7 @@
 """From reviewed pictures to a certified version, on real servers."""
 
 import asyncio
+import re
 import shutil
 import threading
 
@@ -164,7 +165,8 @@ def test_no_picture_trains_and_certifies_through_export_fit_and_push(client, tra
     assert "default: Certified on" in outputs[0]
     assert "takes at least 100" in outputs[1]
     tried = run_cli("promote", "default", 2, "--dry-run", *url).out
-    assert "default: estimated (broken), accepts" in tried
+    # The audit is a random sample, so now and then only the drift alarm is up.
+    assert re.search(r"default: estimated \((broken|drift)\), accepts .* -> certified", tried)
     client.promote(2)
     assert shop.claim() == ("certified", None)
 

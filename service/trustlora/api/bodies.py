@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import codecs
 import json
 import sys
 from collections.abc import AsyncGenerator
@@ -179,6 +180,12 @@ def check_values(body: bytes, most: int) -> None:
 
 
 def _decode_json(body: bytes, settings: Settings) -> list[bytes | TrustLoraError]:
+    # An image's bytes hold commas too, and would be refused for having too many values.
+    if not body.lstrip(codecs.BOM_UTF8 + _ASCII_SPACES).startswith((b"{", b"[")):
+        raise InvalidInput(
+            'The Content-Type says JSON, but the body is not {"images": [base64, ...]}. '
+            "Send an image's own bytes with any other Content-Type."
+        )
     check_values(body, most := settings.max_request_images)
     try:
         encoded = EncodedImages.model_validate_json(body).images

@@ -75,7 +75,7 @@ class TenantReply(Policy):
     calibrated_on: _CalibratedOn
     calibrating: bool = Field(description="True while its mix's exact table is being made.")
     int8: bool = Field(description="Whether this replica answers it in int8.")
-    path_caveat: str | None = Field(
+    caveat: str | None = Field(
         description="Where `estimated` is due to this replica's precision or decoder, says how."
     )
 
@@ -96,7 +96,7 @@ class TenantReply(Policy):
             calibrated_on=plan.calibrated_on,
             calibrating=plan.awaits_table,
             int8=plan.is_int8,
-            path_caveat=plan.path_caveat,
+            caveat=plan.path_caveat,
             **more,
         )
 

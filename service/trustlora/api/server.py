@@ -72,6 +72,10 @@ class HttpServer(uvicorn.Server):
 
             self._grpc = GrpcServer(app, service.settings, grpc_placeholder)
 
+    @property
+    def front_end_count(self) -> int:
+        return self._front_ends.count
+
     def take_over_process(self) -> None:
         """From now on SIGINT and SIGTERM stop this server. For the main thread of a command."""
         # uvicorn raises a stop signal again once it has drained, which would skip our clean-up.

@@ -20,7 +20,7 @@ _ALARMS: dict[object, str] = {
 }
 
 
-def banner(service: Service, address: str, grpc_address: str | None) -> str:
+def banner(service: Service, address: str, grpc_address: str | None, front_ends: int) -> str:
     runtime, executor = service.runtime, service.runtime.load().result().executor
     manifest = runtime.model.manifest
     others = sorted(service.registry.catalog.models.keys() - {DEFAULT_MODEL})
@@ -31,6 +31,7 @@ def banner(service: Service, address: str, grpc_address: str | None) -> str:
         f"trustlora is serving at {address}",
         f"  Pages    {address}/dashboard, and the API reference at {address}/docs",
         *([f"  gRPC     {grpc_address}"] if grpc_address else []),
+        *([f"  HTTP     through front ends: {front_ends}"] if front_ends else []),
         f"  Model    {manifest.backbone.name} on {executor.network.device.type}",
         f"  Version  {runtime.version.number} of default"
         + f", beside {some(others)}" * bool(others),

@@ -24,8 +24,8 @@ def check(
 ) -> None:
     """Verify a model, and say what serving it would do to each tenant. Nothing is changed.
 
-    With `--device cuda` or `--device cpu`, it also tests each fast path there against float32,
-    times it, and says which one serving uses.
+    With `--device cuda` or `--device cpu`, but not `auto`, it also tests each fast path there
+    against float32, times it, and says which one serving uses.
 
     Exits with 1 if the model or a stored version is damaged, if a tenant would have every answer
     rejected, or if audited labels show a tenant's error budget broken.

@@ -94,7 +94,8 @@ def serve(
     ] = None,
     max_tenants: Annotated[int | None, _setting("max-tenants", "In all.")] = None,
     max_buffered_bytes: Annotated[
-        int | None, _setting("max-buffered-bytes", "Of all bodies held.")
+        int | None,
+        _setting("max-buffered-bytes", "Of all bodies held. The largest allowed always fits."),
     ] = None,
     max_decoding_pixels: Annotated[
         int | None, _setting("max-decoding-pixels", "Of all images being decoded.")
@@ -158,7 +159,7 @@ def serve(
     with logging_as(settings.log_format), listening(settings) as server:
         from trustlora.cli.banner import banner
 
-        text = banner(server.service, server.address, server.grpc_address)
+        text = banner(server.service, server.address, server.grpc_address, server.front_end_count)
         server.serve_until_stopped(on_started=lambda: print(text, flush=True))
 
 

@@ -56,7 +56,12 @@ def pick_device(choice: str) -> torch.device:
     """The device to run on, with the libraries set up for it. Every command begins here."""
     limit_library_threads()
     if choice == "cuda" and not torch.cuda.is_available():
-        raise InvalidInput("--device cuda was asked for, but torch finds no usable CUDA device.")
+        cause = (
+            f"finds no GPU with a driver for CUDA {torch.version.cuda}. See what nvidia-smi says"
+            if torch.version.cuda
+            else "was built without CUDA. Run `make install EXTRAS=gpu`"
+        )
+        raise InvalidInput(f"--device cuda was asked for, but torch {cause}, or use --device cpu.")
     if choice == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     # Convolutions default to TF32, whose scores would not match float32 tables.

@@ -1,5 +1,6 @@
 """Admission: every limit that answers a tenant's request with 429 before work is spent on it."""
 
+import logging
 import math
 import threading
 import time
@@ -12,6 +13,8 @@ from trustlora.settings import Settings
 
 # The rest is kept for others, so that one tenant's flood cannot lock them out.
 _TENANT_SHARE = 0.75
+
+_log = logging.getLogger(__name__)
 
 
 class Quota:
@@ -100,6 +103,12 @@ class RateLimiter:
 def body_quota(settings: Settings) -> Quota:
     """The quota for request bodies. Each process that reads them has its own."""
     most = max(settings.max_buffered_bytes, settings.max_request_bytes, settings.max_adapter_bytes)
+    if most > settings.max_buffered_bytes:
+        _log.warning(
+            "--max-buffered-bytes is raised to %d, so that the largest body fits. "
+            "Lower --max-request-bytes and --max-adapter-bytes with it.",
+            most,
+        )
     return Quota(most, "memory for requests", "--max-buffered-bytes", "bytes")
 
 

@@ -121,7 +121,7 @@ export function tenantPage(refresh) {
         stats.health === "uncalibrated" && warningPill(tenant.warning),
         tenant.warning === "broken" && stats.drift.alarm && warningPill("drift"),
         tenant.calibrating && pill("warn", "Calibrating"),
-        tenant.path_caveat && pill("warn", `It is ${tenant.path_caveat}`),
+        tenant.caveat && pill("warn", `It is ${tenant.caveat}`),
         el("span", { class: "quiet" }, `${servedBy(tenant)}${tenant.int8 ? " in int8" : ""}, α ${tenant.alpha}, ${rule(tenant)} (${STANDINGS[tenant.calibration]})`),
       );
       const trouble = problem(stats, adapters);

@@ -84,7 +84,11 @@ class FrontEndPool:
             code = await asyncio.to_thread(process.wait)
             await asyncio.sleep(0 if self._stop else _RESTART_SECONDS)
             if not self._stop:
-                _log.error("A front end stopped with the code %s, and is started again.", code)
+                _log.error(
+                    "Front end %d stopped with the code %s, and is started again.",
+                    process.pid,
+                    code,
+                )
 
     async def _serve(
         self, end: socket.socket, arena: ArenaReader, configuration: Configure

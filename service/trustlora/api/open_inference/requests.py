@@ -97,9 +97,10 @@ def parse(body: bytes, json_length: str | None, settings: Settings) -> Parsed:
     try:
         request = InferRequest.model_validate_json(text)
     except ValidationError as error:
-        raise InvalidInput(
-            f"Expected one BYTES input named `image`. {describe(error.errors())}"
-        ) from None
+        problems = error.errors()
+        of_input = any(problem["loc"][:1] in ((), ("inputs",)) for problem in problems)
+        hint = "Expected one BYTES input named `image`. " if of_input else ""
+        raise InvalidInput(hint + describe(problems)) from None
     (tensor,), binary = request.inputs, memoryview(body)[len(text) :]
     if not (count := math.prod(tensor.shape)) or tensor.shape[1:] not in ([], [1]):
         raise InvalidInput(f"The shape is {tensor.shape}. For n images it is [n] or [n, 1].")
