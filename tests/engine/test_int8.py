@@ -1,17 +1,21 @@
 """The arithmetic of int8, and the choice of it at start."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import timm
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.support import backbones, pictures
 from tests.support.engines import backend_for
 from trustlora.engine import autotune, int8_choice
-from trustlora.engine.backends import int8, int8_export
+from trustlora.engine.backends import int8, int8_export, onnx_export
 from trustlora.engine.backends.int8 import Int8Runner
+from trustlora.engine.backends.onnx_sessions import open_session
 from trustlora.engine.cpu import using_threads
 from trustlora.engine.lanes import Lanes
 from trustlora.engine.numerical_check import NumericalCheck
@@ -78,7 +82,8 @@ def test_it_is_pefts_model_with_torchs_fake_quantisation_on_the_base(network, ru
 
     for layer in (own for own in peft.modules() if hasattr(own, "base_layer")):
         if isinstance(base := layer.base_layer, torch.nn.Linear):
-            scales = base.weight.abs().amax(1) / 127
+            pairs = base.weight[:, ::2] + base.weight[:, 1::2]
+            scales = torch.maximum(base.weight.abs().amax(1), pairs.abs().amax(1)) / 127
             zeros = torch.zeros(len(scales), dtype=torch.int32)
             base.weight.data = torch.fake_quantize_per_channel_affine(
                 base.weight.data, scales, zeros, 0, -127, 127
@@ -110,18 +115,28 @@ def test_batch_mates_and_threads_change_no_bit(runner, mixes):
         assert torch.equal(found, alone[places])
 
 
-def test_a_processor_that_saturates_gets_the_same_numbers(network, runner, mixes, monkeypatch):
-    kinds, quantise = set(), int8_export.quantise
+@settings(max_examples=20)
+@given(st.integers(1, 70), st.integers(1, 9), st.sampled_from([0, 1, 100]), st.integers(0, 99))
+def test_the_largest_products_are_exact(width, height, mean, seed):
+    random = torch.Generator().manual_seed(seed)
+    weight = torch.randn(20, width, generator=random) + mean * torch.tensor([[1], [-1]] * 10)
+    levels, scales, _ = int8_export.quantise(weight)
+    assert ((levels.T * scales[:, None] - weight).abs() <= 0.501 * scales[:, None]).all()
+    # This holds on a processor that would not saturate anyway, too.
+    assert np.abs(np.add.reduceat(levels.numpy(), range(0, width, 2), dtype=int)).max() <= 128
 
-    def noting(weight, *, signed):
-        kinds.add((found := quantise(weight, signed=signed))[0].dtype)
-        return found
+    ones = torch.ones(height, width)  # Each becomes the largest level.
+    graph = onnx_export.trace(int8._Product(weight), {"rows": ones}, ["sums"], {})
+    (sums,) = open_session(graph, torch.device("cpu"), 1).run(None, {"rows": ones.numpy()})
+    np.testing.assert_allclose(sums, ones @ levels.float() * scales, rtol=1e-5)
 
-    monkeypatch.setattr(int8, "signed_products_saturate", lambda: True)
-    monkeypatch.setattr(int8_export, "quantise", noting)
-    found = Int8Runner(network, 1).run(PIXELS, mixes)
-    assert kinds == {torch.uint8}
-    assert torch.equal(found[0], runner.run(PIXELS, mixes)[0])
+
+def test_a_kernel_that_saturates_is_not_used(network, monkeypatch):
+    assert int8.why_unsuited(network) is None
+    clipped = SimpleNamespace(run=lambda *_: [np.full((64, 64), 32 * 32767 / (2 * 255 * 127))])
+    monkeypatch.setattr(int8, "open_session", lambda *_: clipped)
+    monkeypatch.setattr(int8, "_products_saturate", int8._products_saturate.__wrapped__)
+    assert "saturate" in int8.why_unsuited(network)
 
 
 def test_old_banks_leave_and_come_back_the_same(runner, mixes, monkeypatch):
@@ -171,7 +186,7 @@ def test_auto_takes_it_only_where_it_is_clearly_quicker(choose):
 
 def test_a_broken_graph_is_dropped_with_a_warning(choose, monkeypatch, caplog):
     quantise = int8_export.quantise
-    monkeypatch.setattr(int8_export, "quantise", lambda w, signed: quantise(-50 * w, signed=False))
+    monkeypatch.setattr(int8_export, "quantise", lambda weight: quantise(-50 * weight))
     assert choose().use == "never"
     assert "int8 is not used: its features are" in caplog.text
     with pytest.raises(InvalidInput, match="int8 cannot be used: its features are"):

@@ -40,16 +40,14 @@ class _Bank(NamedTuple):
 class Int8Runner:
     """One backbone in int8, for any number of threads."""
 
-    def __init__(self, network: Network, threads: int, *, signed: bool | None = None) -> None:
-        """Exports the network. `signed` weights are quicker, and are taken where they are exact."""
+    def __init__(self, network: Network, threads: int) -> None:
         fast = FastNetwork(network, torch.float32, torch.contiguous_format)
         self._idle = {name: onnx_export.idle_branch(w, 1) for name, w in fast.base.views.items()}
         self._quantised = {
             n for n in self._idle if int8_export.is_quantised(fast.backbone.layer(n))
         }
         self._scales = fast.scales
-        signed = not signed_products_saturate() if signed is None else signed
-        graph = int8_export.export_int8(fast, signed=signed)
+        graph = int8_export.export_int8(fast)
         self._sessions = {count: open_session(graph, _CPU, count) for count in {1, threads}}
         # The exporter drops the factors of a layer that the network never calls.
         self._inputs = {given.name for given in self._sessions[1].get_inputs()}
@@ -113,26 +111,25 @@ def why_unsuited(network: Network) -> str | None:
     own = sum(layer.weight.numel() for layer in layers if int8_export.is_quantised(layer))
     if 2 * own < sum(layer.weight.numel() for layer in layers):
         return "most of this backbone's weights are in convolutions, which it does not speed up."
-    return why_unusable(_CPU)
+    if problem := why_unusable(_CPU):
+        return problem
+    return "ONNX Runtime's products saturate on this processor." if _products_saturate() else None
 
 
-class _LargestProducts(nn.Module):
-    def __init__(self, width: int) -> None:
+class _Product(nn.Module):
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self._constants = int8_export.quantise(torch.ones(width, width), signed=True)
+        self._constants = int8_export.quantise(weight)
 
     def forward(self, rows: Tensor) -> Tensor:
         return int8_export.QuantisedProduct.apply(rows, *self._constants)
 
 
 @cache
-def signed_products_saturate() -> bool:
-    """Whether this processor adds pairs of products in 16 bits, as x86 without VNNI does.
-
-    ONNX Runtime's kernel for unsigned weights never does that.
-    """
-    width = 64
-    ones = torch.ones(width, width)
-    graph = onnx_export.trace(_LargestProducts(width), {"rows": ones}, ["sums"], {})
+def _products_saturate() -> bool:
+    """Whether the kernel pairs inputs otherwise than `quantise` allows for."""
+    weight = torch.tensor([[1.0, 0, 1, 0], [1, 0, 0, 1], [0, 1, 1, 0], [0, 1, 0, 1]]).tile(16, 16)
+    ones = torch.ones_like(weight)
+    graph = onnx_export.trace(_Product(weight), {"rows": ones}, ["sums"], {})
     (sums,) = open_session(graph, _CPU, 1).run(None, {"rows": ones.numpy()})
-    return not np.allclose(sums, width, rtol=1e-4)
+    return not np.allclose(sums, ones @ weight.T, rtol=1e-4)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from trustlora.engine.backends.onnx_export import (
     PIXELS,
@@ -39,15 +40,18 @@ class QuantisedProduct(torch.autograd.Function):
         return product.setType(rows.type().with_sizes(shape))
 
 
-def quantise(weight: Tensor, *, signed: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """A weight `(out, in)` as levels `(in, out)`, with scales and zero points `(out,)`.
+def quantise(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A weight `(out, in)` as signed levels `(in, out)`, with scales and zero points `(out,)`.
 
-    Signed or not, the levels stand for the same numbers.
+    Without VNNI, x86 adds the products of inputs 2k and 2k + 1 in 16 bits. The scale therefore
+    bounds each such pair's sum as well as each weight: 255 · 128 cannot saturate. That costs about
+    half a bit, and every processor then runs its quickest kernel with the same result.
     """
-    scales = weight.abs().amax(dim=1).clamp(min=torch.finfo(weight.dtype).tiny * _LEVELS) / _LEVELS
-    dtype, zero = (torch.int8, 0) if signed else (torch.uint8, _LEVELS + 1)
-    levels = ((weight / scales[:, None]).round() + zero).to(dtype)
-    return levels.T.contiguous(), scales, torch.full((len(weight),), zero, dtype=dtype)
+    pairs = functional.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2)).sum(dim=2)
+    largest = torch.cat([weight, pairs], dim=1).abs().amax(dim=1)
+    scales = largest.clamp(min=torch.finfo(weight.dtype).tiny * _LEVELS) / _LEVELS
+    levels = (weight / scales[:, None]).round().to(torch.int8)
+    return levels.T.contiguous(), scales, torch.zeros(len(weight), dtype=torch.int8)
 
 
 def is_quantised(layer: nn.Module) -> bool:
@@ -62,14 +66,14 @@ def as_inputs(branch: Branch, *, quantised: bool) -> Branch:
 
 
 class _OneImage(nn.Module):
-    def __init__(self, network: FastNetwork, *, signed: bool) -> None:
+    def __init__(self, network: FastNetwork) -> None:
         super().__init__()
         self.network = network
         self._branches: dict[str, Branch] = {}
         for name, weight in network.base.views.items():
             if is_quantised(layer := network.backbone.layer(name)):
                 bias = torch.zeros(len(weight)) if layer.bias is None else layer.bias
-                constants = *quantise(weight, signed=signed), bias
+                constants = *quantise(weight), bias
                 vars(layer)["forward"] = partial(_linear, self._branches, name, constants)
 
     def forward(self, pixels: Tensor, *parts: Tensor) -> Outputs:
@@ -89,7 +93,7 @@ def _linear(
     return result.reshape(*map(int, given.shape[:-1]), out)
 
 
-def export_int8(network: FastNetwork, *, signed: bool) -> bytes:
+def export_int8(network: FastNetwork) -> bytes:
     """The graph of a float32 network, which is of no other use afterwards."""
     branches = {
         name: as_inputs(
@@ -104,4 +108,4 @@ def export_int8(network: FastNetwork, *, signed: bool) -> bytes:
         axes |= {f"{name}.a": {a: rank}, f"{name}.b": {b: rank}, f"{name}.c": {1: rank}}
     pixels = torch.zeros(1, network.size, network.size, 3, dtype=torch.uint8)
     inputs = {PIXELS: pixels, **branch_inputs(branches)}
-    return trace(_OneImage(network, signed=signed), inputs, list(output_shapes(network)), axes)
+    return trace(_OneImage(network), inputs, list(output_shapes(network)), axes)
