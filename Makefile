@@ -83,6 +83,7 @@ gpu:
 	$(BIN)/python -m benchmarks.agreement $(DATA) $(WORK)
 	$(BIN)/python -m benchmarks.trust_cost $(DATA)
 	$(BIN)/python -m benchmarks.serving $(DATA)/photos $(WORK) --plot $(WORK)/speed.png
+	$(BIN)/python -m benchmarks.serving.request_path $(DATA)/photos $(WORK)
 
 # The Prometheus Operator takes rules only as a resource, which kustomize cannot make of plain files.
 rules:

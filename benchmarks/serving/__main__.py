@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.serving import report
-from benchmarks.serving.disturbance import ceiling, disturbances
+from benchmarks.serving.disturbance import disturbances
 from benchmarks.serving.models import BACKBONES, model_folder
 from benchmarks.serving.race import Pace, race
 
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--models", nargs="*", default=[*BACKBONES, "starter"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
@@ -38,7 +38,6 @@ def main() -> None:
     races = {model: kept(model, race, model, files, pace) for model in options.models}
     print(*report.tables(races), sep="\n", flush=True)
     print("\nOthers' latency:", kept("disturbances", disturbances, "starter", files, pace))
-    print("\nHTTP's ceiling:", kept("ceiling", ceiling, "tiny", pace))
     if options.plot:
         report.plot(races, options.plot)
 

@@ -1,20 +1,15 @@
-"""What one tenant's new α, or a hot swap, does to the others' latency. And HTTP's own ceiling."""
+"""What one tenant's new α, or a hot swap, does to the others' latency."""
 
 import asyncio
-import io
 import itertools
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import psutil
 import safetensors.numpy
-import torch
-from PIL import Image
 
 from benchmarks.serving.load import Target, alpha_of, closed_loop, open_loop
 from benchmarks.serving.race import Pace
@@ -56,7 +51,7 @@ def disturbances(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
 
         target, latencies = Target(server.url, files, TENANTS), defaultdict(list)
         rate = 0.4 * asyncio.run(closed_loop(target, 64, pace.seconds))
-        for _ in range(pace.rounds + 1):
+        for _ in range(pace.rounds):
             asyncio.run(open_loop(target, rate, pace.seconds))  # For the cache to fill again.
             for name, change in (
                 ("Nothing", predict),
@@ -69,31 +64,3 @@ def disturbances(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
                 changing.result()
     quantiles = {name: np.quantile(own, [0.5, 0.99]).tolist() for name, own in latencies.items()}
     return {"arrival_rate": rate, "requests": len(latencies["Nothing"]), "latencies": quantiles}
-
-
-def tiny_jpegs() -> list[bytes]:
-    files = []
-    for pixels in np.random.default_rng(0).integers(0, 256, (1000, 8, 8, 3), np.uint8):
-        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
-        files.append(file.getvalue())
-    return files
-
-
-def ceiling(tiny: Path, pace: Pace) -> dict:
-    """With almost nothing to decode or run: images a second, and the service's own µs for each."""
-    files, figures = tiny_jpegs(), {}
-    for front_ends in (0, 4 if torch.cuda.is_available() else 1):
-        with running(tiny, "--front-ends", str(front_ends)) as server:
-            server.add_tenants(1)
-            process = psutil.Process(server.process.pid)
-            for size in (1, 16):
-                before, begun = sum(process.cpu_times()[:2]), time.perf_counter()
-                rate = asyncio.run(
-                    closed_loop(Target(server.url, files, 1, size), 256 // size, 2 * pace.seconds)
-                )
-                share = (sum(process.cpu_times()[:2]) - before) / (time.perf_counter() - begun)
-                figures[f"{front_ends} front ends, {size} a request"] = (
-                    round(rate),
-                    round(1e6 * share / rate),
-                )
-    return figures

@@ -8,15 +8,16 @@ begins with the one that went last, so that a drift in the machine's speed hits 
 
 import argparse
 import asyncio
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 from scipy.stats import sem
 
 from benchmarks.markdown import header, row
-from benchmarks.serving.disturbance import tiny_jpegs
 from benchmarks.serving.load import Target, closed_loop
 from benchmarks.serving.models import model_folder
 from benchmarks.serving.servers import OURS, Server, started
@@ -39,6 +40,14 @@ CASES = {
     "tiny": ("tiny", (), _CEILING),
     "tiny-with-front-end": ("tiny", ("--front-ends", "1"), _CEILING),
 }
+
+
+def tiny_jpegs() -> list[bytes]:
+    files = []
+    for pixels in np.random.default_rng(0).integers(0, 256, (1000, 8, 8, 3), np.uint8):
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+        files.append(file.getvalue())
+    return files
 
 
 def rate(server: Server, files: Sequence[bytes], load: Load, seconds: float) -> float:
