@@ -58,17 +58,15 @@ class Classified:
     def verdicts(self, top_k: int, *, withheld_for: Reason | None = None) -> list[Verdict]:
         """A verdict for each of the n images. An alarm may be a reason to reject them all."""
         decided, labels, threshold = self.decisions, self.plan.labels, self.plan.decider.threshold
-        likeliest = decided.labels[:, None]
-        if top_k > 1:
-            likeliest = (-self.logits).argsort(axis=1, kind="stable")[:, :top_k]
-        chances = self.probabilities[np.arange(len(likeliest))[:, None], likeliest]
-        columns = decided.confidences, decided.scores, likeliest, chances
         verdicts = []
-        for decoded, own_reason, confidence, score, classes, probabilities in zip(
-            self.inputs, decided.reasons, *(column.tolist() for column in columns), strict=True
-        ):
-            reason = own_reason or withheld_for
-            top = list(map(Candidate, (labels[number] for number in classes), probabilities))
+        # Most requests have one image, for which `item` is far quicker than work on whole arrays.
+        for row, decoded in enumerate(self.inputs):
+            classes = [decided.labels.item(row)]
+            if top_k > 1:
+                classes = (-self.logits[row]).argsort(kind="stable")[:top_k].tolist()
+            confidence, score = decided.confidences.item(row), decided.scores.item(row)
+            reason = decided.reasons[row] or withheld_for
+            top = [Candidate(labels[own], self.probabilities.item(row, own)) for own in classes]
             decision: Literal["accept", "reject"] = "reject" if reason else "accept"
             least = threshold.by_class.get(classes[0], threshold.score)
             facts = top[0].label, decision, reason, confidence, score, least, top
