@@ -9,6 +9,9 @@ begins with the one that went last, so that a drift in the machine's speed hits 
 import argparse
 import asyncio
 import io
+import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +22,8 @@ from scipy.stats import sem
 
 from benchmarks.markdown import header, row
 from benchmarks.serving.load import Target, closed_loop
-from benchmarks.serving.models import model_folder
 from benchmarks.serving.servers import OURS, Server, started
+from trustlora.settings import starter_folder
 
 
 class Load(NamedTuple):
@@ -50,6 +53,18 @@ def tiny_jpegs() -> list[bytes]:
     return files
 
 
+def written_by(checkout: Path, model: str, work: Path) -> Path:
+    """A model's folder as the other checkout writes it, since it may not read today's format."""
+    if model == "starter":
+        return starter_folder()
+    code = "import pathlib, sys; from benchmarks.serving.models import model_folder; "
+    code += "model_folder(sys.argv[1], pathlib.Path(sys.argv[2]))"
+    variables = os.environ | {"PYTHONPATH": "service"}
+    command = [sys.executable, "-c", code, model, work.resolve()]
+    subprocess.run(command, cwd=checkout, env=variables, check=True)
+    return work / model
+
+
 def rate(server: Server, files: Sequence[bytes], load: Load, seconds: float) -> float:
     with server.awake():
         target = Target(server.url, files, load.tenants, load.images_a_request)
@@ -68,7 +83,7 @@ def main() -> None:
     print(header("Case", "Tenants", "Images a request", "The other", "This one", "Ratio"))
     for case in options.cases:
         model, flags, loads = CASES[case]
-        folder = model_folder(model, options.work / "serving")
+        folder = written_by(options.checkout, model, options.work / "regression")
         files = tiny_jpegs() if model == "tiny" else photos
         with (
             started(OURS, folder, *flags, checkout=options.checkout) as other,

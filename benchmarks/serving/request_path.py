@@ -185,7 +185,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--checkout", type=Path, help="Measure the service of another checkout.")
     parser.add_argument("--front-ends", type=int, nargs="+", default=[1, 0])
-    parser.add_argument("--decoders", nargs="+", default=["exact", "device"])
+    parser.add_argument("--decoders", nargs="+", default=["device", "exact"])
     parser.add_argument("--tenants", type=int, nargs="+", default=[1, 64])
     parser.add_argument("--callers", type=int, default=256)
     parser.add_argument("--seconds", type=float, default=4)

@@ -45,8 +45,9 @@ def fronted(model_folder, tmp_path, monkeypatch):
     with serving_process(tmp_path / "fronted", "--model", model_folder, *options) as (
         process,
         client,
-        _,
+        banner,
     ):
+        assert "through front ends: 2" in banner
         client.headers["Authorization"] = "Bearer key"
         client.get("/readyz").raise_for_status()
         yield process, client

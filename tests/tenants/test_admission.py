@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trustlora.errors import Overloaded, RateLimited
-from trustlora.tenants.admission import Quota, RateLimiter
+from trustlora.settings import Settings
+from trustlora.tenants.admission import Quota, RateLimiter, body_quota
 
 RATES = st.floats(0.01, 1000)
 REQUESTS = st.lists(st.tuples(st.floats(0, 2), st.integers(1, 64)), min_size=1, max_size=60)
@@ -46,3 +47,11 @@ def test_a_flood_leaves_room_for_others_and_room_comes_back():
             held.enter_context(quota.hold("third", 1))
     with quota.hold("flood", 8):
         assert quota.total == 8
+
+
+def test_a_buffer_too_small_for_the_largest_body_is_raised_aloud(caplog):
+    body_quota(Settings())
+    assert not caplog.text
+    sizes = {"max_buffered_bytes": 2000, "max_request_bytes": 3000, "max_adapter_bytes": 5000}
+    body_quota(Settings(**sizes)).take("a", 5000)
+    assert "--max-buffered-bytes is raised to 5000" in caplog.text
