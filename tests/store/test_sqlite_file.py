@@ -16,6 +16,7 @@ from trustlora.errors import Unavailable
 from trustlora.store.copies import back_up
 from trustlora.store.opening import open_database
 from trustlora.store.secrets import shared_secret
+from trustlora.store.sqlite_file import SqliteFile
 
 IMAGES = samples(1)
 UP = ("trustlora_database_up",)
@@ -165,6 +166,20 @@ def test_a_log_that_a_long_read_held_back_never_reaches_another_file(file, tmp_p
     assert file.read_bytes() == content
     assert secrets_in(file) == {"theirs"}
     assert len(list(file.parent.glob("*-wal.orphaned-*"))) == 1
+
+
+def test_a_stamp_that_is_read_half_written_is_not_taken_for_another_file(file, monkeypatch):
+    real, reads = SqliteFile._stamp_in_file, []
+
+    def torn_unless_checkpoints_wait(own):
+        reads.append(own._checkpoint_lock.locked())
+        return real(own) if reads[-1] else real(own) ^ 0xFF
+
+    with open_database(file) as database:
+        monkeypatch.setattr(SqliteFile, "_stamp_in_file", torn_unless_checkpoints_wait)
+        shared_secret(database, "ours")
+    assert reads[:2] == [False, True]
+    assert secrets_in(file) == {"ours"}
 
 
 def test_another_process_may_write_but_a_backup_from_before_that_is_noticed(file, tmp_path):

@@ -153,6 +153,10 @@ class SqliteFile:
         if file == self._path and self._file:
             with self._stamps_lock:
                 if (stamp := self._stamp_in_file()) not in self._stamps:
+                    # A read beside a checkpoint's write can get some bytes of each stamp.
+                    with self._checkpoint_lock:
+                        stamp = self._stamp_in_file()
+                if stamp not in self._stamps:
                     return "overwritten"
                 del self._stamps[: self._stamps.index(stamp)]
         return None
