@@ -73,6 +73,9 @@ class Limits:
 
         if self._int8.runner:
             return _rate([in_int8] * self._lanes.count, seconds)
+        if choice.constant.graph:
+            constant = choice.constant.graph.filled(network.base)
+            return _rate([lambda: len(constant.run(pixels)[0])] * self._lanes.count, seconds)
         runners = [choice.runner] + [
             choice.runner.for_another_thread() for _ in range(self._lanes.count - 1)
         ]

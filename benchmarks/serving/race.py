@@ -44,8 +44,9 @@ def race(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
                 with servers[name].awake():
                     yield f"{name}/{tenants}", Target(servers[name].url, files, tenants)
 
+        # A whole round warms up, since a mix gets constant weights only once it is busy.
         for _, target in turns():
-            asyncio.run(closed_loop(target, callers // 2, 0))
+            asyncio.run(closed_loop(target, callers, pace.seconds))
         rates, latencies = defaultdict(list), defaultdict(list)
         for _ in range(pace.rounds):
             rates["forward"].append(limits.forward(pace.seconds))
@@ -62,7 +63,8 @@ def race(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
             lone = asyncio.run(open_loop(Target(servers[OURS].url, files, 1), seldom, 15 / seldom))
             cache_mib = _metric(servers[OURS], "trustlora_cache_bytes") / 2**20
             in_int8 = _metric(servers[OURS], "trustlora_int8_images_total")
-            int8_share = in_int8 / _metric(servers[OURS], "trustlora_batch_size_sum")
+            on_constants = _metric(servers[OURS], "trustlora_constant_images_total")
+            images = _metric(servers[OURS], "trustlora_batch_size_sum")
         return {
             "chosen": {
                 key: chosen[key]
@@ -78,7 +80,8 @@ def race(folder: Path, files: Sequence[bytes], pace: Pace) -> dict:
             "lone_p50": float(np.median(lone)),
             "peak_mib": {name: server.peak_mib() for name, server in servers.items()},
             "cache_mib": cache_mib,
-            "int8_share": int8_share,
+            "int8_share": in_int8 / images,
+            "constant_share": on_constants / images,
             "switch_seconds": limits.switch_seconds(),
         }
 

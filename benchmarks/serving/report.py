@@ -52,6 +52,7 @@ def tables(races: dict[str, dict]) -> Iterator[str]:
             "lone_p50",
             "cache_mib",
             "int8_share",
+            "constant_share",
             "switch_seconds",
         )
         yield f"\n{model}: { {key: race[key] for key in keys} }"

@@ -8,22 +8,24 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.support import backbones, pictures
-from tests.support.engines import engine_for, logits_of, mix_at, replaying
+from tests.support import pictures
+from tests.support.engines import (
+    PIXELS,
+    assert_close,
+    engine_for,
+    expected_of,
+    logits_of,
+    mix_at,
+    replaying,
+)
 from trustlora.engine.cpu import CpuKernels
-from trustlora.engine.reference import ReferenceRunner
 from trustlora.errors import InvalidImage
 from trustlora.lora.adapter import Adapter, Factors, tensors_digest
 from trustlora.lora.mix import Mix
-from trustlora.lora.peft_files import read_adapter
-from trustlora.model.backbone import Backbone
 from trustlora.model.folder import load_model
-from trustlora.model.heads import Head
-from trustlora.model.network import Network, pick_device
-from trustlora.model.source import local_source
+from trustlora.model.network import pick_device
 from trustlora.monitoring.metrics import Metrics
 
-PIXELS = np.stack([np.asarray(pictures.noise(28, 28, seed)) for seed in range(7)])
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 PATHS = {
     "torch": ({}, 1e-4),
@@ -31,41 +33,6 @@ PATHS = {
     "onnx": ({"backend": "onnx"}, 1e-4),
     "bfloat16": ({"precision": "bfloat16"}, 0.08),
 }
-
-
-@pytest.fixture(scope="module")
-def subject(model, any_backbone, tmp_path_factory):
-    """A model on either backbone, and mixes of six adapters of different ranks and layers."""
-    backbone = Backbone(local_source(any_backbone))
-    torch.manual_seed(0)
-    head = Head(backbone(torch.zeros(1, 3, 28, 28)).shape[1], 3)
-    folder, adapters = tmp_path_factory.mktemp("adapters"), {}
-    for seed in range(6):
-        backbones.peft_adapter(any_backbone, folder / str(seed), seed, r=1 + seed % 3)
-        factors = read_adapter(folder / str(seed), backbone.layers).factors
-        adapters[str(seed)] = Adapter(dict(list(factors.items())[seed % 2 :: 1 + seed % 2]))
-    chosen = [
-        {"0": 1},
-        {"0": 0.3, "1": -0.7},
-        {},
-        {"2": 2, "3": 1},
-        {"4": 1, "5": 1},
-        {"3": 1},
-        {"0": 1},
-    ]
-    network = Network(backbone, head, model.manifest.preprocessing)
-    return replace(model, network=network, adapters={}), [Mix.of("", adapters, c) for c in chosen]
-
-
-def expected_of(model, mixes, pixels):
-    reference = ReferenceRunner(model.network)
-    return np.concatenate(
-        [reference.run(m, p[None])[0] for m, p in zip(mixes, pixels, strict=True)]
-    )
-
-
-def assert_close(logits, expected, share):
-    assert np.abs(logits - expected).max() <= share * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("way", ["merged", "per_row"])

@@ -3,6 +3,9 @@
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
+
+from tests.support import pictures
 from trustlora.engine.autotune import choose_backend
 from trustlora.engine.backends.cuda_graphs import GraphRunner
 from trustlora.engine.backends.eager import EagerRunner
@@ -13,12 +16,14 @@ from trustlora.engine.int8_choice import Int8Choice
 from trustlora.engine.jobs import Job
 from trustlora.engine.lanes import Lanes
 from trustlora.engine.numerical_check import NumericalCheck
+from trustlora.engine.reference import ReferenceRunner
 from trustlora.engine.scheduler import Scheduler
 from trustlora.engine.shared_backbone import SharedBackbone
 from trustlora.lora.mix import Mix, coefficients
 from trustlora.monitoring.metrics import Metrics
 from trustlora.settings import Settings
 
+PIXELS = np.stack([np.asarray(pictures.noise(28, 28, seed)) for seed in range(7)])
 COSTS = {
     "merged": CostModel(PassCost(1, 1), None),
     "per_row": CostModel(PassCost(1, 1), PassCost(0, 0.5)),
@@ -81,3 +86,14 @@ def submit(scheduler, executor, tenant, mix, images):
 
 def logits_of(engine, mixes, images):
     return engine.launch(mixes, list(images))().complete_arrays()[0]
+
+
+def expected_of(model, mixes, pixels):
+    reference = ReferenceRunner(model.network)
+    return np.concatenate(
+        [reference.run(m, p[None])[0] for m, p in zip(mixes, pixels, strict=True)]
+    )
+
+
+def assert_close(logits, expected, share):
+    assert np.abs(logits - expected).max() <= share * np.abs(expected).max()

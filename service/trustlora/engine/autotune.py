@@ -14,7 +14,9 @@ from torch import Tensor
 from trustlora.engine import cpu
 from trustlora.engine.backends.cuda_graphs import BrokenCapture, GraphRunner, cuda_recorder
 from trustlora.engine.backends.eager import EagerRunner, Runner, warmed_sizes
+from trustlora.engine.backends.int8 import is_convolutional
 from trustlora.engine.backends.onnx import OnnxRunner
+from trustlora.engine.backends.onnx_constant import ConstantGraph
 from trustlora.engine.backends.onnx_sessions import installed_wheels, why_unusable
 from trustlora.engine.banks import AdapterBankCache
 from trustlora.engine.cost_model import CostModel, PassCost
@@ -52,6 +54,15 @@ class ExecutionPath:
 
 
 @dataclass(frozen=True)
+class ConstantChoice:
+    """Whether busy mixes get constant weights, and how those measured at start."""
+
+    graph: ConstantGraph | None = None
+    trial: tuple[float, float] | str | None = None
+    """Their seconds for an image and the path's, or why they were dropped. None if not tried."""
+
+
+@dataclass(frozen=True)
 class BackendChoice:
     """The path that a model runs on, and how it and the others measured at start."""
 
@@ -62,6 +73,7 @@ class BackendChoice:
     trials: Mapping[ExecutionPath, float | str]
     """Each path's seconds for an image, or why it was dropped."""
     why_always_merged: str | None
+    constant: ConstantChoice = ConstantChoice()
 
 
 @torch.no_grad()
@@ -85,12 +97,17 @@ def choose_backend(
         runner, batch_size = runners[path], most
         why_always_merged = _why_not_per_row(runner, probe, many)
         costs = _costs(model, runner, probe, many, sizes, not why_always_merged)
+        constant, onnx = ConstantChoice(), runners.get(ExecutionPath("onnx", "float32"))
+        # Beside half precision, they would move an image's score as its mix became busy.
+        is_open = on_cpu and path.precision == "float32" and is_convolutional(network)
+        if is_open and isinstance(onnx, OnnxRunner):
+            constant = _try_constant_weights(onnx.merged_graph, runner, probe, pixels)
     if on_cpu:
         fitting = int(_LONGEST_CPU_BATCH_SECONDS / costs.merged.per_image)
         batch_size = min(max(fitting, _FEWEST_IMAGES), batch_size)
     times = times or {path: costs.merged.of(len(pixels))}
     trials = {own: seconds / len(pixels) for own, seconds in times.items()} | failures
-    return BackendChoice(path, runner, costs, batch_size, trials, why_always_merged)
+    return BackendChoice(path, runner, costs, batch_size, trials, why_always_merged, constant)
 
 
 def _working_runners(
@@ -125,6 +142,21 @@ def _why_not_per_row(runner: Runner, probe: NumericalCheck, many: int) -> str | 
         _log.warning("Mixes will always be merged, and so run apart: %s", cause := cause_of(error))
         return cause
     return None
+
+
+def _try_constant_weights(
+    merged_graph: bytes, usual: Runner, probe: NumericalCheck, pixels: Tensor
+) -> ConstantChoice:
+    base = usual.network.base
+    try:
+        graph = ConstantGraph(merged_graph, torch.get_num_threads())
+        probe.check_constant(usual.network, graph)
+        passes = [partial(graph.filled(base).run, pixels), partial(usual.merged, pixels, base)]
+        own, other = (seconds / len(pixels) for seconds in best_seconds(passes))
+    except Exception as error:  # As for any other path.
+        _log.warning("Constant weights are not used: %s", cause := cause_of(error))
+        return ConstantChoice(trial=cause)
+    return ConstantChoice(graph if own * MARGIN < other else None, (own, other))
 
 
 def cause_of(error: Exception) -> str:

@@ -57,6 +57,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, mib << 20)
 
 
+def return_freed_memory() -> None:
+    """Makes glibc give its freed blocks back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def use_huge_pages(tensor: Tensor) -> None:
     """Asks for huge pages under a large tensor.
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from trustlora.engine.backends.onnx_constant import ConstantWeights
 from trustlora.engine.banks import adapters_in
-from trustlora.engine.cache import WeightCache
+from trustlora.engine.cache import Merged, WeightCache
 from trustlora.engine.faults import RecoveringExecutor
 from trustlora.engine.inputs import Image, gather, thumbnails
 from trustlora.engine.int8_choice import Int8Choice
 from trustlora.engine.jobs import Results
-from trustlora.engine.packed import PackedTensors
 from trustlora.engine.shared_backbone import SharedBackbone
 from trustlora.engine.transfer import Transfer
 from trustlora.images.preprocess import Preprocessing
@@ -28,7 +28,7 @@ _QUICK_TO_MERGE_BYTES = 4 << 20
 
 class _Pass(NamedTuple):
     places: list[int]
-    weights: PackedTensors | None
+    weights: Merged | None
     """None to run unmerged."""
 
 
@@ -75,8 +75,13 @@ class Executor(RecoveringExecutor):
                 coefficients = self._transfer.upload(bank.coefficients(rows))
                 embedded = runner.per_row(own, bank, coefficients)
                 self._metrics.unmerged_images.inc(len(rows))
+            elif isinstance(weights, ConstantWeights):
+                embedded = weights.run(own)
+                self._metrics.constant_images.inc(len(places))
             else:
                 embedded = runner.merged(own, weights)
+                if graph := self.choice.constant.graph:
+                    self.cache.count_images(self.network, mixes[places[0]], len(places), graph)
             outputs.append((*self._head.outputs(*embedded), thumbnails(own)))
             order += places
         arrived = self._transfer.download(outputs)
@@ -85,18 +90,21 @@ class Executor(RecoveringExecutor):
 
     def _passes(self, mixes: Sequence[Mix]) -> Iterator[_Pass]:
         """The passes, made lazily, so that the cache need hold only one of their mixes at once."""
-        by_id, sizes = {mix.id: mix for mix in mixes}, Counter(mix.id for mix in mixes)
+        by_id = {mix.id: mix for mix in mixes}
         network, costs = self.network, self.choice.costs
+        # The cost model does not know constant weights, which are quicker than either of its ways.
+        constant = {name for name, mix in by_id.items() if self.cache.is_constant(network, mix)}
+        sizes = Counter(mix.id for mix in mixes if mix.id not in constant)
         merged = costs.better_merged(sizes)
         cold = {mix for mix in merged if not self.cache.get(network, by_id[mix])}
-        self._metrics.cache_hits.inc(len(merged) - len(cold))
+        self._metrics.cache_hits.inc(len(constant) + len(merged) - len(cold))
         self._metrics.cache_misses.inc(len(cold))
         if cold and not self._merges_at_once:
             for name in cold:
                 self.cache.merge_later(network, by_id[name])
             warm = {mix: sizes[mix] for mix in merged - cold}
-            merged = costs.better_merged(warm, others=len(mixes) - sum(warm.values()))
-        merged |= {mix.id for mix in mixes if not mix.parts}
+            merged = costs.better_merged(warm, others=sizes.total() - sum(warm.values()))
+        merged |= constant | {mix.id for mix in mixes if not mix.parts}
 
         unmerged: list[list[Mix]] = []
         for mix in by_id.values():

@@ -1,5 +1,7 @@
 """Checks a fast path against the reference, on real photos under two made-up adapters."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,10 @@ from trustlora.datasets.folders import read_image
 from trustlora.datasets.samples import CAT, shipped_photo
 from trustlora.engine.backends.eager import Runner
 from trustlora.engine.backends.int8 import Int8Runner
+from trustlora.engine.backends.onnx_constant import ConstantGraph
 from trustlora.engine.banks import AdapterBankCache
+from trustlora.engine.fast_network import FastNetwork
+from trustlora.engine.packed import PackedTensors
 from trustlora.engine.reference import ReferenceRunner
 from trustlora.lora.adapter import Adapter, Factors
 from trustlora.lora.mix import Mix
@@ -46,11 +51,19 @@ class NumericalCheck:
         return self.pixels[torch.arange(size) % len(self.pixels)]
 
     def check_merged(self, runner: Runner) -> None:
-        network, passes = runner.network, []
+        self._check_merged(runner.network, runner.merged)
+
+    def check_constant(self, network: FastNetwork, graph: ConstantGraph) -> None:
+        self._check_merged(network, lambda pixels, weights: graph.filled(weights).run(pixels))
+
+    def _check_merged(
+        self, network: FastNetwork, run: Callable[[Tensor, PackedTensors], Outputs]
+    ) -> None:
+        passes = []
         for mix, image in zip(self.mixes, self.pixels, strict=True):
             merged = network.blank(network.base.views)
             list(network.merge_into(merged, mix))
-            passes.append(runner.merged(image[None], merged))
+            passes.append(run(image[None], merged))
         self._compare(passes, network.dtype)
 
     def check_per_row(self, runner: Runner, count: int) -> None:

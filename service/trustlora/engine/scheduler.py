@@ -178,7 +178,9 @@ class Scheduler:
             self._postprocess(self._run(batch, lane))
             has_worked = True
         use_threads(self.lanes.threads_each)
-        return (not self._is_closing and self.cache.merge_a_slice()) or has_worked
+        if self._is_closing:
+            return has_worked
+        return self.cache.make_one_constant() or self.cache.merge_a_slice() or has_worked
 
     def _serve_quiet_tenant(self, lane: int) -> bool:
         """The express lane's work."""

@@ -68,6 +68,7 @@ class Metrics:
         self.trust_queue_images = gauge("trust_queue_images", "Images waiting for a TRUST score.")
         self.unmerged_images = counter("unmerged_images", "Images run without merged weights.")
         self.int8_images = counter("int8_images", "Images run in int8.")
+        self.constant_images = counter("constant_images", "Images run on constant weights.")
         self.cache_hits = counter("cache_hits", "Passes that found their merged weights.")
         self.cache_misses = counter("cache_misses", "Passes that wanted them, and found none.")
         self.cache_evictions = counter("cache_evictions", "Mixes dropped to make room.")

@@ -105,11 +105,16 @@ class Int8Runner:
         return _Bank(factors, by_ranks, sum(array.nbytes for array in factors.values()))
 
 
+def is_convolutional(network: Network) -> bool:
+    """Whether under half of a backbone's adaptable weights are in plain linear layers."""
+    layers = [network.backbone.layer(name) for name in network.backbone.layers]
+    linear = sum(layer.weight.numel() for layer in layers if int8_export.is_quantised(layer))
+    return 2 * linear < sum(layer.weight.numel() for layer in layers)
+
+
 def why_unsuited(network: Network) -> str | None:
     """Why a network cannot run in int8 on this machine's CPU, or None if it is worth trying."""
-    layers = [network.backbone.layer(name) for name in network.backbone.layers]
-    own = sum(layer.weight.numel() for layer in layers if int8_export.is_quantised(layer))
-    if 2 * own < sum(layer.weight.numel() for layer in layers):
+    if is_convolutional(network):
         return "most of this backbone's weights are in convolutions, which it does not speed up."
     if problem := why_unusable(_CPU):
         return problem

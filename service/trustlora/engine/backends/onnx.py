@@ -54,7 +54,8 @@ class OnnxRunner:
         self.network = network
         self._threads = threads
         self._sizes = sizes
-        self._merged = _Session(onnx_export.export_merged(network), network, threads)
+        self.merged_graph = onnx_export.export_merged(network)
+        self._merged = _Session(self.merged_graph, network, threads)
 
     def merged(self, pixels: Tensor, weights: PackedTensors) -> Outputs:
         return self._merged.run(self._padded(pixels), weights.views, len(pixels))

@@ -1,10 +1,13 @@
 """ONNX Runtime sessions that run where they were asked to, or not at all."""
 
+from collections.abc import Mapping
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from trustlora.errors import InvalidInput
 
@@ -39,7 +42,13 @@ def why_unusable(device: torch.device) -> str | None:
     return None
 
 
-def open_session(graph: bytes, device: torch.device, threads: int) -> Any:
+def open_session(
+    graph: bytes,
+    device: torch.device,
+    threads: int,
+    constants: Mapping[str, NDArray[np.float32]] | None = None,
+) -> Any:
+    """A session of a graph. `constants` are copied into its external initializers."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -47,6 +56,11 @@ def open_session(graph: bytes, device: torch.device, threads: int) -> Any:
     options.log_severity_level = 3
     # A spinning thread would hold a core that the decoder needs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if constants:
+        values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, constants.values()))
+        options.add_external_initializers(list(constants), values)
+        # There may be many such sessions, and each arena would keep its own peak.
+        options.enable_cpu_mem_arena = False
     name, own = "CPUExecutionProvider", {}
     if device.type == "cuda":
         name, own = "CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}
