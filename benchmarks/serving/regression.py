@@ -89,9 +89,12 @@ def main() -> None:
             started(OURS, folder, *flags, checkout=options.checkout) as other,
             started(OURS, folder, *flags) as own,
         ):
+            backends = []  # A close timing at start picks either, and their memory differs.
             for server in (other, own):
                 with server.awake():
                     server.add_tenants(64)
+                    backends.append(server.client.get("/v1/model").json()["backend"])
+            print(row(f"{case}: back end", "", "", *backends, ""), flush=True)
             for load in loads:
                 rates = np.zeros((options.rounds + 1, 2))
                 for number, turn in enumerate(rates):

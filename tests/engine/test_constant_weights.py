@@ -58,7 +58,7 @@ def sample(metrics, name):
 
 def test_busy_mixes_give_the_references_answers_beside_others(subject):
     (model, mixes), metrics = subject, Metrics()
-    engine = engine_with_constants(model, "either", room=6, metrics=metrics)
+    engine = engine_with_constants(model, "either", room=7, metrics=metrics)
     with mock.patch.object(type(engine.choice.costs), "better_merged", lambda _, sizes: set(sizes)):
         for mix in mixes[:3]:  # The third has no adapters, and so no merged weights.
             make_busy(engine, mix)
@@ -79,7 +79,7 @@ def test_a_session_keeps_nothing_of_the_weights_that_it_replaces(subject):
 
 
 def test_a_mix_waits_until_it_is_busy_and_there_is_room(model, monkeypatch):
-    engine = engine_with_constants(model, room=3)
+    engine = engine_with_constants(model, room=4)
     first, second = mix_at(model, 0.1), mix_at(model, 0.9)
     logits_of(engine, [first, first, second, second], PIXELS[:4])
     assert not engine.cache.make_one_constant()
@@ -93,7 +93,7 @@ def test_a_mix_waits_until_it_is_busy_and_there_is_room(model, monkeypatch):
 
 
 def test_a_session_that_fails_to_open_leaves_the_mix_as_it_was(model, monkeypatch, caplog):
-    engine, mixes = engine_with_constants(model, room=3), [mix_at(model, 0.5)]
+    engine, mixes = engine_with_constants(model, room=4), [mix_at(model, 0.5)]
     monkeypatch.setattr(ConstantGraph, "filled", mock.Mock(side_effect=MemoryError))
     make_busy(engine, mixes[0])
     assert "could not be made constant" in caplog.text
@@ -103,7 +103,7 @@ def test_a_session_that_fails_to_open_leaves_the_mix_as_it_was(model, monkeypatc
 def test_answers_and_the_budget_hold_through_any_traffic(model, monkeypatch):
     monkeypatch.setattr(cache, "_KEPT_FOR_SECONDS", 0)
     metrics, mixes = Metrics(), [mix_at(model, alpha) for alpha in np.linspace(0, 1, 6)]
-    engine = engine_with_constants(model, room=4, metrics=metrics)
+    engine = engine_with_constants(model, room=5, metrics=metrics)
     expected, size = expected_of(model, mixes, PIXELS[:6]), engine.network.base.flat.nbytes
 
     @settings(max_examples=15, deadline=None, derandomize=True)
@@ -115,7 +115,7 @@ def test_answers_and_the_budget_hold_through_any_traffic(model, monkeypatch):
             assert_close(found, expected[rows], 1e-4)
             engine.cache.make_one_constant()
             assert sample(metrics, "cache_bytes") == sample(metrics, "cache_mixes") * size
-            assert sample(metrics, "cache_mixes") <= 4
+            assert sample(metrics, "cache_mixes") <= 5
 
     check()
     assert sample(metrics, "constant_images_total") > 0
@@ -123,7 +123,7 @@ def test_answers_and_the_budget_hold_through_any_traffic(model, monkeypatch):
 
 
 def test_counts_outlast_the_release_of_other_networks(model):
-    engine, mix = engine_with_constants(model, room=3), mix_at(model, 0.5)
+    engine, mix = engine_with_constants(model, room=4), mix_at(model, 0.5)
     for _ in range(3):
         logits_of(engine, [mix], PIXELS[:1])
         engine.cache.clear(but=[engine.network])

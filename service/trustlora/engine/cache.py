@@ -121,7 +121,7 @@ class WeightCache:
                     return False
                 key, (mix, graph) = self._busy.popitem()
             weights = self.get(key[0], mix)
-            room = (3 if self._unfinished else 2) * key[0].base.flat.nbytes
+            room = (4 if self._unfinished else 3) * key[0].base.flat.nbytes
             if isinstance(weights, PackedTensors) and self._make_room(room, _KEPT_FOR_SECONDS):
                 self._add(key, graph.filled(weights))
         except Exception:  # Out of memory, most likely. The mix keeps the weights that it has.

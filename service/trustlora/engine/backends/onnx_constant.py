@@ -23,6 +23,11 @@ class ConstantWeights:
     def __init__(self, session: Any) -> None:
         self._session = session
 
+    def __del__(self) -> None:
+        # Its many small blocks would stay in the heap, where merged weights cannot use them.
+        del self._session
+        cpu.return_freed_memory()
+
     def run(self, pixels: Tensor) -> Outputs:
         # A pass for each image is as quick as one for all, and takes less memory.
         rows = [self._session.run(None, {PIXELS: image[None]}) for image in pixels.numpy()]
@@ -52,7 +57,7 @@ class ConstantGraph:
         self._threads = threads
 
     def filled(self, weights: PackedTensors) -> ConstantWeights:
-        """Opens a session, which takes room for two more copies of the weights meanwhile."""
+        """Opens a session, which takes up to three more copies of the weights meanwhile."""
         arrays = {name: weights.views[name].contiguous().numpy() for name in self._names}
         session = open_session(self._graph, weights.flat.device, self._threads, arrays)
         del arrays
