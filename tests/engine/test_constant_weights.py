@@ -162,7 +162,7 @@ def test_only_a_convolutional_network_takes_them_and_only_if_clearly_quicker(
     monkeypatch.setattr(autotune, "best_seconds", lambda passes: [seconds, 1, 2, 3][: len(passes)])
     constant = backend_for(model, backend="onnx").constant
     if is_convolutional(model.network):
-        assert (constant.graph is not None, constant.trial) == (is_taken, (seconds / 2, 0.5))
+        assert (constant.graph is not None, constant.trial) == (is_taken, 1 / seconds)
     else:
         assert constant == ConstantChoice()
     assert backend_for(model, backend="torch").constant == ConstantChoice()
@@ -171,10 +171,13 @@ def test_only_a_convolutional_network_takes_them_and_only_if_clearly_quicker(
 def test_check_shows_them_and_drops_those_that_ignore_the_mix(model_folder, monkeypatch):
     monkeypatch.setenv("TRUSTLORA_BACKEND", "onnx")
     monkeypatch.setattr(autotune, "is_convolutional", lambda _: True)
-    monkeypatch.setattr(autotune, "best_seconds", lambda passes: [1, 1.998, 3, 4][: len(passes)])
+    monkeypatch.setattr(autotune, "best_seconds", lambda passes: [1, 2, 3, 4][: len(passes)])
     out = run_cli("check", model_folder, "--device", "cpu").out
-    assert "for a busy mix: agrees, 500 ms an image against 999 for onnx in float32" in out
+    assert "for a busy mix: agrees, 2.00 times as fast as onnx in float32" in out
     assert "with constant weights in ONNX Runtime for busy mixes" in out
+    with mock.patch.dict("os.environ", TRUSTLORA_CACHE_BYTES="1000"):
+        out = run_cli("check", model_folder, "--device", "cpu").out
+    assert "dropped: they need --cache-bytes of at least" in out
     real, first = ConstantGraph.filled, {}
     monkeypatch.setattr(
         ConstantGraph, "filled", lambda own, weights: real(own, first.setdefault(0, weights))

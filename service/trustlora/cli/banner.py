@@ -49,8 +49,10 @@ def banner(service: Service, address: str, grpc_address: str | None, front_ends:
 
 
 def describe_engine(runtime: ModelRuntime) -> str:
-    path = runtime.load().result().executor.choice.path
-    usual = f"{path.backend}, in {path.precision}"
+    choice = runtime.load().result().executor.choice
+    usual = f"{choice.path.backend}, in {choice.path.precision}"
+    if choice.constant.graph:
+        usual += ", with constant weights for busy mixes"
     return {
         "never": usual,
         "where_labelled": usual,

@@ -12,7 +12,14 @@ from trustlora.cli.options import (
 from trustlora.cli.output import printable
 from trustlora.errors import InvalidModel, some
 
-_ENGINE_SETTINGS = {"backend", "precision", "decoder", "cuda_graphs", "max_batch_size"}
+_ENGINE_SETTINGS = {
+    "backend",
+    "precision",
+    "decoder",
+    "cuda_graphs",
+    "max_batch_size",
+    "cache_bytes",
+}
 _IN_FLOAT32 = "This was worked out in float32, and serving may take int8. Add --device cpu to see."
 
 

@@ -24,8 +24,8 @@ def describe_paths(runtime: ModelRuntime) -> list[str]:
     for path, found in choice.trials.items():
         outcome = f"dropped: {found}" if isinstance(found, str) else _agrees(found)
         lines.append(f"  {path}: {outcome}")
-    if choice.constant.trial:
-        lines.append(f"  Constant weights for a busy mix: {_beside(choice.constant.trial, choice)}")
+    if trial := choice.constant.trial:
+        lines.append(f"  Constant weights for a busy mix: {_constant(trial, choice)}")
     if int8.trial:
         lines.append(f"  {INT8_PATH}: {_int8(int8.trial, choice)}")
     lines.append(f"  A batch of several mixes, and a hot swap: {_mixed_batch(choice)}")
@@ -44,15 +44,19 @@ def describe_paths(runtime: ModelRuntime) -> list[str]:
 
 
 def _int8(trial: tuple[float, float] | str, choice: BackendChoice) -> str:
-    text = _beside(trial, choice, "runs")
-    return text if isinstance(trial, str) else f"{text}. It is certified by tables of its own"
-
-
-def _beside(trial: tuple[float, float] | str, choice: BackendChoice, verb: str = "agrees") -> str:
     if isinstance(trial, str):
         return f"dropped: {trial}"
-    own, other = (f"{1000 * seconds:.3g}" for seconds in trial)
-    return f"{verb}, {own} ms an image against {other} for {choice.path} on the same batch"
+    own, other = trial
+    return (
+        f"runs, {1000 * own:.3g} ms an image against {1000 * other:.3g} for {choice.path} on the "
+        "same batch. It is certified by tables of its own"
+    )
+
+
+def _constant(trial: float | str, choice: BackendChoice) -> str:
+    if isinstance(trial, str):
+        return f"dropped: {trial}"
+    return f"agrees, {trial:.2f} times as fast as {choice.path}"
 
 
 def _agrees(seconds: float) -> str:

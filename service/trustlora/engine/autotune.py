@@ -19,6 +19,7 @@ from trustlora.engine.backends.onnx import OnnxRunner
 from trustlora.engine.backends.onnx_constant import ConstantGraph
 from trustlora.engine.backends.onnx_sessions import installed_wheels, why_unusable
 from trustlora.engine.banks import AdapterBankCache
+from trustlora.engine.cache import least_bytes_for_constants
 from trustlora.engine.cost_model import CostModel, PassCost
 from trustlora.engine.fast_network import FastNetwork, Outputs
 from trustlora.engine.lanes import Lanes
@@ -58,8 +59,8 @@ class ConstantChoice:
     """Whether busy mixes get constant weights, and how those measured at start."""
 
     graph: ConstantGraph | None = None
-    trial: tuple[float, float] | str | None = None
-    """Their seconds for an image and the path's, or why they were dropped. None if not tried."""
+    trial: float | str | None = None
+    """How many times as fast as the path they ran, or why they were dropped. None if not tried."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def choose_backend(
         # Beside half precision, they would move an image's score as its mix became busy.
         is_open = on_cpu and path.precision == "float32" and is_convolutional(network)
         if is_open and isinstance(onnx, OnnxRunner):
-            constant = _try_constant_weights(onnx.merged_graph, runner, probe, pixels)
+            constant = _try_constant_weights(onnx.merged_graph, runner, probe, pixels, settings)
     if on_cpu:
         fitting = int(_LONGEST_CPU_BATCH_SECONDS / costs.merged.per_image)
         batch_size = min(max(fitting, _FEWEST_IMAGES), batch_size)
@@ -145,18 +146,20 @@ def _why_not_per_row(runner: Runner, probe: NumericalCheck, many: int) -> str | 
 
 
 def _try_constant_weights(
-    merged_graph: bytes, usual: Runner, probe: NumericalCheck, pixels: Tensor
+    merged_graph: bytes, usual: Runner, probe: NumericalCheck, pixels: Tensor, settings: Settings
 ) -> ConstantChoice:
     base = usual.network.base
     try:
+        if settings.cache_bytes < (least := least_bytes_for_constants(usual.network)):
+            raise ValueError(f"they need --cache-bytes of at least {least}.")
         graph = ConstantGraph(merged_graph, torch.get_num_threads())
         probe.check_constant(usual.network, graph)
         passes = [partial(graph.filled(base).run, pixels), partial(usual.merged, pixels, base)]
-        own, other = (seconds / len(pixels) for seconds in best_seconds(passes))
+        own, other = best_seconds(passes)
     except Exception as error:  # As for any other path.
         _log.warning("Constant weights are not used: %s", cause := cause_of(error))
         return ConstantChoice(trial=cause)
-    return ConstantChoice(graph if own * MARGIN < other else None, (own, other))
+    return ConstantChoice(graph if own * MARGIN < other else None, other / own)
 
 
 def cause_of(error: Exception) -> str:

@@ -18,6 +18,7 @@ _SLICE_SECONDS = 0.002
 _MOST_WANTED = 8
 # Constant weights repay their session in a few images, so this leaves out only mixes being tried.
 _BUSY_FROM_IMAGES = 64
+_COPIES_WHILE_OPENING = 3
 
 Merged = PackedTensors | ConstantWeights
 """A mix's merged weights. Both kinds are as large as the network's base."""
@@ -26,6 +27,11 @@ _Key = tuple[FastNetwork, str]
 """A network and a mix's id."""
 
 _log = logging.getLogger(__name__)
+
+
+def least_bytes_for_constants(network: FastNetwork) -> int:
+    """The smallest cache in which a mix of this network can get constant weights."""
+    return (1 + _COPIES_WHILE_OPENING) * network.base.flat.nbytes
 
 
 class WeightCache:
@@ -121,7 +127,7 @@ class WeightCache:
                     return False
                 key, (mix, graph) = self._busy.popitem()
             weights = self.get(key[0], mix)
-            room = (4 if self._unfinished else 3) * key[0].base.flat.nbytes
+            room = (_COPIES_WHILE_OPENING + bool(self._unfinished)) * key[0].base.flat.nbytes
             if isinstance(weights, PackedTensors) and self._make_room(room, _KEPT_FOR_SECONDS):
                 self._add(key, graph.filled(weights))
         except Exception:  # Out of memory, most likely. The mix keeps the weights that it has.
