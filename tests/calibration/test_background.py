@@ -55,7 +55,8 @@ def test_a_hot_swap_is_certified_again_or_else_rejects_everything(
         assert client.settled()["expected_coverage"] == 0
         assert {r["reason"] for r in client.predict(*IMAGES)["results"]} == {"uncalibrated"}
         assert client.series()["trustlora_uncalibrated", "default"] == 1
-        assert "Every answer is rejected for default. max_risk 0.03 cannot be" in caplog.text
+        warning = "Every answer is rejected for default. max_risk 0.03 cannot be"
+        eventually(lambda: warning in caplog.text)  # It is logged once the plan is in force.
 
 
 def test_a_table_that_fails_is_not_tried_for_ever(model_with_images, tmp_path, monkeypatch, caplog):
