@@ -1,5 +1,6 @@
 """The arithmetic of int8, and the choice of it at start."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -115,6 +116,20 @@ def test_batch_mates_and_threads_change_no_bit(runner, mixes):
         assert torch.equal(found, alone[places])
 
 
+def test_lanes_that_share_adapters_keep_their_own_coefficients_and_outputs(runner, mixes):
+    adapters = {str(place): adapter for place, (adapter, _) in enumerate(mixes[3].parts)}
+    blends = [Mix.of("", adapters, {"0": c, "1": 1 - c}) for c in np.linspace(0.1, 0.9, 6)]
+
+    def features(place):
+        return runner.run(PIXELS[:1], [blends[place]])[0]
+
+    alone = [features(place).clone() for place in range(6)]
+    assert len(torch.cat(alone).unique(dim=0)) == 6
+    with ThreadPoolExecutor(4) as lanes:
+        together = list(lanes.map(features, [*range(6)] * 30))
+    assert torch.equal(torch.cat(together), torch.cat(alone * 30))
+
+
 @settings(max_examples=20)
 @given(st.integers(1, 70), st.integers(1, 9), st.sampled_from([0, 1, 100]), st.integers(0, 99))
 def test_the_largest_products_are_exact(width, height, mean, seed):
@@ -165,10 +180,11 @@ def test_other_backbones_agree_with_float32(request, model, name, tmp_path):
 @pytest.fixture
 def choose(model, monkeypatch):
     """The choice for a network that counts as large, where int8 takes a share of the usual time."""
-    usual = backend_for(model, backend="torch", precision="float32")
+    exact = backend_for(model, backend="torch", precision="float32")
     monkeypatch.setattr(autotune, "_TINY_PARAMETERS", 0)
 
-    def chosen(share=0.5, network=model.network, decided=None, **settings):
+    def chosen(share=0.5, network=model.network, decided=None, against="float32", **settings):
+        usual = replace(exact, path=autotune.ExecutionPath("torch", against))
         monkeypatch.setattr(int8_choice, "best_seconds", lambda _: [share, 1])
         parts = Settings(**settings), Lanes.of(network.device), NumericalCheck(model, network)
         return int8_choice.choose_int8(replace(model, adapters={}), network, *parts, usual, decided)
@@ -176,12 +192,17 @@ def choose(model, monkeypatch):
     return chosen
 
 
-def test_auto_takes_it_only_where_it_is_clearly_quicker(choose):
+def test_auto_takes_it_from_float32_only_where_it_is_clearly_quicker(choose):
     assert choose(0.5).use == "where_as_good"
     assert choose(0.95).use == "where_labelled"
     assert choose(2, precision="int8").use == "always"
     assert choose(2, decided="where_as_good").runner is not None
     assert choose(backend="torch").trial is choose(precision="float32").trial is None
+
+
+def test_auto_takes_it_from_bfloat16_unless_it_is_clearly_slower(choose):
+    assert choose(1.05, against="bfloat16").use == "where_as_good"
+    assert choose(1.15, against="bfloat16").use == "where_labelled"
 
 
 def test_a_broken_graph_is_dropped_with_a_warning(choose, monkeypatch, caplog):

@@ -54,7 +54,7 @@ def choose_int8(
     usual: BackendChoice,
     decided: Int8Use | None = None,
 ) -> Int8Choice:
-    """Takes int8 where it is asked for, or is clearly quicker than the `usual` path.
+    """Takes int8 where it is asked for, or where it pays against the `usual` path.
 
     A use that was `decided` before stands, whatever the times.
     """
@@ -84,8 +84,11 @@ def choose_int8(
     ]
     with cpu.using_threads(lanes.threads_each):
         own, other = (seconds / size for seconds in best_seconds(passes))
-    if not use and own * MARGIN >= other:
-        _log.info("int8 is not clearly quicker here, so only its own recalibrations use it.")
+    # bfloat16 is inexact too, and its time here is that of one merged mix. int8 keeps its own for
+    # any number of mixes, with no merged weights in memory, so it wins a tie with bfloat16.
+    margin = 1 / MARGIN if usual.path.precision == "bfloat16" else MARGIN
+    if not use and own * margin >= other:
+        _log.info("int8 gains nothing clear here, so only its own recalibrations use it.")
         use = "where_labelled"
     return Int8Choice(use or "where_as_good", runner, size, (own, other))
 

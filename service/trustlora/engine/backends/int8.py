@@ -5,10 +5,12 @@ outputs are the same in any batch, and a new α needs no merge, no memory and no
 """
 
 import threading
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +37,54 @@ class _Bank(NamedTuple):
     coefficient_inputs: dict[Ranks, list[str]]
     """By each adapter's rank at their layers. Most layers share one pattern."""
     size: int
+    idle_bindings: defaultdict[Any, SimpleQueue["_Binding"]]
+    """By session."""
+
+    @contextmanager
+    def binding(self, session: Any) -> Iterator["_Binding"]:
+        """Lends a binding that no other thread is using."""
+        idle = self.idle_bindings[session]
+        try:
+            binding = idle.get_nowait()
+        except Empty:
+            binding = _Binding(session, self.factors, self.coefficient_inputs)
+        yield binding
+        idle.put(binding)
+
+
+class _Binding:
+    """A bank's inputs, bound to a session once.
+
+    There are three for each layer. To pass them all with every image would take a twentieth of a
+    small network's time, and hold the interpreter meanwhile.
+    """
+
+    def __init__(
+        self, session: Any, factors: dict[str, Any], coefficient_inputs: dict[Ranks, list[str]]
+    ) -> None:
+        self._session, self._binding = session, session.io_binding()
+        for name, factor in factors.items():
+            self._binding.bind_cpu_input(name, factor)
+        # ONNX Runtime reads these where they are, so a new α only overwrites them.
+        self._rows = {r: np.zeros((1, sum(r) or 1), np.float32) for r in coefficient_inputs}
+        for ranks, names in coefficient_inputs.items():
+            for name in names:
+                self._binding.bind_input(name, *_describe(self._rows[ranks]))
+
+    def run(self, image: NDArray[np.uint8], mix: Mix, outputs: dict[str, Any]) -> None:
+        """Fills `outputs` for one image."""
+        for ranks, row in self._rows.items():
+            if any(ranks):
+                row[0] = np.repeat([weight for _, weight in mix.parts], ranks)
+        # A copy, or an idle binding would keep the whole batch in memory.
+        self._binding.bind_cpu_input(onnx_export.PIXELS, image.copy())
+        for name, output in outputs.items():
+            self._binding.bind_output(name, *_describe(output))
+        self._session.run_with_iobinding(self._binding)
+
+
+def _describe(array: NDArray[np.float32]) -> tuple[Any, ...]:
+    return "cpu", 0, np.float32, array.shape, array.ctypes.data
 
 
 class Int8Runner:
@@ -46,7 +96,7 @@ class Int8Runner:
         self._quantised = {
             n for n in self._idle if int8_export.is_quantised(fast.backbone.layer(n))
         }
-        self._scales = fast.scales
+        self._scales, self._shapes = fast.scales, onnx_export.output_shapes(fast)
         graph = int8_export.export_int8(fast)
         self._sessions = {count: open_session(graph, _CPU, count) for count in {1, threads}}
         # The exporter drops the factors of a layer that the network never calls.
@@ -60,22 +110,20 @@ class Int8Runner:
         """The outputs for 8-bit pixels `(n, size, size, 3)`, on as many threads as torch has."""
         threads, images = torch.get_num_threads(), pixels.numpy()
         session = self._sessions.get(threads if len(mixes) == 1 else 1, self._sessions[1])
+        outputs = {n: np.empty((len(mixes), *own), np.float32) for n, own in self._shapes.items()}
 
-        def run_some(places: NDArray[np.int64]) -> list[list[NDArray[np.float32]]]:
-            return [session.run(None, self._feed(images[p], mixes[p])) for p in places]
+        def run_some(places: NDArray[np.int64]) -> None:
+            for place in places:
+                bank = self._bank([adapter for adapter, _ in mixes[place].parts])
+                rows = {name: output[place, None] for name, output in outputs.items()}
+                with bank.binding(session) as binding:
+                    binding.run(images[place, None], mixes[place], rows)
 
         first, *others = np.array_split(np.arange(len(mixes)), min(threads, len(mixes)))
         beside = self._pool.map(run_some, others)
-        rows = [row for part in (run_some(first), *beside) for row in part]
-        return tuple(torch.from_numpy(np.concatenate(parts)) for parts in zip(*rows, strict=True))
-
-    def _feed(self, image: NDArray[np.uint8], mix: Mix) -> dict[str, Any]:
-        bank, weights = self._bank([adapter for adapter, _ in mix.parts]), [c for _, c in mix.parts]
-        feed = {onnx_export.PIXELS: image[None], **bank.factors}
-        for ranks, names in bank.coefficient_inputs.items():
-            row = np.repeat(weights, ranks) if any(ranks) else [0]
-            feed |= dict.fromkeys(names, np.array([row], np.float32))
-        return feed
+        run_some(first)
+        list(beside)
+        return tuple(map(torch.from_numpy, outputs.values()))
 
     def _bank(self, adapters: list[Adapter]) -> _Bank:
         """The least recently used banks leave first. A hot swap has another key."""
@@ -102,7 +150,8 @@ class Int8Runner:
             factors |= {f"{layer}.a": a.contiguous().numpy(), f"{layer}.b": b.contiguous().numpy()}
             ranks = tuple(pair.rank if pair else 0 for pair in pairs)
             by_ranks.setdefault(ranks, []).append(f"{layer}.c")
-        return _Bank(factors, by_ranks, sum(array.nbytes for array in factors.values()))
+        size = sum(array.nbytes for array in factors.values())
+        return _Bank(factors, by_ranks, size, defaultdict(SimpleQueue))
 
 
 def is_convolutional(network: Network) -> bool:
