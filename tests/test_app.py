@@ -49,7 +49,8 @@ def test_on_another_model_a_promise_that_cannot_be_kept_rejects_everything(
             outcomes = {(r["decision"], r["reason"], r["threshold"]) for r in reply["results"]}
             assert outcomes == {("reject", "uncalibrated", None)}
             assert client.series()["trustlora_uncalibrated", tenant] == 1
-        assert "Every answer is rejected for needs-night, strict." in caplog.text
+        warning = "Every answer is rejected for needs-night, strict. For needs-night: There is no"
+        assert warning in caplog.text
         assert client.predict(*IMAGES)["calibration"] == "estimated"
         assert "The upload night was for another model" in caplog.text
 

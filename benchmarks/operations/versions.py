@@ -133,6 +133,11 @@ def main() -> None:
         print(header("Shadow", "Images a second in each round"))
         for shadow, rates in _shadow(server, target).items():
             print(row("Full" if shadow else "None", ", ".join(f"{rate:.1f}" for rate in rates)))
+        answered, dropped = (
+            _metric(server, f'shadow_images_total{{outcome="{outcome}"}}')
+            for outcome in ("answered", "dropped")
+        )
+        print(f"The shadow answered {answered:.0f} images, and dropped {dropped:.0f}.")
         client.patch("/v1/tenants/t0", json={"shadow": None}).raise_for_status()
 
     # With room for few versions, most promotions must also load theirs from the database.

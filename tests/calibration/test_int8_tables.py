@@ -17,6 +17,7 @@ from trustlora.calibration.sets import CalibrationSet
 from trustlora.decision.scorer import compute_score
 from trustlora.engine import autotune, int8_choice
 from trustlora.engine.serving_paths import ServingPaths
+from trustlora.errors import Uncertifiable
 from trustlora.feedback.label_store import Labels, LabelStore, Run
 from trustlora.model.folder import load_model
 from trustlora.retention import prune
@@ -220,6 +221,22 @@ def test_auto_passes_over_a_twin_that_is_worse(model, damage):
     assert (plan.calibration, plan.is_int8) == ("certified", damage is None)
     assert plan.decider.table.is_int8 == plan.is_int8
     assert plan.scale != plan.alternative.scale
+
+
+def test_a_refusal_names_int8_only_where_floating_point_could_keep_the_policy(model):
+    table = next(iter(model.tables.values()))
+    twin = table.as_int8((table.predicted + 1) % 3, table.scores)
+    source = CalibrationSet("model", {table.mix: replace(table, int8=twin)})
+    forced, auto = (Planner(model, ServingPaths(use)) for use in ("always", "where_as_good"))
+
+    with pytest.raises(Uncertifiable, match=r"That is in int8\. --precision auto"):
+        forced.check(forced.plan(auto.defaults, model.adapters, source))
+    assert auto.plan(auto.defaults, model.adapters, source).calibration == "certified"
+
+    hopeless = auto.defaults.model_copy(update={"max_risk": 1e-4})
+    with pytest.raises(Uncertifiable) as refusal:
+        forced.check(forced.plan(hopeless, model.adapters, source))
+    assert "int8" not in str(refusal.value)
 
 
 def test_a_folder_without_images_gets_its_twins_from_fit(

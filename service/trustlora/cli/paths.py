@@ -48,8 +48,8 @@ def _int8(trial: tuple[float, float] | str, choice: BackendChoice) -> str:
         return f"dropped: {trial}"
     own, other = trial
     return (
-        f"runs, {1000 * own:.3g} ms an image against {1000 * other:.3g} for {choice.path} on the "
-        "same batch. It is certified by tables of its own"
+        f"runs, {1000 * own:.3g} ms an image against {1000 * other:.3g} for {choice.path}, the two "
+        "timed in turns on a batch of their own. It is certified by tables of its own"
     )
 
 

@@ -452,4 +452,5 @@ def _log_changes(pairs: list[tuple[Tenant | None, Tenant]]) -> None:
             first = begun[0].plan
             why = f" {first.why_nothing_is_accepted}" if first.threshold is None else ""
             why = f" {first.why_not_certified}" if has_it is _lacks_its_path else why
+            why = f" For {begun[0].name}:{why}" if why and len(begun) > 1 else why
             _log.warning("%s %s.%s", text, some([tenant.name for tenant in begun]), why)

@@ -174,10 +174,14 @@ class Plan:
 
     @cached_property
     def why_nothing_is_accepted(self) -> str:
+        if self.policy_error:
+            return self.policy_error
         decider = self.decider
-        return self.policy_error or explain_refusal(
-            decider.table, decider.rule, self.labels, decider.audited
-        )
+        text = explain_refusal(decider.table, decider.rule, self.labels, decider.audited)
+        usual = decider.table.is_int8 and self.float_table
+        if usual and Decider(usual, decider.rule).threshold.score is not None:
+            text += " That is in int8. --precision auto would keep this policy in floating point."
+        return text
 
     @property
     def why_not_certified(self) -> str:
