@@ -449,8 +449,8 @@ def _log_changes(pairs: list[tuple[Tenant | None, Tenant]]) -> None:
             if has_it(after) and (not has_it(before) if before else not is_a_loss)
         ]
         if begun:
-            first = begun[0].plan
-            why = f" {first.why_nothing_is_accepted}" if first.threshold is None else ""
-            why = f" {first.why_not_certified}" if has_it is _lacks_its_path else why
-            why = f" For {begun[0].name}:{why}" if why and len(begun) > 1 else why
+            first, why = begun[0], ""
+            if first.plan.threshold is None or has_it is _lacks_its_path:
+                whose = f" For {first.name}:" if len(begun) > 1 else ""
+                why = f"{whose} {first.plan.why_not_certified}"
             _log.warning("%s %s.%s", text, some([tenant.name for tenant in begun]), why)
